@@ -1,0 +1,97 @@
+#pragma once
+/// What all benchmarks share: the timing protocol, the memory counters and skipping.
+
+#include <benchmark/benchmark.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <laminate/laminate.hpp>
+#include <string>
+
+namespace laminate::bench {
+
+/// How many bytes the system sees as taken. For a GPU: in use on the card, by anyone. For the CPU: resident.
+template <Device D>
+std::size_t system_bytes([[maybe_unused]] const D& device) {
+#ifdef __CUDACC__
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+  return total - free;
+#else
+  std::size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+#endif
+}
+
+/// A device, and how much the system has handed out since just before it was made.
+template <Device D>
+struct Bench {
+  explicit Bench(const typename D::Options& options) : device(options), before(system_bytes(device)) {}
+
+  std::size_t reserved_bytes() const { return std::max(system_bytes(device), before) - before; }
+
+  D device;
+  std::size_t before;
+};
+
+/// Fills a tensor with standard normal values, or with tokens below `limit`.
+template <Scalar T>
+struct FillRandom {
+  View<T> out;
+  RandomKey key;
+  Index limit;
+
+  LAMINATE_HD void operator()(Index row, Index col) const {
+    const RandomKey own = key.fork(row * out.cols + col);
+    if constexpr (Floating<T>) {
+      out(row, col) = convert<T>(own.normal());
+    } else {
+      out(row, col) = static_cast<T>(own.bits() % static_cast<std::uint64_t>(limit));
+    }
+  }
+};
+
+/// Random data on the model's device. It counts towards peak_bytes, as PyTorch's inputs do.
+template <Scalar T, AnyModel M>
+Tensor<T> random_tensor(M& model, Index rows, Index cols, std::uint64_t seed, Index limit = 0) {
+  Tensor<T> tensor(model.device().memory().allocate("the benchmark's data", tensor_bytes<T>(rows, cols)), rows, cols);
+  model.engine().operations().each("random data", rows, cols, FillRandom<T>{tensor.view(), RandomKey(seed), limit});
+  return tensor;
+}
+
+/// The device time of one call, in milliseconds.
+template <Device D, std::invocable Step>
+double time_ms(D& device, const Step& step) {
+  typename D::Clock clock(device);
+  clock.mark();
+  step();
+  clock.mark();
+  return clock.ms(1);
+}
+
+/// Warms up, times `step` on the device, and reports the memory counters.
+template <Device D, std::invocable Step>
+void measure(benchmark::State& state, Bench<D>& bench, const Step& step) {
+  for (int warm_up = 0; warm_up < 2; ++warm_up) time_ms(bench.device, step);
+  for ([[maybe_unused]] auto iteration : state) state.SetIterationTime(time_ms(bench.device, step) / 1e3);
+  state.counters["peak_bytes"] = static_cast<double>(bench.device.memory().peak_bytes());
+  state.counters["reserved_bytes"] = static_cast<double>(bench.reserved_bytes());
+}
+
+/// Registers a case that runs a fixed number of steps, so that its model is built once. An Error skips it
+/// with its message: no GPU, too little memory, or a wrong result.
+template <std::invocable<benchmark::State&> Body>
+void add_case(const std::string& name, int steps, Body body) {
+  const auto guarded = [body](benchmark::State& state) {
+    try {
+      body(state);
+    } catch (const Error& error) {
+      state.SkipWithError(error.what());
+    }
+  };
+  benchmark::RegisterBenchmark(name.c_str(), guarded)->UseManualTime()->Unit(benchmark::kMillisecond)->Iterations(steps);
+}
+
+}  // namespace laminate::bench

@@ -1,0 +1,31 @@
+# How our own examples, benchmarks and tests are compiled. None of it reaches a project that uses the library.
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_library(laminate_program INTERFACE)
+target_compile_options(laminate_program INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic>
+  $<$<COMPILE_LANGUAGE:CUDA>:-Werror=cross-execution-space-call -Xcompiler=-Wall,-Wextra>
+  # g++ 12 mistakes the placeholders in its own AVX-512 intrinsics for uninitialised values.
+  $<$<AND:$<COMPILE_LANG_AND_ID:CXX,GNU>,$<VERSION_LESS:$<CXX_COMPILER_VERSION>,13>>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+if(LAMINATE_CPU_ARCH)
+  target_compile_options(laminate_program INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-march=${LAMINATE_CPU_ARCH}>)
+endif()
+if(LAMINATE_WARNINGS_AS_ERRORS)
+  target_compile_options(laminate_program INTERFACE
+    $<$<COMPILE_LANGUAGE:CXX>:-Werror> $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+endif()
+
+# Sets `result` to .cu files that each include one of the given sources, so that nvcc compiles those too.
+function(laminate_as_cuda result)
+  set(wrappers)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source STEM stem)
+    set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu)
+    file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n")
+    list(APPEND wrappers ${wrapper})
+  endforeach()
+  set(${result} ${wrappers} PARENT_SCOPE)
+endfunction()

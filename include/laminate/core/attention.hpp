@@ -1,0 +1,46 @@
+#pragma once
+
+#include <laminate/core/math.hpp>
+#include <laminate/core/view.hpp>
+
+namespace laminate::detail {
+
+/// Describes causal grouped-query attention to either back end. A row of `qkv` holds the query heads, then
+/// the key heads, then the value heads. Rows form sequences of `length`, one after another.
+struct AttentionShape {
+  Index rows = 0;
+  Index length = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  Index window = 0;               ///< how many keys a query sees, its own included; 0 for all
+  const Token* starts = nullptr;  ///< per row, where in its sequence its document starts; null if unpacked
+
+  LAMINATE_HD int group() const { return heads / kv_heads; }
+  LAMINATE_HD int query_col(int head) const { return head * head_dim; }
+  LAMINATE_HD int key_col(int kv_head) const { return (heads + kv_head) * head_dim; }
+  LAMINATE_HD int value_col(int kv_head) const { return (heads + kv_heads + kv_head) * head_dim; }
+
+  template <std::floating_point R>
+  LAMINATE_HD R scale() const {
+    return R{1} / std::sqrt(static_cast<R>(head_dim));
+  }
+
+  /// The earliest row that the query in `row` sees. It never decreases with `row`.
+  LAMINATE_HD Index first_key(Index row) const {
+    const Index document = row - row % length + (starts != nullptr ? starts[row] : 0);
+    return window > 0 ? math::max(document, row - window + 1) : document;
+  }
+};
+
+/// The tensors of attention's backward pass. `log_sums` is [heads, rows]: each softmax's log denominator.
+template <Floating T>
+struct AttentionGradient {
+  View<const T> qkv;
+  View<const T> out;
+  View<const RealOf<T>> log_sums;
+  View<const T> d_out;
+  View<T> d_qkv;
+};
+
+}  // namespace laminate::detail

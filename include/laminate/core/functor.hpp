@@ -1,0 +1,127 @@
+#pragma once
+/// The functors that operations are templated on. Each is written once and runs on every path: in a CPU
+/// loop, in a pointwise kernel, or on the accumulators of the Hopper product.
+
+#include <laminate/core/pack.hpp>
+#include <type_traits>
+
+namespace laminate {
+
+/// Kernels receive functors by value.
+template <class F>
+concept Functor = std::is_trivially_copyable_v<F>;
+
+/// What a layer that needs nothing saves, and what an epilogue that reads nothing fetches.
+struct Nothing {};
+
+/// Produces a matrix, one cell at a time. `Element` is the type of the memory that it mostly reads.
+template <class S>
+concept Source = Functor<S> && Floating<typename S::Element> &&
+                 requires(const S source, Cell<row_padding> at) { source(at)[0]; };
+
+/// Consumes a matrix, one cell at a time.
+///   begin()                      once per thread; false cancels the operation
+///   fetch(at)                    starts the reads that `finish` will need, well ahead of it
+///   finish(at, values, fetched)  computes and writes
+template <class E>
+concept Epilogue = Functor<E> && Floating<typename E::Element> &&
+                   requires(E epilogue, Cell<row_padding> at, Pack<RealOf<typename E::Element>, row_padding> values) {
+                     { epilogue.begin() } -> std::same_as<bool>;
+                     epilogue.finish(at, values, epilogue.fetch(at));
+                   };
+
+/// Gives an epilogue that writes T the `begin` and `fetch` that do nothing.
+template <Floating T>
+struct EpilogueBase {
+  using Element = T;
+
+  LAMINATE_HD bool begin() { return true; }
+
+  template <int W>
+  LAMINATE_HD Nothing fetch(Cell<W> /*at*/) const {
+    return {};
+  }
+};
+
+/// Source: a tensor as it is.
+template <Floating T>
+struct Read {
+  using Element = T;
+  View<const T> in;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    return load(in, at);
+  }
+};
+
+/// Source: one value everywhere.
+template <Floating T>
+struct Constant {
+  using Element = T;
+  RealOf<T> value;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> /*at*/) const {
+    return lanes<W>([&](int) { return value; });
+  }
+};
+
+/// Epilogue: out = values.
+template <Floating T>
+struct Store : EpilogueBase<T> {
+  View<T> out;
+
+  explicit Store(View<T> destination) : out(destination) {}
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
+    store(out, at, values);
+  }
+};
+
+/// Epilogue: out = values + addend. The two views may be the same.
+template <Floating T>
+struct StoreSum : EpilogueBase<T> {
+  View<T> out;
+  View<const T> addend;
+
+  StoreSum(View<T> destination, View<const T> other) : out(destination), addend(other) {}
+
+  template <int W>
+  LAMINATE_HD Stored<T, W> fetch(Cell<W> at) const {
+    return load_stored(addend, at);
+  }
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, const Stored<T, W>& fetched) const {
+    const auto other = widen(fetched);
+    store(out, at, lanes<W>([&](int i) { return values[i] + other[i]; }));
+  }
+};
+
+/// Epilogue: adds a row vector, if there is one, and passes the result on.
+template <Epilogue Next>
+struct AddBias {
+  using Element = typename Next::Element;
+  View<const Element> bias;
+  Next next;
+
+  LAMINATE_HD bool begin() { return next.begin(); }
+
+  template <int W>
+  LAMINATE_HD auto fetch(Cell<W> at) const {
+    return next.fetch(at);
+  }
+
+  template <int W, Functor Fetched>
+  LAMINATE_HD void finish(Cell<W> at, Pack<RealOf<Element>, W> values, const Fetched& fetched) const {
+    if (bias) {
+      const auto offsets = load_vector(bias, at);
+      values = lanes<W>([&](int i) { return values[i] + offsets[i]; });
+    }
+    next.finish(at, values, fetched);
+  }
+};
+
+}  // namespace laminate

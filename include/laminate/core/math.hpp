@@ -1,0 +1,71 @@
+#pragma once
+/// Scalar functions for functors, callable on both back ends. In float on a GPU, exp, sqrt and divide are
+/// the hardware's approximations, which are good to a few units in the last place.
+
+#include <cmath>
+#include <concepts>
+#include <laminate/core/portability.hpp>
+
+namespace laminate::math {
+
+template <std::floating_point R>
+LAMINATE_HD R exp(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<R, float>) return __expf(x);
+#endif
+  return std::exp(x);
+}
+
+template <std::floating_point R>
+LAMINATE_HD R sqrt(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<R, float>) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
+  return std::sqrt(x);
+}
+
+template <std::floating_point R>
+LAMINATE_HD R divide(R x, R y) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<R, float>) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+    return x * y;
+  }
+#endif
+  return x / y;
+}
+
+using std::abs;
+using std::erf;
+using std::log;
+using std::tanh;
+
+template <std::totally_ordered T>
+LAMINATE_HD constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <std::totally_ordered T>
+LAMINATE_HD constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <std::floating_point R>
+LAMINATE_HD R sigmoid(R x) {
+  return divide(R{1}, R{1} + exp(-x));
+}
+
+template <std::floating_point R>
+LAMINATE_HD bool is_finite(R x) {
+  return abs(x) < static_cast<R>(INFINITY);
+}
+
+/// Where a running maximum starts. It is finite, so that the difference of two is never NaN.
+inline constexpr float lowest = -3e38F;
+
+inline constexpr double pi = 3.14159265358979323846;  // NOLINT(modernize-use-std-numbers): also device code
+
+}  // namespace laminate::math

@@ -1,0 +1,138 @@
+#pragma once
+/// The unit in which kernels touch memory: a few adjacent elements of one row.
+
+#include <cstdint>
+#include <cstring>
+#include <laminate/core/view.hpp>
+
+namespace laminate {
+
+/// Names the W elements of a row that start at `col`, a multiple of W. The last may lie in the padding.
+template <int W>
+struct Cell {
+  Index row;
+  Index col;
+};
+
+/// W values in registers.
+template <Scalar T, int W>
+struct alignas(sizeof(T) * W < 16 ? sizeof(T) * W : 16) Pack {
+  T values[W];
+
+  LAMINATE_HD T& operator[](int lane) { return values[lane]; }
+  LAMINATE_HD const T& operator[](int lane) const { return values[lane]; }
+};
+
+/// The pack whose lane i is `make(i)`.
+template <int W, std::invocable<int> Make>
+LAMINATE_HD auto lanes(const Make& make) {
+  Pack<decltype(make(0)), W> pack;
+  LAMINATE_UNROLL
+  for (int i = 0; i < W; ++i) pack[i] = make(i);
+  return pack;
+}
+
+/// W elements as they lie in memory. bf16 stays two to a register, and unpacking it is left to `widen`, so
+/// that a thread need not wait for a load until it uses the values.
+template <Floating T, int W>
+using Stored = std::conditional_t<sizeof(T) == 2, Pack<std::uint32_t, W / 2>, Pack<RealOf<T>, W>>;
+
+template <Floating T, int W>
+LAMINATE_HD Stored<T, W> load_stored(View<T> view, Cell<W> at) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const Stored<T, W>*>(&view(at.row, at.col));
+#else
+  Stored<T, W> stored;
+  std::memcpy(&stored, &view(at.row, at.col), sizeof stored);
+  return stored;
+#endif
+}
+
+template <Floating T, int W>
+LAMINATE_HD void store_stored(View<T> view, Cell<W> at, const Stored<T, W>& stored) {
+#ifdef __CUDA_ARCH__
+  *reinterpret_cast<Stored<T, W>*>(&view(at.row, at.col)) = stored;
+#else
+  std::memcpy(static_cast<void*>(&view(at.row, at.col)), &stored, sizeof stored);
+#endif
+}
+
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> widen(const Pack<R, W>& stored) {
+  return stored;
+}
+
+template <int Pairs>
+LAMINATE_HD Pack<float, 2 * Pairs> widen(const Pack<std::uint32_t, Pairs>& stored) {
+  return lanes<2 * Pairs>(
+      [&](int i) { return detail::float_of(i % 2 == 0 ? stored[i / 2] << 16U : stored[i / 2] & 0xffff0000U); });
+}
+
+/// Rounds to the nearest T.
+template <Floating T, int W>
+LAMINATE_HD Stored<T, W> narrow(const Pack<RealOf<T>, W>& pack) {
+  if constexpr (sizeof(T) == 2) {
+    return lanes<W / 2>([&](int i) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+      std::uint32_t pair = 0;
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(pack[2 * i + 1]), "f"(pack[2 * i]));
+      return pair;
+#else
+      return std::uint32_t{bf16(pack[2 * i]).bits} | (std::uint32_t{bf16(pack[2 * i + 1]).bits} << 16U);
+#endif
+    });
+  } else {
+    return pack;
+  }
+}
+
+/// Rounds to T, up or down with the odds that keep the mean. `noise(lane)` gives 16 uniform bits.
+template <Floating T, int W, std::invocable<int> Noise>
+LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, const Noise& noise) {
+  if constexpr (sizeof(T) == 2) {
+    return lanes<W / 2>([&](int i) {
+      const std::uint32_t low = detail::nudged(pack[2 * i], noise(2 * i));
+      const std::uint32_t high = detail::nudged(pack[2 * i + 1], noise(2 * i + 1));
+#ifdef __CUDA_ARCH__
+      return __byte_perm(low, high, 0x7632);
+#else
+      return (low >> 16U) | (high & 0xffff0000U);
+#endif
+    });
+  } else {
+    return pack;
+  }
+}
+
+template <Floating T, int W>
+LAMINATE_HD Pack<RealOf<T>, W> load(View<T> view, Cell<W> at) {
+  return widen(load_stored(view, at));
+}
+
+/// The elements of a one-row tensor that lie above `at`.
+template <Floating T, int W>
+LAMINATE_HD Pack<RealOf<T>, W> load_vector(View<T> vector, Cell<W> at) {
+  return load(vector, Cell<W>{0, at.col});
+}
+
+template <Floating T, int W>
+LAMINATE_HD void store(View<T> view, Cell<W> at, const Pack<RealOf<T>, W>& pack) {
+  store_stored(view, at, narrow<T>(pack));
+}
+
+/// `pack` with `filler` in the lanes that lie beyond column `cols`.
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> without_padding(const Pack<R, W>& pack, Cell<W> at, Index cols, R filler = 0) {
+  if (at.col + W <= cols) return pack;
+  return lanes<W>([&](int i) { return at.col + i < cols ? pack[i] : filler; });
+}
+
+template <std::floating_point R, int W>
+LAMINATE_HD R sum_of_lanes(const Pack<R, W>& pack) {
+  R sum = 0;
+  LAMINATE_UNROLL
+  for (int i = 0; i < W; ++i) sum += pack[i];
+  return sum;
+}
+
+}  // namespace laminate

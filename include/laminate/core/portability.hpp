@@ -1,0 +1,16 @@
+#pragma once
+/// The two macros that let one definition serve the host compiler and nvcc.
+
+#ifdef __CUDACC__
+/// Marks a function that both back ends call.
+#define LAMINATE_HD __host__ __device__
+#else
+#define LAMINATE_HD
+#endif
+
+#ifdef __CUDA_ARCH__
+/// Unrolls the next loop in device code, which keeps the arrays that it indexes in registers.
+#define LAMINATE_UNROLL _Pragma("unroll")
+#else
+#define LAMINATE_UNROLL
+#endif

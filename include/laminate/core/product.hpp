@@ -1,0 +1,63 @@
+#pragma once
+/// Describes a matrix product to either back end.
+
+#include <laminate/core/view.hpp>
+#include <span>
+
+namespace laminate {
+
+/// Which operand is transposed. These three are all that training needs.
+enum class Form : std::uint8_t {
+  abt,  ///< A Bᵀ: a forward pass, x Wᵀ
+  ab,   ///< A B: an input gradient, dy W
+  atb,  ///< Aᵀ B: a weight gradient, dyᵀ x
+};
+
+template <Floating T>
+struct Factors {
+  View<const T> a;
+  View<const T> b;
+};
+
+namespace detail {
+
+/// A sum of products of one form and one result shape, whose depths may differ.
+template <Form F, Floating T>
+struct Product {
+  /// Whether an operand's rows, in memory, run along the summed index.
+  static constexpr bool a_along_depth = F != Form::atb;
+  static constexpr bool b_along_depth = F == Form::abt;
+
+  std::span<const Factors<T>> terms;
+
+  static Index depth_of(const Factors<T>& term) { return a_along_depth ? term.a.cols : term.a.rows; }
+
+  Index rows() const { return a_along_depth ? terms[0].a.rows : terms[0].a.cols; }
+  Index cols() const { return b_along_depth ? terms[0].b.rows : terms[0].b.cols; }
+
+  Index depth() const {
+    Index total = 0;
+    for (const auto& term : terms) total += depth_of(term);
+    return total;
+  }
+
+  /// The parts of a term that make one block of the result.
+  static Factors<T> block_of(const Factors<T>& term, Index row, Index height, Index col, Index width) {
+    return {a_along_depth ? term.a.slice_rows(row, height) : term.a.slice_cols(row, height),
+            b_along_depth ? term.b.slice_rows(col, width) : term.b.slice_cols(col, width)};
+  }
+
+  void check() const {
+    require(!terms.empty(), "product: there are no terms");
+    for (const auto& term : terms) {
+      const Product one{{&term, 1}};
+      require(depth_of(term) == (b_along_depth ? term.b.cols : term.b.rows) && one.rows() == rows() &&
+                  one.cols() == cols(),
+              "product: factors of [", term.a.rows, ", ", term.a.cols, "] and [", term.b.rows, ", ", term.b.cols,
+              "] do not make a result of [", rows(), ", ", cols(), "]");
+    }
+  }
+};
+
+}  // namespace detail
+}  // namespace laminate

@@ -1,0 +1,73 @@
+#pragma once
+/// Counter-based random numbers: a value depends on its key alone, never on which thread asks or when.
+
+#include <cmath>
+#include <cstdint>
+#include <laminate/core/math.hpp>
+
+namespace laminate {
+
+/// A position in a tree of random streams.
+class RandomKey {
+public:
+  LAMINATE_HD constexpr explicit RandomKey(std::uint64_t seed = 0) : bits_(mix(seed)) {}
+
+  /// The independent stream numbered `index` below this one.
+  LAMINATE_HD constexpr RandomKey fork(std::int64_t index) const {
+    return RandomKey(bits_ + static_cast<std::uint64_t>(index));
+  }
+
+  LAMINATE_HD constexpr std::uint64_t bits() const { return bits_; }
+
+  /// Uniform on (0, 1).
+  LAMINATE_HD constexpr double uniform() const { return (static_cast<double>(bits_ >> 12U) + 0.5) * 0x1p-52; }
+
+  /// Standard normal, by the Box-Muller transform.
+  LAMINATE_HD float normal() const {
+    const auto radius = static_cast<float>(bits_ >> 40U) + 0.5F;
+    const auto turn = static_cast<float>(bits_ & 0xffffffU);
+    return std::sqrt(-2 * std::log(radius * 0x1p-24F)) *
+           std::cos(turn * static_cast<float>(2 * math::pi * 0x1p-24));
+  }
+
+private:
+  /// The output function of Vigna's SplitMix64.
+  LAMINATE_HD static constexpr std::uint64_t mix(std::uint64_t x) {
+    x += 0x9e3779b97f4a7c15ULL;
+    x = (x ^ (x >> 30U)) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ (x >> 27U)) * 0x94d049bb133111ebULL;
+    return x ^ (x >> 31U);
+  }
+
+  std::uint64_t bits_;
+};
+
+namespace detail {
+
+/// The noise that stochastically rounds the eight elements of a row from a column divisible by eight.
+/// One 32-bit hash serves the weight and all its moments: multiplying by an odd number keeps a uniform
+/// value uniform, which is all that unbiased rounding asks.
+class RoundingNoise {
+public:
+  LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row, std::int64_t col)
+      : hash_(mix(key + static_cast<std::uint32_t>(row) * 0x9e3779b1U +
+                  (static_cast<std::uint32_t>(col) / 8U) * 0x85ebca77U)) {}
+
+  /// Sixteen uniform bits for element `lane` of the eight, in tensor number `tensor`.
+  LAMINATE_HD std::uint32_t operator()(int tensor, int lane) const {
+    return (hash_ * (mix(static_cast<std::uint32_t>(tensor * 8 + lane + 1)) | 1U)) >> 16U;
+  }
+
+private:
+  /// The multipliers are those of Wellons's lowbias32.
+  LAMINATE_HD static constexpr std::uint32_t mix(std::uint32_t x) {
+    x = (x ^ (x >> 16U)) * 0x7feb352dU;
+    x = (x ^ (x >> 15U)) * 0x846ca68bU;
+    return x ^ (x >> 16U);
+  }
+
+  std::uint32_t hash_;
+};
+
+}  // namespace detail
+}  // namespace laminate

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <laminate/core/functor.hpp>
+#include <laminate/core/math.hpp>
+
+namespace laminate {
+
+/// The threads that work on one row: a single one on the CPU, a warp or a block on a GPU.
+template <class T>
+concept Threads = requires(const T threads) {
+  { T::width } -> std::convertible_to<int>;
+  { threads.rank() } -> std::convertible_to<Index>;
+  { threads.size() } -> std::convertible_to<Index>;
+};
+
+/// What the functor of a `rows` operation is given: loops and reductions over one row. All threads of a
+/// team must make the same calls, and all get the result of a reduction. Padding is left out.
+template <Threads Group, std::floating_point R>
+class Team {
+public:
+  static constexpr int width = Group::width;
+  using At = Cell<width>;
+
+  LAMINATE_HD Team(Group threads, Index row, Index cols) : threads_(threads), row_(row), cols_(cols) {}
+
+  LAMINATE_HD Index row() const { return row_; }
+
+  /// True in the one thread that should write the row's scalar results.
+  LAMINATE_HD bool leads() const { return threads_.rank() == 0; }
+
+  /// Calls `visit` on each cell of the row.
+  template <std::invocable<At> Visit>
+  LAMINATE_HD void each(const Visit& visit) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll 2
+#endif
+    for (Index col = threads_.rank() * width; col < cols_; col += threads_.size() * width) visit(At{row_, col});
+  }
+
+  template <std::invocable<At> Values>
+  LAMINATE_HD R sum(const Values& values) const {
+    Pack<R, width> sums{};
+    each([&](At at) {
+      const auto pack = without_padding(values(at), at, cols_);
+      sums = lanes<width>([&](int i) { return sums[i] + pack[i]; });
+    });
+    return threads_.reduce(sum_of_lanes(sums), [](R a, R b) { return a + b; });
+  }
+
+  template <std::invocable<At> Values>
+  LAMINATE_HD R mean(const Values& values) const {
+    return sum(values) / static_cast<R>(cols_);
+  }
+
+  /// log Σ exp(values), in one pass and without overflow.
+  template <std::invocable<At> Values>
+  LAMINATE_HD R log_sum_exp(const Values& values) const {
+    R top = math::lowest;
+    R total = 0;
+    each([&](At at) {
+      const auto pack = without_padding(values(at), at, cols_, static_cast<R>(-INFINITY));
+      const R before = top;
+      LAMINATE_UNROLL
+      for (int i = 0; i < width; ++i) top = math::max(top, pack[i]);
+      if (top != before) total *= math::exp(before - top);
+      total += sum_of_lanes(lanes<width>([&](int i) { return math::exp(pack[i] - top); }));
+    });
+    const R highest = threads_.reduce(top, [](R a, R b) { return math::max(a, b); });
+    return highest + math::log(threads_.reduce(total * math::exp(top - highest), [](R a, R b) { return a + b; }));
+  }
+
+private:
+  Group threads_;
+  Index row_;
+  Index cols_;
+};
+
+/// The functor of a `rows` operation: it has a call operator that takes any Team.
+template <class F>
+concept RowFunctor = Functor<F> && Floating<typename F::Element>;
+
+}  // namespace laminate

@@ -1,0 +1,166 @@
+#pragma once
+
+#include <algorithm>
+#include <laminate/core/team.hpp>
+#include <laminate/cpu/attention.hpp>
+#include <laminate/cpu/device.hpp>
+#include <laminate/cpu/product.hpp>
+#include <numeric>
+
+namespace laminate {
+
+namespace detail::cpu {
+
+struct OneThread {
+  static constexpr int width = row_padding;
+
+  LAMINATE_HD Index rank() const { return 0; }
+  LAMINATE_HD Index size() const { return 1; }
+
+  template <std::floating_point R, std::invocable<R, R> Combine>
+  LAMINATE_HD R reduce(R value, const Combine& /*combine*/) const {
+    return value;
+  }
+};
+
+}  // namespace detail::cpu
+
+/// The operations that layers are written over, on the CPU. Their contracts here hold for CUDA too.
+/// `name` labels the operation in a plan.
+class CpuOperations : public Queue {
+public:
+  /// What a step keeps in order to repeat itself. The CPU simply runs it again.
+  using Replay = Nothing;
+
+  CpuOperations(Cpu& device, std::shared_ptr<detail::Arena> arena) : Queue(std::move(arena)) {
+    if (device.options().poison) poison_with([](std::byte* data, std::size_t bytes) { std::memset(data, 0xff, bytes); });
+  }
+
+  /// Runs the caller's own code. On CUDA, `work` is given the stream to launch on.
+  template <std::invocable Work>
+  void launch(std::string_view name, const Work& work) {
+    submit(name, Path::cpu, work);
+  }
+
+  /// Calls `functor(row, col)` on every element, in any order.
+  template <Functor F>
+  void each(std::string_view name, Index rows, Index cols, const F& functor) {
+    launch(name, [&] {
+      detail::cpu::for_each_row(rows, cols, [&](Index row) {
+        for (Index col = 0; col < cols; ++col) functor(row, col);
+      });
+    });
+  }
+
+  /// Passes every cell of `source` to `epilogue`.
+  template <Source S, Epilogue E>
+  void map(std::string_view name, Index rows, Index cols, const S& source, E epilogue) {
+    launch(name, [&] {
+      if (!epilogue.begin()) return;
+      detail::cpu::for_each_row(rows, cols, [&](Index row) {
+        for (At at{row, 0}; at.col < cols; at.col += row_padding) epilogue.finish(at, source(at), epilogue.fetch(at));
+      });
+    });
+  }
+
+  /// Calls `functor(team)` on every row.
+  template <RowFunctor F>
+  void rows(std::string_view name, Index rows, Index cols, const F& functor) {
+    launch(name, [&] {
+      detail::cpu::for_each_row(rows, cols, [&](Index row) { functor(TeamOf<typename F::Element>({}, row, cols)); });
+    });
+  }
+
+  /// Adds all of `source` to `*total`, in a fixed order.
+  template <Source S>
+  void sum(std::string_view name, Index rows, Index cols, const S& source, double* total) {
+    const auto row_sums = allocate<double>(1, rows);
+    launch(name, [&] {
+      double* sums = row_sums.view().data;
+      detail::cpu::for_each_row(rows, cols,
+                                [&](Index row) { sums[row] = TeamOf<typename S::Element>({}, row, cols).sum(source); });
+      *total += std::accumulate(sums, sums + rows, 0.0);
+    });
+  }
+
+  /// The [1, cols] sums of the columns of `source`, added in a fixed order.
+  template <Source S>
+  auto column_sums(std::string_view name, Index rows, Index cols, const S& source) {
+    using R = RealOf<typename S::Element>;
+    auto result = allocate<R>(1, cols);
+    launch(name, [&] {
+      detail::cpu::for_each_row(ceil_div(cols, row_padding), rows * row_padding, [&](Index cell) {
+        Pack<R, row_padding> sums{};
+        for (At at{0, cell * row_padding}; at.row < rows; ++at.row) {
+          const auto values = source(at);
+          sums = lanes<row_padding>([&](int i) { return sums[i] + values[i]; });
+        }
+        store(result.view(), At{0, cell * row_padding}, sums);
+      });
+    });
+    return result;
+  }
+
+  /// Passes the sum of the terms' products to `epilogue`, unrounded. It must not write to the factors.
+  template <Form F, Floating T, Epilogue E>
+  void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
+    const detail::Product<F, T> problem{terms};
+    problem.check();
+    launch(name, [&] { detail::cpu::product(problem, epilogue); });
+  }
+
+  /// Sums the rows of `values` that share an id, in a fixed order. Each sum lands in the row of `sums` where
+  /// its id first occurs, and `first(id, 0)` gives that row, or −1. Ids outside `first` are passed over.
+  template <Floating T>
+  void sum_by_id(View<const Token> ids, View<const T> values, View<Token> first, View<RealOf<T>> sums) {
+    launch("sum by id", [&] {
+      std::fill_n(first.data, first.rows, -1);
+      for (Index row = 0; row < ids.rows; ++row) {
+        const Token id = ids(row, 0);
+        if (id < 0 || id >= first.rows) continue;
+        if (first(id, 0) < 0) {
+          first(id, 0) = static_cast<Token>(row);
+          std::fill_n(&sums(row, 0), sums.stride, 0);
+        }
+        for (Index col = 0; col < values.cols; ++col) sums(first(id, 0), col) += convert<RealOf<T>>(values(row, col));
+      }
+    });
+  }
+
+  /// out = softmax(q kᵀ / √head_dim) v for each head, over the keys that each query sees.
+  template <Floating T>
+  void attention(const detail::AttentionShape& shape, View<const T> qkv, View<T> out, View<RealOf<T>> log_sums) {
+    launch("attention", [&] { detail::cpu::attention(shape, qkv, out, log_sums); });
+  }
+
+  template <Floating T>
+  void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors) {
+    launch("attention backward", [&] { detail::cpu::attention_backward(shape, tensors); });
+  }
+
+  /// Copies an application's buffer into a view of the same shape, converting the elements.
+  template <Scalar From, Scalar To>
+  void copy_in(Buffer<const From> from, View<To> to) {
+    each("copy in", to.rows, to.cols, detail::CopyElement<From, To>{from, buffer(to)});
+  }
+
+  /// The reverse. A buffer in host memory holds the values on return.
+  template <Scalar From, Scalar To>
+  void copy_out(View<const From> from, Buffer<To> to) {
+    each("copy out", to.rows, to.cols, detail::CopyElement<From, To>{buffer(from), to});
+  }
+
+  /// Runs `body`, which makes the same calls on this object every time. CUDA captures them once.
+  template <std::invocable Body>
+  void repeat(Replay& /*replay*/, const Body& body) {
+    body();
+  }
+
+private:
+  using At = Cell<row_padding>;
+
+  template <Floating T>
+  using TeamOf = Team<detail::cpu::OneThread, RealOf<T>>;
+};
+
+}  // namespace laminate

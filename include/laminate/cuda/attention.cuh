@@ -1,0 +1,177 @@
+#pragma once
+/// Attention for any head size and element type, in fp32 arithmetic and a fixed order. A warp owns one row
+/// of one head. Its lanes each score one other row, then share out the head's columns to mix those rows.
+
+#include <laminate/core/attention.hpp>
+#include <laminate/cuda/reduce.cuh>
+
+namespace laminate::detail::gpu {
+
+/// The part of one head of one row that a warp produces. Wider heads take several, along blockIdx.z.
+class HeadSlice {
+public:
+  static constexpr int per_lane = 4;
+  static constexpr int width = per_lane * warp_size;
+
+  __device__ explicit HeadSlice(int head_dim) : head_dim_(head_dim) {}
+
+  __device__ void scale(float factor) {
+#pragma unroll
+    for (float& sum : sums_) sum *= factor;
+  }
+
+  /// Adds `count` rows from `row` on, each weighted by the `weight` of its lane.
+  template <Floating T>
+  __device__ void mix(float weight, View<const T> tensor, Index row, int count, int col) {
+    for (int other = 0; other < count; ++other) {
+      const float share = __shfl_sync(whole_warp, weight, other);
+#pragma unroll
+      for (int i = 0; i < per_lane; ++i) {
+        if (dim(i) < head_dim_) sums_[i] += share * convert<float>(tensor(row + other, col + dim(i)));
+      }
+    }
+  }
+
+  template <Floating T>
+  __device__ void write(View<T> tensor, Index row, int col) const {
+#pragma unroll
+    for (int i = 0; i < per_lane; ++i) {
+      if (dim(i) < head_dim_) tensor(row, col + dim(i)) = convert<T>(sums_[i]);
+    }
+  }
+
+private:
+  __device__ static int dim(int i) { return static_cast<int>(blockIdx.z * width + i * warp_size + threadIdx.x); }
+
+  int head_dim_;
+  float sums_[per_lane] = {};
+};
+
+template <Floating T>
+__device__ float head_dot(int head_dim, View<const T> a, Index a_row, int a_col, View<const T> b, Index b_row, int b_col) {
+  constexpr int width = pack_width<T>;
+  float sum = 0;
+  if (head_dim % width == 0) {
+    for (int d = 0; d < head_dim; d += width) {
+      const auto x = load(a, Cell<width>{a_row, a_col + d});
+      const auto y = load(b, Cell<width>{b_row, b_col + d});
+      sum += sum_of_lanes(lanes<width>([&](int i) { return x[i] * y[i]; }));
+    }
+  } else {
+    for (int d = 0; d < head_dim; ++d) sum += convert<float>(a(a_row, a_col + d)) * convert<float>(b(b_row, b_col + d));
+  }
+  return sum;
+}
+
+template <Floating T>
+__device__ float score(const AttentionShape& shape, View<const T> qkv, int head, Index query, Index key) {
+  return shape.scale<float>() *
+         head_dot(shape.head_dim, qkv, query, shape.query_col(head), qkv, key, shape.key_col(head / shape.group()));
+}
+
+inline constexpr int rows_per_block = 4;
+
+__device__ inline Index warp_row() { return Index{blockIdx.x} * rows_per_block + threadIdx.y; }
+
+/// How many of the 32 rows from `start` lie before `end`.
+__device__ inline int rows_before(Index start, Index end) { return static_cast<int>(math::min<Index>(warp_size, end - start)); }
+
+template <Floating T>
+__global__ void attention_kernel(AttentionShape shape, View<const T> qkv, View<T> out, View<float> log_sums) {
+  const Index query = warp_row();
+  const auto head = static_cast<int>(blockIdx.y);
+  if (query >= shape.rows) return;
+  HeadSlice mixed(shape.head_dim);
+  float top = math::lowest;
+  float total = 0;
+  for (Index start = shape.first_key(query); start <= query; start += warp_size) {
+    const Index key = start + threadIdx.x;
+    const float own = key <= query ? score(shape, qkv, head, query, key) : -INFINITY;
+    const float new_top = math::max(top, warp_reduce(own, [](float a, float b) { return math::max(a, b); }));
+    const float fade = math::exp(top - new_top);
+    const float weight = math::exp(own - new_top);
+    top = new_top;
+    total = total * fade + warp_sum(weight);
+    mixed.scale(fade);
+    mixed.mix(weight, qkv, start, rows_before(start, query + 1), shape.value_col(head / shape.group()));
+  }
+  mixed.scale(1 / total);
+  mixed.write(out, query, shape.query_col(head));
+  if (threadIdx.x == 0 && blockIdx.z == 0) log_sums(head, query) = top + math::log(total);
+}
+
+/// The probability of one query and key, and the gradient of their unscaled score.
+struct ScoreGradient {
+  float probability = 0;
+  float gradient = 0;
+};
+
+/// `expected` is d_out · out for the query's head: the mean, over keys, of the probabilities' gradient.
+template <Floating T>
+__device__ ScoreGradient score_gradient(const AttentionShape& shape, const AttentionGradient<T>& io, int head,
+                                        Index query, Index key, float expected) {
+  const float p = math::exp(score(shape, io.qkv, head, query, key) - io.log_sums(head, query));
+  const float dp =
+      head_dot(shape.head_dim, io.d_out, query, shape.query_col(head), io.qkv, key, shape.value_col(head / shape.group()));
+  return {p, p * (dp - expected) * shape.scale<float>()};
+}
+
+template <Floating T>
+__global__ void attention_dq_kernel(AttentionShape shape, AttentionGradient<T> io, View<float> expectations) {
+  const Index query = warp_row();
+  const auto head = static_cast<int>(blockIdx.y);
+  if (query >= shape.rows) return;
+  const int col = shape.query_col(head);
+  const float expected = head_dot(shape.head_dim, io.d_out, query, col, io.out, query, col);
+  if (threadIdx.x == 0 && blockIdx.z == 0) expectations(head, query) = expected;
+  HeadSlice dq(shape.head_dim);
+  for (Index start = shape.first_key(query); start <= query; start += warp_size) {
+    const Index key = start + threadIdx.x;
+    const float own = key <= query ? score_gradient(shape, io, head, query, key, expected).gradient : 0;
+    dq.mix(own, io.qkv, start, rows_before(start, query + 1), shape.key_col(head / shape.group()));
+  }
+  dq.write(io.d_qkv, query, col);
+}
+
+template <Floating T>
+__global__ void attention_dkv_kernel(AttentionShape shape, AttentionGradient<T> io, View<const float> expectations) {
+  const Index key = warp_row();
+  const auto kv_head = static_cast<int>(blockIdx.y);
+  if (key >= shape.rows) return;
+  HeadSlice dk(shape.head_dim);
+  HeadSlice dv(shape.head_dim);
+  for (Index start = key; start < shape.rows && shape.first_key(start) <= key; start += warp_size) {
+    const Index query = start + threadIdx.x;
+    const bool sees = query < shape.rows && shape.first_key(query) <= key;
+    const int count = __popc(__ballot_sync(whole_warp, sees));
+    for (int head = kv_head * shape.group(); head < (kv_head + 1) * shape.group(); ++head) {
+      const auto own = sees ? score_gradient(shape, io, head, query, key, expectations(head, query)) : ScoreGradient{};
+      dk.mix(own.gradient, io.qkv, start, count, shape.query_col(head));
+      dv.mix(own.probability, io.d_out, start, count, shape.query_col(head));
+    }
+  }
+  dk.write(io.d_qkv, key, shape.key_col(kv_head));
+  dv.write(io.d_qkv, key, shape.value_col(kv_head));
+}
+
+inline dim3 attention_grid(const AttentionShape& shape, int heads) {
+  return {static_cast<unsigned>(ceil_div<Index>(shape.rows, rows_per_block)), static_cast<unsigned>(heads),
+          static_cast<unsigned>(ceil_div(shape.head_dim, HeadSlice::width))};
+}
+
+template <Floating T>
+void attention(cudaStream_t stream, const AttentionShape& shape, View<const T> qkv, View<T> out, View<float> log_sums) {
+  attention_kernel<<<attention_grid(shape, shape.heads), dim3(warp_size, rows_per_block), 0, stream>>>(shape, qkv, out,
+                                                                                                       log_sums);
+}
+
+/// `expectations` is scratch of [heads, rows].
+template <Floating T>
+void attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<T>& io,
+                        View<float> expectations) {
+  const dim3 block(warp_size, rows_per_block);
+  attention_dq_kernel<<<attention_grid(shape, shape.heads), block, 0, stream>>>(shape, io, expectations);
+  attention_dkv_kernel<T><<<attention_grid(shape, shape.kv_heads), block, 0, stream>>>(shape, io, expectations);
+}
+
+}  // namespace laminate::detail::gpu

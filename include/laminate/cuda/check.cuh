@@ -1,0 +1,53 @@
+#pragma once
+/// Turns the status codes of CUDA and cuBLASLt into exceptions, and their handles into owners.
+
+#include <cublasLt.h>
+#include <cuda_runtime.h>
+
+#include <laminate/core/error.hpp>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+namespace laminate {
+
+inline void check(cudaError_t status, std::string_view what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the application's next check would report it again
+  throw Error(message(what, ": ", cudaGetErrorString(status)));
+}
+
+inline void check(cublasStatus_t status, std::string_view what) {
+  if (status != CUBLAS_STATUS_SUCCESS) throw Error(message(what, ": ", cublasLtGetStatusString(status)));
+}
+
+namespace detail::gpu {
+
+/// Owns a handle that `Destroy` frees.
+template <class Handle, auto Destroy>
+  requires std::is_pointer_v<Handle>
+struct Destroyer {
+  void operator()(Handle handle) const { Destroy(handle); }
+};
+
+template <class Handle, auto Destroy>
+  requires std::is_pointer_v<Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Handle, Destroy>>;
+
+using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+
+inline OwnedStream make_stream(unsigned flags) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");
+  return OwnedStream(stream);
+}
+
+inline OwnedEvent make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return OwnedEvent(event);
+}
+
+}  // namespace detail::gpu
+}  // namespace laminate

@@ -1,0 +1,144 @@
+#pragma once
+/// Chooses who runs a product: cuBLASLt alone, the Hopper kernel, or its portable twin. The rules look at
+/// shapes and the card, never at a clock, so a rehearsal chooses as the run does.
+
+#include <laminate/cuda/blas.cuh>
+#include <laminate/cuda/sm90/gemm.cuh>
+#include <laminate/cuda/transpose.cuh>
+#include <laminate/memory/queue.hpp>
+#include <vector>
+
+namespace laminate::detail::gpu {
+
+/// Epilogue: runs `Inner` on a block whose corner is (row, col).
+template <Epilogue Inner>
+struct Shifted {
+  using Element = typename Inner::Element;
+  Inner inner;
+  Index row, col;
+
+  LAMINATE_HD bool begin() { return inner.begin(); }
+
+  template <int W>
+  LAMINATE_HD auto fetch(Cell<W> at) const {
+    return inner.fetch(Cell<W>{at.row + row, at.col + col});
+  }
+
+  template <int W, Functor Fetched>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<float, W>& values, const Fetched& fetched) const {
+    inner.finish(Cell<W>{at.row + row, at.col + col}, values, fetched);
+  }
+};
+
+class ProductRunner {
+public:
+  struct Setup {
+    cudaStream_t stream;
+    cublasLtHandle_t blas;
+    int multiprocessors;
+    bool hopper;
+    bool tf32;
+  };
+
+  ProductRunner(Queue& queue, const Setup& setup, std::string_view name) : queue_(queue), setup_(setup), name_(name) {}
+
+  template <Form F, Floating T, Epilogue E>
+  void run(const Product<F, T>& product, const E& epilogue) {
+    static_assert(!std::same_as<T, double>, "the CUDA back end computes in float or bf16, not in double");
+    using Out = typename E::Element;
+    if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
+      // Summing terms through the output would round a bf16 result more than once.
+      if (product.terms.size() > 1 && sizeof(Out) == 2) return through_scratch(product, epilogue);
+      View<const Out> addend;
+      if constexpr (std::same_as<E, StoreSum<Out>>) addend = epilogue.addend;
+      through_blas(product, epilogue.out, addend, Path::vendor);
+    } else {
+      // TF32 wgmma takes only operands whose rows run along the depth. Transposing dY and X is cheap beside
+      // the update that follows, but transposing W is not.
+      if constexpr (sizeof(T) == 2 || F != Form::ab) {
+        if (suits_hopper(product)) return on_hopper(product, epilogue);
+      }
+      through_scratch(product, epilogue);
+    }
+  }
+
+private:
+  /// The portable twin forms this much at a time: enough tiles for any card, yet little memory.
+  static constexpr Index scratch_elements = Index{1} << 23;
+
+  template <Form F, Floating T>
+  bool suits_hopper(const Product<F, T>& product) const {
+    if (!setup_.hopper || (sizeof(T) == 4 && !setup_.tf32) || product.terms.size() > sm90::most_terms) return false;
+    // A few deep tiles would leave most of the card idle. cuBLASLt splits their depth.
+    const Index tiles = ceil_div<Index>(product.rows(), 128) * ceil_div<Index>(product.cols(), 128);
+    return product.depth() <= 4096 || 2 * tiles >= setup_.multiprocessors;
+  }
+
+  template <Form F, Floating T, Epilogue E>
+  void on_hopper(const Product<F, T>& product, const E& epilogue) {
+    if constexpr (sizeof(T) == 4 && F == Form::atb) {
+      std::vector<Tensor<T>> copies;
+      std::vector<Factors<T>> terms;
+      const auto transposed = [&](View<const T> view) {
+        copies.push_back(queue_.allocate<T>(view.cols, view.rows));
+        submit("transpose", Path::portable, [&] { transpose(setup_.stream, view, copies.back().view()); });
+        return copies.back().view();
+      };
+      for (const auto& term : product.terms) terms.push_back({transposed(term.a), transposed(term.b)});
+      on_hopper(Product<Form::abt, T>{terms}, epilogue);
+    } else {
+      submit(name_, Path::hopper,
+             [&] { sm90::gemm<sm90::Alternating>(setup_.stream, setup_.multiprocessors, product, epilogue); });
+    }
+  }
+
+  template <Form F, Floating T, Floating Out>
+  void through_blas(const Product<F, T>& product, View<Out> out, View<const Out> addend, Path path) {
+    const std::size_t bytes = blas_workspace_bytes(out.rows, out.cols);
+    const Allocation workspace = queue_.allocate_bytes(bytes);
+    const Blas blas{setup_.blas, setup_.stream, setup_.tf32, workspace.get(), bytes};
+    for (const auto& term : product.terms) {
+      submit(name_, path, [&] { blas_product<F>(blas, term, out, addend); });
+      addend = out;
+    }
+  }
+
+  /// The portable twin: cuBLASLt forms a block in fp32, and a pointwise kernel runs the epilogue on it.
+  template <Form F, Floating T, Epilogue E>
+  void through_scratch(const Product<F, T>& product, const E& epilogue) {
+    const auto even_part = [](Index extent, Index most) {
+      return std::min(extent, round_up<Index>(ceil_div(extent, ceil_div(extent, most)), 256));
+    };
+    const Index width = even_part(product.cols(), std::max<Index>(4096, scratch_elements / product.rows()));
+    const Index height = even_part(product.rows(), std::max<Index>(1, scratch_elements / width));
+    const auto scratch = queue_.allocate<float>(height, width);
+    std::vector<Factors<T>> terms(product.terms.size());
+    for (Index row = 0; row < product.rows(); row += height) {
+      for (Index col = 0; col < product.cols(); col += width) {
+        const auto block = scratch.view()
+                               .slice_rows(0, std::min(height, product.rows() - row))
+                               .slice_cols(0, std::min(width, product.cols() - col));
+        for (std::size_t i = 0; i < terms.size(); ++i) {
+          terms[i] = product.block_of(product.terms[i], row, block.rows, col, block.cols);
+        }
+        through_blas(Product<F, T>{terms}, block, {}, Path::portable);
+        submit(name_, Path::portable,
+               [&] { map(setup_.stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col}); });
+      }
+    }
+  }
+
+  template <std::invocable Work>
+  void submit(std::string_view name, Path path, const Work& work) {
+    queue_.submit(name, path, [&] {
+      work();
+      check(cudaGetLastError(), name);
+    });
+  }
+
+  Queue& queue_;
+  Setup setup_;
+  std::string_view name_;
+};
+
+}  // namespace laminate::detail::gpu

@@ -1,0 +1,135 @@
+#pragma once
+/// Kernels that reduce along rows, along columns or over everything. None adds with atomics, so each gives
+/// the same bits on every run.
+
+#include <laminate/core/team.hpp>
+#include <laminate/cuda/pointwise.cuh>
+
+namespace laminate::detail::gpu {
+
+/// Combines a value from each lane, and gives all lanes the result.
+template <std::floating_point R, std::invocable<R, R> Combine>
+__device__ R warp_reduce(R value, const Combine& combine) {
+#pragma unroll
+  for (int distance = warp_size / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(whole_warp, value, distance));
+  }
+  return value;
+}
+
+template <std::floating_point R>
+__device__ R warp_sum(R value) {
+  return warp_reduce(value, [](R a, R b) { return a + b; });
+}
+
+/// The threads along x of a block: one warp among several, or the whole block.
+template <int Width>
+struct RowThreads {
+  static constexpr int width = Width;
+  int thread;
+  int count;
+
+  LAMINATE_HD Index rank() const { return thread; }
+  LAMINATE_HD Index size() const { return count; }
+
+  template <std::floating_point R, std::invocable<R, R> Combine>
+  LAMINATE_HD R reduce(R value, [[maybe_unused]] const Combine& combine) const {
+#ifdef __CUDA_ARCH__
+    value = warp_reduce(value, combine);
+    if (count == warp_size) return value;
+    __shared__ R partial[warp_size];
+    __syncthreads();  // the last reduction may still be reading
+    if (thread % warp_size == 0) partial[thread / warp_size] = value;
+    __syncthreads();
+    value = partial[0];
+    for (int warp = 1; warp < count / warp_size; ++warp) value = combine(value, partial[warp]);
+#endif
+    return value;
+  }
+};
+
+inline constexpr int widest_team = 512;
+
+template <RowFunctor F>
+__global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index cols, F functor) {
+  using Group = RowThreads<pack_width<typename F::Element>>;
+  const Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y;
+  const Group threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+  if (row < rows) functor(Team<Group, RealOf<typename F::Element>>(threads, row, cols));
+}
+
+template <RowFunctor F>
+void rows(cudaStream_t stream, Index rows, Index cols, const F& functor) {
+  const Index packs = ceil_div<Index>(cols, pack_width<typename F::Element>);
+  dim3 block(warp_size, 4);
+  if (packs > 4 * warp_size) block = dim3(std::min<Index>(round_up<Index>(packs / 2, warp_size), widest_team), 1);
+  rows_kernel<<<static_cast<unsigned>(ceil_div<Index>(rows, block.y)), block, 0, stream>>>(rows, cols, functor);
+}
+
+/// Row functor: the first half of a sum over everything.
+template <Source S>
+struct SumEachRow {
+  using Element = typename S::Element;
+  S source;
+  float* sums;
+
+  template <Threads Group>
+  LAMINATE_HD void operator()(const Team<Group, float>& team) const {
+    const float sum = team.sum(source);
+    if (team.leads()) sums[team.row()] = sum;
+  }
+};
+
+template <std::floating_point Total>
+__global__ void __launch_bounds__(widest_team) add_up_kernel(const float* values, Index count, Total* total) {
+  Total sum = 0;
+#pragma unroll 4
+  for (Index i = threadIdx.x; i < count; i += widest_team) sum += values[i];
+  sum = RowThreads<1>{static_cast<int>(threadIdx.x), widest_team}.reduce(sum, [](Total a, Total b) { return a + b; });
+  if (threadIdx.x == 0) *total += sum;
+}
+
+/// Adds `count` values to `*total`.
+template <std::floating_point Total>
+void add_up(cudaStream_t stream, const float* values, Index count, Total* total) {
+  add_up_kernel<<<1, widest_team, 0, stream>>>(values, count, total);
+}
+
+inline constexpr int column_packs = 16;  ///< cells side by side in a block of column_sums_kernel
+inline constexpr int column_lanes = 16;  ///< threads that share each of them
+
+/// Row y of `sums` gets the column sums of every gridDim.y-th group of column_lanes rows.
+template <Source S>
+__global__ void __launch_bounds__(column_packs* column_lanes)
+    column_sums_kernel(Index rows, Index cols, S source, View<float> sums) {
+  constexpr int width = pack_width<typename S::Element>;
+  __shared__ Pack<float, width> partial[column_lanes][column_packs];
+  static_assert(sizeof partial <= portable_shared_bytes);
+  const Index col = (Index{blockIdx.x} * column_packs + threadIdx.x) * width;
+  Pack<float, width> own{};
+  const auto add = [&](const Pack<float, width>& pack) { own = lanes<width>([&](int i) { return own[i] + pack[i]; }); };
+  if (col < cols) {
+#pragma unroll 4
+    for (Index row = Index{blockIdx.y} * column_lanes + threadIdx.y; row < rows; row += Index{gridDim.y} * column_lanes) {
+      add(source(Cell<width>{row, col}));
+    }
+  }
+  partial[threadIdx.y][threadIdx.x] = own;
+  __syncthreads();
+  if (threadIdx.y != 0 || col >= cols) return;
+  for (int other = 1; other < column_lanes; ++other) add(partial[other][threadIdx.x]);
+  store(sums, Cell<width>{blockIdx.y, col}, own);
+}
+
+template <Floating T>
+Index column_blocks(Index cols) {
+  return ceil_div<Index>(cols, column_packs * pack_width<T>);
+}
+
+template <Source S>
+void column_sums(cudaStream_t stream, Index rows, Index cols, const S& source, View<float> sums) {
+  const dim3 grid(column_blocks<typename S::Element>(cols), sums.rows);
+  column_sums_kernel<<<grid, dim3(column_packs, column_lanes), 0, stream>>>(rows, cols, source, sums);
+}
+
+}  // namespace laminate::detail::gpu

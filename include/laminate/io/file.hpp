@@ -1,0 +1,127 @@
+#pragma once
+/// POSIX files, with errors that name the path and the cause.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <laminate/core/error.hpp>
+#include <memory>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+namespace laminate::detail {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] inline void throw_errno(const char* doing, const fs::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  throw Error(message("cannot ", doing, ' ', path.string(), ": ", cause));
+}
+
+/// An open file.
+class File {
+public:
+  /// A regular file, or a link to one.
+  static File open(const fs::path& path) {
+    File file(path, O_RDONLY | O_NONBLOCK, "open");
+    require(S_ISREG(file.status().st_mode), path.string(), " is not a regular file");
+    return file;
+  }
+
+  static File create(const fs::path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC, "create"}; }
+  static File append(const fs::path& path) { return {path, O_WRONLY | O_CREAT | O_APPEND, "open"}; }
+  static File folder(const fs::path& path) { return {path.empty() ? "." : path, O_RDONLY | O_DIRECTORY, "open"}; }
+
+  File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File& operator=(File&&) = delete;
+
+  ~File() {
+    if (descriptor_ >= 0) ::close(descriptor_);
+  }
+
+  const fs::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  std::size_t size() const { return static_cast<std::size_t>(status().st_size); }
+
+  void read(std::size_t offset, void* to, std::size_t bytes) const {
+    for (std::size_t done = 0; done < bytes;) {
+      const ssize_t got = ::pread(descriptor_, static_cast<char*>(to) + done, bytes - done, static_cast<off_t>(offset + done));
+      if (got < 0 && errno != EINTR) throw_errno("read", path_);
+      require(got != 0, path_.string(), " is truncated: it ends before byte ", offset + bytes);
+      done += static_cast<std::size_t>(std::max<ssize_t>(got, 0));
+    }
+  }
+
+  std::string read(std::size_t offset, std::size_t bytes) const {
+    std::string text(bytes, '\0');
+    read(offset, text.data(), bytes);
+    return text;
+  }
+
+  void write(const void* from, std::size_t bytes) const {
+    for (std::size_t done = 0; done < bytes;) {
+      const ssize_t put = ::write(descriptor_, static_cast<const char*>(from) + done, bytes - done);
+      if (put < 0 && errno != EINTR) throw_errno("write", path_);
+      done += static_cast<std::size_t>(std::max<ssize_t>(put, 0));
+    }
+  }
+
+  void write(std::string_view text) const { write(text.data(), text.size()); }
+
+  /// Returns once what was written is on the disk.
+  void sync() const {
+    if (::fsync(descriptor_) != 0 && errno != EINVAL) throw_errno("write", path_);
+  }
+
+  /// The whole file, read-only. Pages are read as they are touched.
+  std::shared_ptr<const std::byte> map() const {
+    const std::size_t bytes = size();
+    if (bytes == 0) return {};
+    void* data = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor_, 0);
+    if (data == MAP_FAILED) throw_errno("map", path_);
+    return {static_cast<const std::byte*>(data), [data, bytes](const std::byte*) { ::munmap(data, bytes); }};
+  }
+
+private:
+  File(fs::path path, int flags, const char* doing) : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+    if (descriptor_ < 0) throw_errno(doing, path_);
+  }
+
+  struct stat status() const {
+    struct stat result {};
+    if (::fstat(descriptor_, &result) != 0) throw_errno("examine", path_);
+    return result;
+  }
+
+  fs::path path_;
+  int descriptor_;
+};
+
+/// Writes a file under another name, syncs it and renames it. Whatever happens, `path` is the old file or
+/// the whole new one.
+template <std::invocable<const File&> Fill>
+void write_atomically(const fs::path& path, const Fill& fill) {
+  const fs::path partial = path.string() + ".partial";
+  try {
+    const File file = File::create(partial);
+    fill(file);
+    file.sync();
+    if (::rename(partial.c_str(), path.c_str()) != 0) throw_errno("replace", path);
+  } catch (...) {
+    ::unlink(partial.c_str());
+    throw;
+  }
+  File::folder(path.parent_path()).sync();
+}
+
+inline void write_text(const fs::path& path, std::string_view text) {
+  write_atomically(path, [&](const File& file) { file.write(text); });
+}
+
+}  // namespace laminate::detail

@@ -1,0 +1,197 @@
+#pragma once
+/// Runs layers one after another, fusing neighbours. Everything here folds over a flat pack: nothing
+/// recurses, so a long stack meets no limit of the compiler's.
+
+#include <array>
+#include <laminate/layers/context.hpp>
+#include <utility>
+
+namespace laminate::detail {
+
+template <std::size_t I, class T>
+struct Item {
+  T value;
+};
+
+template <class Indices, class... Ts>
+struct ItemList;
+
+template <std::size_t... Is, class... Ts>
+struct ItemList<std::index_sequence<Is...>, Ts...> : Item<Is, Ts>... {};
+
+/// A tuple without the nested bases of std::tuple.
+template <class... Ts>
+using Items = ItemList<std::index_sequence_for<Ts...>, Ts...>;
+
+template <std::size_t I, class T>
+T& item(Item<I, T>& holder) {
+  return holder.value;
+}
+
+template <std::size_t I, class T>
+const T& item(const Item<I, T>& holder) {
+  return holder.value;
+}
+
+template <std::size_t I, class... Ts>
+using TypeAt = std::remove_reference_t<decltype(item<I>(std::declval<Items<Ts...>&>()))>;
+
+/// `Piped{x} >> f >> g` gives Piped{g(f(x))}. Each value is dropped as soon as the next exists.
+template <Value V>
+struct Piped {
+  V value;
+
+  template <std::invocable<V> Next>
+  auto operator>>(const Next& next) && {
+    return Piped<std::invoke_result_t<Next, V>>{next(std::move(value))};
+  }
+};
+
+/// The widths along a stack, at compile time or at construction.
+struct WidthWalk {
+  Index in = any_width;
+  Index out = any_width;
+  std::size_t layers = 0;
+  bool agrees = true;
+  Index expected = 0;  ///< unless it agrees: what layer number `layers` wants in place of `out`
+
+  constexpr WidthWalk& then(Index next_in, Index next_out) {
+    if (!agrees) return *this;
+    if (out > 0 && next_in > 0 && out != next_in) {
+      agrees = false;
+      expected = next_in;
+      return *this;
+    }
+    if (out == any_width) in = next_in;
+    if (next_out != any_width) out = next_out;
+    ++layers;
+    return *this;
+  }
+};
+
+template <HasWidths... Layers>
+constexpr WidthWalk static_widths() {
+  WidthWalk walk;
+  (walk.then(Layers::static_in, Layers::static_out), ...);
+  return walk;
+}
+
+template <std::size_t LayerIndex, Index Receives, Index Expects>
+inline constexpr bool widths_agree = false;
+
+/// Layers that belong to someone else, run as one.
+template <HasWidths... Layers>
+class Chain : public LayerBase<any_width, unknown_width> {
+  static constexpr std::size_t size = sizeof...(Layers);
+
+  template <std::size_t I>
+  using LayerAt = TypeAt<I, Layers...>;
+
+  template <std::size_t I>
+  static constexpr bool fuses_with_next() {
+    if constexpr (I + 1 < size) {
+      return Fusion<LayerAt<I>, LayerAt<I + 1>>::enabled;
+    } else {
+      return false;
+    }
+  }
+
+  /// A stage is one layer, or two that fuse. Pairs are taken from the front.
+  struct Stages {
+    std::array<std::size_t, size> first{};
+    std::size_t count = 0;
+  };
+
+  template <std::size_t... Is>
+  static constexpr Stages find_stages(std::index_sequence<Is...> /*layers*/) {
+    const std::array<bool, size> fuses{fuses_with_next<Is>()...};
+    Stages found;
+    for (std::size_t i = 0; i < size; i += fuses[i] ? 2 : 1) found.first[found.count++] = i;
+    return found;
+  }
+
+  static constexpr Stages stages = find_stages(std::index_sequence_for<Layers...>{});
+
+  template <std::size_t I, bool Fused = fuses_with_next<I>()>
+  struct StageAt {
+    using type = LayerAt<I>;
+    static const type& of(const Chain& chain) { return *item<I>(chain.layers_); }
+  };
+
+  template <std::size_t I>
+  struct StageAt<I, true> {
+    using type = Fusion<LayerAt<I>, LayerAt<I + 1>>;
+    static type of(const Chain& chain) { return type(*item<I>(chain.layers_), *item<I + 1>(chain.layers_)); }
+  };
+
+  template <std::size_t S>
+  struct Stage : StageAt<stages.first[S]> {};
+
+  /// What stage S returns. Asked for in order, each finds the one before it already worked out.
+  template <LayerContext C, Value X, std::size_t S>
+  struct Flow {
+    using Result = ForwardOf<typename Stage<S>::type, C, typename Flow<C, X, S - 1>::Result::Output>;
+  };
+
+  template <LayerContext C, Value X>
+  struct Flow<C, X, 0> {
+    using Result = ForwardOf<typename Stage<0>::type, C, X>;
+  };
+
+  template <LayerContext C, std::size_t S, std::movable Traces>
+  struct StepForward {
+    const Chain& chain;
+    C& ctx;
+    Traces& traces;
+
+    template <Value X>
+    auto operator()(X x) const {
+      auto result = ctx.forward(Stage<S>::of(chain), std::move(x));
+      item<S>(traces) = std::move(result.saved);
+      return std::move(result.output);
+    }
+  };
+
+  template <LayerContext C, std::size_t S, std::movable Traces>
+  struct StepBackward {
+    const Chain& chain;
+    C& ctx;
+    Traces& traces;
+
+    template <Value Y>
+    auto operator()(Y dy) const {
+      return ctx.backward(Stage<S>::of(chain), std::move(item<S>(traces)), std::move(dy));
+    }
+  };
+
+  template <LayerContext C, Value X, std::size_t... Ss>
+  auto forward_stages(C& ctx, X x, std::index_sequence<Ss...> /*stages*/) const {
+    using Traces = Items<typename Flow<C, X, Ss>::Result::Saved...>;
+    Traces traces;
+    auto y = (Piped<X>{std::move(x)} >> ... >> StepForward<C, Ss, Traces>{*this, ctx, traces}).value;
+    return Forward{std::move(y), std::move(traces)};
+  }
+
+  template <LayerContext C, std::movable Traces, Value Y, std::size_t... Ss>
+  auto backward_stages(C& ctx, Traces& traces, Y dy, std::index_sequence<Ss...> /*stages*/) const {
+    return (Piped<Y>{std::move(dy)} >> ... >> StepBackward<C, stages.count - 1 - Ss, Traces>{*this, ctx, traces}).value;
+  }
+
+public:
+  explicit Chain(const Layers&... layers) : layers_{{&layers}...} {}
+
+  template <LayerContext C, Value X>
+  auto forward(C& ctx, X x) const {
+    return forward_stages(ctx, std::move(x), std::make_index_sequence<stages.count>{});
+  }
+
+  template <LayerContext C, std::movable Traces, Value Y>
+  auto backward(C& ctx, Traces traces, Y dy) const {
+    return backward_stages(ctx, traces, std::move(dy), std::make_index_sequence<stages.count>{});
+  }
+
+private:
+  Items<const Layers*...> layers_;
+};
+
+}  // namespace laminate::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <laminate/layers/context.hpp>
+#include <optional>
+
+namespace laminate {
+
+/// Saves only the block's input, and runs the block forward again during backward. That trades time for
+/// memory, and changes neither a result nor a parameter's name.
+template <Layer Block>
+class Checkpoint {
+public:
+  static constexpr Index static_in = Block::static_in;
+  static constexpr Index static_out = Block::static_out;
+
+  Checkpoint() = default;
+
+  /// With `recompute` false, it is the plain block.
+  explicit Checkpoint(Block block, bool recompute = true) : block_(std::move(block)), recompute_(recompute) {}
+
+  Index in() const { return block_.in(); }
+  Index out() const { return block_.out(); }
+
+  void parameters(ParameterVisitor& visitor) { block_.parameters(visitor); }
+
+  template <std::movable BlockTrace, Value X>
+  struct Saved {
+    BlockTrace trace;
+    std::optional<X> input;
+  };
+
+  template <LayerContext C, Value X>
+  auto forward(C& ctx, X x) const {
+    Saved<TraceOf<Block, C, X>, X> saved;
+    // Inside another checkpoint's second forward, the block's losses have been counted: run it plainly.
+    const bool discard = recompute_ && ctx.mode() == C::Mode::train;
+    if (discard) saved.input = x;
+    auto result = ctx.in_mode(discard ? C::Mode::discard : ctx.mode(), [&] { return ctx.forward(block_, std::move(x)); });
+    saved.trace = std::move(result.saved);
+    return Forward{std::move(result.output), std::move(saved)};
+  }
+
+  template <LayerContext C, std::movable BlockTrace, Value X, Value Y>
+  X backward(C& ctx, Saved<BlockTrace, X> saved, Y dy) const {
+    if (saved.input) {
+      saved.trace = ctx.in_mode(C::Mode::redo, [&] { return ctx.forward(block_, std::move(*saved.input)).saved; });
+    }
+    return ctx.backward(block_, std::move(saved.trace), std::move(dy));
+  }
+
+private:
+  Block block_;
+  bool recompute_ = true;
+};
+
+}  // namespace laminate

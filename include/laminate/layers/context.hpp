@@ -1,0 +1,196 @@
+#pragma once
+
+#include <laminate/layers/layer.hpp>
+#include <laminate/layers/range_check.hpp>
+#include <laminate/optim/sink.hpp>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace laminate {
+
+/// How the rows of a batch form sequences.
+struct Sequences {
+  Index length = 0;         ///< rows in each; 0 if the batch does not say
+  Tensor<Token> positions;  ///< [rows, 1], if the batch gave them; otherwise a row's place in its sequence
+  Tensor<Token> starts;     ///< [rows, 1], with positions: where in its sequence a row's document starts
+};
+
+/// What ctx.forward keeps for ctx.backward. It is empty if no gradient will come this way.
+template <std::movable Saved, Value X>
+struct Trace {
+  std::optional<Saved> saved;
+  bool wants_input_gradient = false;
+};
+
+/// All that a layer may touch while it runs: the device's operations, its weights, and the gradient sink.
+template <Device D, PrecisionPolicy P>
+class Context : public D::Operations {
+public:
+  using Ops = typename D::Operations;
+  using Element = typename P::Compute;
+  using Real = typename P::Real;
+
+  enum class Mode : std::uint8_t {
+    infer,    ///< no backward follows
+    train,    ///< backward follows
+    discard,  ///< backward follows, but this forward will be redone for it: nothing is saved
+    redo,     ///< that second forward
+  };
+
+  Context(D& device, std::shared_ptr<detail::Arena> arena, const detail::Weights<P>& weights, detail::FaultNote* note)
+      : Ops(device, std::move(arena)),
+        weights_(weights),
+        sink_(*this, weights),
+        totals_(this->allocate_bytes(sizeof(detail::Totals))),
+        note_(note) {}
+
+  /// A fresh activation, with arbitrary contents.
+  Tensor<Element> tensor(Index rows, Index cols) { return this->template allocate<Element>(rows, cols); }
+
+  /// Room for a pointwise result: `input` itself if nobody else holds it, else a fresh tensor of its shape.
+  Tensor<Element> overwrite(const Tensor<Element>& input) { return input.unique() ? input : tensor(input.rows(), input.cols()); }
+
+  /// The product of a and b, through an epilogue.
+  template <Form F, Epilogue E>
+  void multiply(std::string_view name, View<const Element> a, View<const Element> b, const E& epilogue) {
+    const Factors<Element> term{a, b};
+    this->template product<F, Element>(name, {&term, 1}, epilogue);
+  }
+
+  /// A parameter's values in the compute type. An absent parameter gives an empty view.
+  View<const Element> weight(const Parameter& parameter) {
+    return parameter ? read(parameter).compute.view() : View<Element>{};
+  }
+
+  /// The same in the parameter type, for arithmetic that needs more than bf16.
+  View<const typename P::Master> master(const Parameter& parameter) {
+    return parameter ? read(parameter).master.view() : View<typename P::Master>{};
+  }
+
+  /// Whether backward will want this parameter's gradient.
+  bool learns(const Parameter& parameter) const {
+    return mode_ != Mode::infer && parameter && !weights_[parameter.slot()].frozen;
+  }
+
+  /// Inside a layer's forward or backward: whether anyone wants its dx. If not, it may return an empty one.
+  bool wants_input_gradient() const { return wants_input_gradient_; }
+
+  /// Inside a layer's forward: false if what it saves is sure to be dropped, so that it need not be written.
+  bool saves() const { return mode_ == Mode::train || mode_ == Mode::redo; }
+
+  GradientSink<Ops, P>& sink() { return sink_; }
+  const Sequences& sequences() const { return sequences_; }
+  Mode mode() const { return mode_; }
+
+  /// Runs a layer forward. The result's `saved` is the Trace to give to `backward`.
+  template <HasWidths L, Value X>
+  auto forward(const L& layer, X x) {
+    bool tracked = false;
+    for_each_tensor(x, [&](const auto& input) { tracked = tracked || (input.tracked() && mode_ != Mode::infer); });
+    if constexpr (detail::is_tensor<X>) {
+      require(layer.in() < 0 || layer.in() == x.cols(), "a layer expects width ", layer.in(), ", but its input has width ", x.cols());
+    }
+    const Index reads_before = learning_reads_;
+    const bool outer = std::exchange(wants_input_gradient_, tracked);
+    auto result = layer.forward(*this, std::move(x));
+    wants_input_gradient_ = outer;
+
+    // Backward must come here if it goes further, or if the layer has read a weight that learns.
+    const bool visited = tracked || learning_reads_ != reads_before;
+    for_each_tensor(result.output, [&]<Scalar T>(Tensor<T>& output) { output.track(visited && Floating<T>); });
+    Trace<typename decltype(result)::Saved, X> trace{std::nullopt, tracked};
+    if (visited && saves()) trace.saved.emplace(std::move(result.saved));
+    return Forward{std::move(result.output), std::move(trace)};
+  }
+
+  /// Runs a layer backward. The result is empty if the layer's input was not tracked.
+  template <HasWidths L, std::movable Saved, Value X, Value Y>
+  X backward(const L& layer, Trace<Saved, X> trace, Y dy) {
+    if (!trace.saved) return {};
+    const bool outer = std::exchange(wants_input_gradient_, trace.wants_input_gradient);
+    X dx = layer.backward(*this, std::move(*trace.saved), std::move(dy));
+    wants_input_gradient_ = outer;
+    return trace.wants_input_gradient ? std::move(dx) : X{};
+  }
+
+  /// Runs `body` in another mode.
+  template <std::invocable Body>
+  auto in_mode(Mode mode, const Body& body) {
+    const Mode outer = std::exchange(mode_, mode);
+    auto result = body();
+    mode_ = outer;
+    return result;
+  }
+
+  /// Adds all of `source` to the loss. The layer that calls this adds the matching gradient in its backward.
+  template <Source S>
+  void add_loss(Index rows, Index cols, const S& source) {
+    if (mode_ != Mode::redo) this->sum("loss", rows, cols, source, &totals()->loss);
+  }
+
+  /// In device memory: how many rows of the whole batch the loss averages over. Known before forward starts.
+  double* target_count() const { return &totals()->targets; }
+
+  RangeCheck range_check() const { return {totals(), note_}; }
+
+  /// A table that layers share for the length of a micro-batch. The first to ask for `key` makes it.
+  template <std::invocable Make>
+  Tensor<Real> shared_table(const std::string& key, const Make& make) {
+    auto& table = tables_[key];
+    if (!table) table = make();
+    return table;
+  }
+
+  /// For whoever drives the layers: starts a micro-batch.
+  void begin(Mode mode, Sequences sequences) {
+    mode_ = mode;
+    sequences_ = std::move(sequences);
+    tables_.clear();
+  }
+
+  detail::Totals* totals() const { return reinterpret_cast<detail::Totals*>(totals_.get()); }
+
+private:
+  const typename detail::Weights<P>::Slot& read(const Parameter& parameter) {
+    const auto& slot = weights_[parameter.slot()];
+    require(!sink_.finished_with(parameter), slot.name, " is read after its gradient went to the sink, which may ",
+            "have updated it; compute dx first");
+    learning_reads_ += learns(parameter) ? 1 : 0;
+    return slot;
+  }
+
+  const detail::Weights<P>& weights_;
+  GradientSink<Ops, P> sink_;
+  Allocation totals_;
+  detail::FaultNote* note_;
+  Mode mode_ = Mode::infer;
+  Sequences sequences_;
+  std::map<std::string, Tensor<Real>> tables_;
+  bool wants_input_gradient_ = false;
+  Index learning_reads_ = 0;
+};
+
+/// What ctx.forward returns for this layer and input.
+template <HasWidths L, LayerContext C, Value X>
+using ForwardOf = decltype(std::declval<C&>().forward(std::declval<const L&>(), std::declval<X>()));
+
+template <HasWidths L, LayerContext C, Value X>
+using TraceOf = typename ForwardOf<L, C, X>::Saved;
+
+/// a + b, where either may be empty. It overwrites whichever nobody else holds.
+template <LayerContext C, Scalar T>
+Tensor<T> add(C& ctx, Tensor<T> a, Tensor<T> b) {
+  if (!a || !b) return a ? std::move(a) : std::move(b);
+  if constexpr (Floating<T>) {
+    require(a.rows() == b.rows() && a.cols() == b.cols(), "cannot add tensors of [", a.rows(), ", ", a.cols(), "] and [",
+            b.rows(), ", ", b.cols(), "]");
+    auto sum = a.unique() ? a : ctx.overwrite(b);
+    ctx.map("add", a.rows(), a.cols(), Read<T>{a}, StoreSum<T>(sum.view(), b));
+    return sum;
+  } else {
+    throw Error("cannot add tensors of tokens");
+  }
+}
+
+}  // namespace laminate

@@ -1,0 +1,179 @@
+#pragma once
+
+#include <laminate/core/team.hpp>
+#include <laminate/layers/context.hpp>
+
+namespace laminate {
+
+namespace detail {
+
+/// Source: x̂ = (x − mean) × scale, from each row's saved statistics. Unless Centred, the mean is 0.
+template <Floating T, bool Centred>
+struct Normalised {
+  using Element = T;
+  View<const T> x;
+  View<RealOf<T>> statistics;  ///< [2, rows]: the scales, then the means
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    return with(at, Centred ? statistics(1, at.row) : 0, statistics(0, at.row));
+  }
+
+  template <int W>
+  LAMINATE_HD auto with(Cell<W> at, RealOf<T> mean, RealOf<T> scale) const {
+    const auto values = load(x, at);
+    return lanes<W>([&](int i) { return (Centred ? values[i] - mean : values[i]) * scale; });
+  }
+};
+
+/// `values` times a row vector, if there is one.
+template <Floating T, int W>
+LAMINATE_HD Pack<RealOf<T>, W> scaled_by(View<const T> vector, Cell<W> at, const Pack<RealOf<T>, W>& values) {
+  if (!vector) return values;
+  const auto factors = load_vector(vector, at);
+  return lanes<W>([&](int i) { return values[i] * factors[i]; });
+}
+
+template <Floating T, bool Centred>
+struct NormRows {
+  using Element = T;
+  using R = RealOf<T>;
+  Normalised<T, Centred> input;
+  View<const T> weight;
+  AddBias<Store<T>> output;
+  R eps;
+
+  template <Threads Group>
+  LAMINATE_HD void operator()(const Team<Group, R>& team) const {
+    using At = Cell<Group::width>;
+    const R mean = Centred ? team.mean(Read<T>{input.x}) : 0;
+    const R variance = team.mean([&](At at) {
+      const auto centred = input.with(at, mean, 1);
+      return lanes<Group::width>([&](int i) { return centred[i] * centred[i]; });
+    });
+    const R scale = 1 / std::sqrt(variance + eps);
+    if (team.leads()) {
+      input.statistics(0, team.row()) = scale;
+      input.statistics(1, team.row()) = mean;
+    }
+    team.each([&](At at) { output.finish(at, scaled_by(weight, at, input.with(at, mean, scale)), Nothing{}); });
+  }
+};
+
+/// With g = dy × weight: dx = scale × (g − mean(g) − x̂ mean(g x̂)), without mean(g) unless Centred.
+template <Floating T, bool Centred>
+struct NormGradientRows {
+  using Element = T;
+  using R = RealOf<T>;
+  Normalised<T, Centred> input;
+  View<const T> weight;
+  View<const T> dy;
+  View<T> dx;
+
+  template <Threads Group>
+  LAMINATE_HD void operator()(const Team<Group, R>& team) const {
+    using At = Cell<Group::width>;
+    const auto weighted = [&](At at) { return scaled_by(weight, at, load(dy, at)); };
+    const R shift = Centred ? team.mean(weighted) : 0;
+    const R slope = team.mean([&](At at) {
+      const auto g = weighted(at);
+      const auto unit = input(at);
+      return lanes<Group::width>([&](int i) { return g[i] * unit[i]; });
+    });
+    const R scale = input.statistics(0, team.row());
+    team.each([&](At at) {
+      const auto g = weighted(at);
+      const auto unit = input(at);
+      store(dx, at, lanes<Group::width>([&](int i) { return scale * (g[i] - shift - unit[i] * slope); }));
+    });
+  }
+};
+
+/// Source: dy x̂.
+template <Floating T, bool Centred>
+struct NormWeightGradient {
+  using Element = T;
+  Normalised<T, Centred> input;
+  View<const T> dy;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    const auto g = load(dy, at);
+    const auto unit = input(at);
+    return lanes<W>([&](int i) { return g[i] * unit[i]; });
+  }
+};
+
+}  // namespace detail
+
+/// LayerNorm and RmsNorm, which differ in whether they subtract the mean. Saves x and two values a row.
+template <Index Width, bool Centred>
+struct Norm : LayerBase<Width, Width> {
+  struct Options {
+    Index width = Width;
+    double eps = 1e-5;
+    bool weight = true;
+    bool bias = Centred;
+  };
+
+  template <Floating T>
+  struct Saved {
+    Tensor<T> x;
+    Tensor<RealOf<T>> statistics;
+  };
+
+  Parameter weight;
+  Parameter bias;
+  double eps;
+
+  Norm() : Norm(Options{}) {}
+
+  explicit Norm(const Options& options) : LayerBase<Width, Width>(options.width, options.width), eps(options.eps) {
+    require(eps >= 0 && eps < 1e30, "a norm's eps must be a finite number that is not negative, but is ", eps);
+    if (options.weight) weight = Parameter::vector(options.width, Init::constant(1));
+    if (options.bias) bias = Parameter::vector(options.width, Init::constant(0));
+  }
+
+  void parameters(ParameterVisitor& visitor) {
+    visitor.add("weight", weight);
+    visitor.add("bias", bias);
+  }
+
+  template <LayerContext C>
+  auto forward(C& ctx, TensorOf<C> x) const {
+    using T = typename C::Element;
+    auto statistics = ctx.template allocate<RealOf<T>>(2, x.rows());
+    auto y = ctx.tensor(x.rows(), x.cols());
+    ctx.rows("norm", x.rows(), x.cols(),
+             detail::NormRows<T, Centred>{
+                 {x, statistics.view()}, ctx.weight(weight), {ctx.weight(bias), Store(y.view())}, static_cast<RealOf<T>>(eps)});
+    return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
+  }
+
+  template <LayerContext C>
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+    using T = typename C::Element;
+    const detail::Normalised<T, Centred> input{saved.x, saved.statistics.view()};
+    Tensor<T> dx;
+    if (ctx.wants_input_gradient()) {
+      dx = ctx.tensor(dy.rows(), dy.cols());
+      ctx.rows("norm gradient", dy.rows(), dy.cols(), detail::NormGradientRows<T, Centred>{input, ctx.weight(weight), dy, dx.view()});
+    }
+    if (ctx.learns(weight)) {
+      ctx.sink().add_dense(weight, ctx.column_sums("norm weight gradient", dy.rows(), dy.cols(),
+                                                   detail::NormWeightGradient<T, Centred>{input, dy}));
+    }
+    if (ctx.learns(bias)) ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<T>{dy}));
+    return dx;
+  }
+};
+
+/// y = weight × (x − mean x) / √(var x + eps) + bias, over each row.
+template <Index Width = dynamic>
+using LayerNorm = Norm<Width, true>;
+
+/// y = weight × x / √(mean x² + eps), over each row.
+template <Index Width = dynamic>
+using RmsNorm = Norm<Width, false>;
+
+}  // namespace laminate

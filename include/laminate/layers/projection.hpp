@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cmath>
+#include <laminate/layers/context.hpp>
+#include <optional>
+
+namespace laminate {
+
+/// The weight, the bias and the arithmetic of y = x Wᵀ + b: the part that Linear, SwiGlu and Attention share.
+struct Projection {
+  Parameter weight;  ///< [out, in]
+  Parameter bias;    ///< [out], or absent
+
+  /// Without `init`, weight and bias start uniform within ±1/√in, as in PyTorch. With it, the bias starts at 0.
+  Projection(Index in, Index out, bool biased, std::optional<Init> init, const std::vector<Part>& parts = {}) {
+    const Init fallback = Init::uniform(1 / std::sqrt(static_cast<double>(in)));
+    weight = Parameter::matrix(out, in, init.value_or(fallback), parts);
+    if (biased) bias = Parameter::vector(out, init ? Init::constant(0) : fallback, parts);
+  }
+
+  void parameters(ParameterVisitor& visitor) {
+    visitor.add("weight", weight);
+    visitor.add("bias", bias);
+  }
+
+  /// Passes x Wᵀ + b to `epilogue`.
+  template <LayerContext C, Epilogue E>
+  void project(C& ctx, std::string_view name, const TensorOf<C>& x, const E& epilogue) const {
+    ctx.template multiply<Form::abt>(name, x, ctx.weight(weight), AddBias<E>{ctx.weight(bias), epilogue});
+  }
+
+  template <LayerContext C>
+  TensorOf<C> project(C& ctx, const TensorOf<C>& x) const {
+    auto y = ctx.tensor(x.rows(), weight.rows());
+    if (bias) {
+      project(ctx, "linear + bias", x, Store(y.view()));
+    } else {
+      ctx.template multiply<Form::abt>("linear", x, ctx.weight(weight), Store(y.view()));
+    }
+    return y;
+  }
+
+  /// `x` if `learn` will need it, else nothing.
+  template <LayerContext C>
+  TensorOf<C> keep(C& ctx, TensorOf<C> x) const {
+    return ctx.learns(weight) ? std::move(x) : TensorOf<C>{};
+  }
+
+  /// dx = dy W.
+  template <LayerContext C>
+  TensorOf<C> input_gradient(C& ctx, const TensorOf<C>& dy) const {
+    auto dx = ctx.tensor(dy.rows(), weight.cols());
+    ctx.template multiply<Form::ab>("input gradient", dy, ctx.weight(weight), Store(dx.view()));
+    return dx;
+  }
+
+  /// Hands both gradients to the sink. That may update W, so dx has to be computed first.
+  template <LayerContext C>
+  void learn(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
+    if (ctx.learns(bias)) {
+      ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<typename C::Element>{dy}));
+    }
+    ctx.sink().add_product(weight, std::move(dy), std::move(x));
+  }
+
+  /// Both, in that order, for a projection that takes its layer's input.
+  template <LayerContext C>
+  TensorOf<C> backward(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
+    auto dx = ctx.wants_input_gradient() ? input_gradient(ctx, dy) : TensorOf<C>{};
+    learn(ctx, std::move(x), std::move(dy));
+    return dx;
+  }
+};
+
+}  // namespace laminate

@@ -1,0 +1,52 @@
+#pragma once
+/// What a rehearsal learns about a step.
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace laminate {
+
+/// Whose code runs an operation.
+enum class Path : std::uint8_t {
+  cpu,
+  portable,  ///< our kernels for sm_80 and later, after cuBLASLt where there is a product
+  vendor,    ///< cuBLASLt alone, for a product with nothing to fuse
+  hopper,    ///< our sm_90a kernels
+};
+
+/// One operation of a step.
+struct Launch {
+  std::string_view name;
+  Path path;
+};
+
+/// What the gradient sink does with a weight's gradient.
+enum class SinkMode : std::uint8_t {
+  automatic,    ///< as an option: let the planner choose for each weight
+  apply,        ///< update inside the kernel that forms the gradient, during backward
+  defer,        ///< keep the factors, and apply them later as one long product
+  materialise,  ///< sum into a dense gradient, and update from that
+};
+
+struct WeightPlan {
+  std::string name;
+  SinkMode mode;
+  int uses;  ///< how many contributions its gradient has in one step
+};
+
+/// The memory and the work of one step, for one batch shape.
+struct Plan {
+  std::size_t parameter_bytes = 0;
+  std::size_t optimizer_bytes = 0;
+  std::size_t working_bytes = 0;  ///< inputs, activations, gradients and scratch at their peak
+  int backward_passes = 1;        ///< 2 if clipping has no room to hold the gradients
+  std::vector<WeightPlan> weights;
+  std::vector<Launch> launches;
+
+  std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
+};
+
+}  // namespace laminate

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <laminate/core/view.hpp>
+#include <laminate/memory/ledger.hpp>
+#include <utility>
+
+namespace laminate {
+
+/// The bytes that the library sets aside for a [rows, cols] tensor of T.
+template <Scalar T>
+std::size_t tensor_bytes(Index rows, Index cols) {
+  constexpr Index most = Index{1} << 56;
+  require(rows >= 0 && cols >= 0 && cols < most && (rows == 0 || cols < most / rows), "a tensor of [", rows, ", ",
+          cols, "] is impossible");
+  return round_up(static_cast<std::size_t>(rows * padded_stride<T>(cols)) * sizeof(T), memory_alignment);
+}
+
+/// A shared handle to a matrix. Its memory is free for reuse once the last handle is gone.
+/// Only its maker writes to a tensor: whoever else holds it may rely on its values.
+template <Scalar T>
+class Tensor {
+public:
+  using Element = T;
+
+  Tensor() = default;
+
+  Tensor(Allocation memory, Index rows, Index cols)
+      : view_{reinterpret_cast<T*>(memory.get()), rows, cols, padded_stride<T>(cols)}, memory_(std::move(memory)) {}
+
+  /// False for a tensor that was never made, or was moved from.
+  explicit operator bool() const { return memory_ != nullptr; }
+
+  Index rows() const { return view_.rows; }
+  Index cols() const { return view_.cols; }
+  std::size_t bytes() const { return tensor_bytes<T>(rows(), cols()); }
+
+  View<T> view() const { return view_; }
+  operator View<const T>() const { return view_; }
+
+  /// Whether this is the only handle, so that its holder may overwrite the values.
+  bool unique() const { return memory_.use_count() == 1; }
+
+  /// Whether backward has a use for this tensor's gradient. The context keeps this up to date.
+  bool tracked() const { return tracked_; }
+  void track(bool tracked) { tracked_ = tracked; }
+
+  Tensor slice_rows(Index first, Index count) const {
+    Tensor slice = *this;
+    slice.view_ = view_.slice_rows(first, count);
+    return slice;
+  }
+
+private:
+  View<T> view_;
+  Allocation memory_;
+  bool tracked_ = Floating<T>;
+};
+
+namespace detail {
+
+/// Lays long-lived tensors out in one allocation: `add` each, `allocate`, then find each by its offset.
+class Layout {
+public:
+  template <Scalar T>
+  std::size_t add(Index rows, Index cols) {
+    const std::size_t bytes = tensor_bytes<T>(rows, cols);
+    require(bytes < no_limit / 2 - bytes_, "the tensors' sizes add up to more than can be addressed");
+    return std::exchange(bytes_, bytes_ + bytes);
+  }
+
+  std::size_t bytes() const { return bytes_; }
+
+  void allocate(Ledger& ledger, const std::string& what) { block_ = ledger.allocate(what, bytes_); }
+
+  template <Scalar T>
+  Tensor<T> tensor(std::size_t offset, Index rows, Index cols) const {
+    return {Allocation(block_, block_.get() + offset), rows, cols};
+  }
+
+private:
+  std::size_t bytes_ = 0;
+  Allocation block_;
+};
+
+}  // namespace detail
+}  // namespace laminate

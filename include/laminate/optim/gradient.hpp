@@ -1,0 +1,70 @@
+#pragma once
+/// A weight's gradient, in whichever form its layers produced it.
+
+#include <laminate/core/functor.hpp>
+#include <laminate/core/product.hpp>
+#include <laminate/memory/queue.hpp>
+#include <vector>
+
+namespace laminate::detail {
+
+/// Source: an embedding's gradient, from the result of sum_by_id. Rows that were not looked up are zero.
+template <std::floating_point R>
+struct ScatteredRows {
+  using Element = R;
+  View<const Token> first;
+  View<const R> sums;
+
+  template <int W>
+  LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
+    const Token row = first(at.row, 0);
+    return row < 0 ? Pack<R, W>{} : load(sums, Cell<W>{row, at.col});
+  }
+};
+
+/// Holds exactly one of three forms. While it lives, it pins the tensors that it is made of.
+template <Floating T>
+struct Gradient {
+  using R = RealOf<T>;
+
+  /// dW = dyᵀ x
+  struct Pair {
+    Tensor<T> dy;
+    Tensor<T> x;
+  };
+
+  Index rows = 0;
+  Index cols = 0;
+  std::vector<Pair> pairs{};  ///< the first form: a sum of products that have not been formed
+  Tensor<R> dense{};          ///< the second
+  Tensor<Token> first{};      ///< the third, with `sums`: a few rows, as sum_by_id leaves them
+  Tensor<R> sums{};
+
+  explicit operator bool() const { return !pairs.empty() || dense || first; }
+
+  std::size_t bytes() const {
+    std::size_t total = dense.bytes() + first.bytes() + sums.bytes();
+    for (const Pair& pair : pairs) total += pair.dy.bytes() + pair.x.bytes();
+    return total;
+  }
+
+  /// Passes the gradient's values to `epilogue`. From pairs, they never reach memory.
+  template <Operations Ops, Epilogue E>
+  void into(Ops& ops, std::string_view name, const E& epilogue) const {
+    if (dense) return ops.map(name, rows, cols, Read<R>{dense}, epilogue);
+    if (first) return ops.map(name, rows, cols, ScatteredRows<R>{first, sums}, epilogue);
+    std::vector<Factors<T>> terms;
+    terms.reserve(pairs.size());
+    for (const Pair& pair : pairs) terms.push_back({pair.dy, pair.x});
+    ops.template product<Form::atb, T>(name, terms, epilogue);
+  }
+
+  /// Adds the gradient to `total`, or with `replace` overwrites it.
+  template <Operations Ops>
+  void add_to(Ops& ops, View<R> total, bool replace) const {
+    if (replace) return into(ops, "gradient", Store(total));
+    into(ops, "gradient", StoreSum<R>(total, total));
+  }
+};
+
+}  // namespace laminate::detail

@@ -1,0 +1,93 @@
+#pragma once
+/// The squared norm of a gradient, for exact clipping, without storing the gradient.
+
+#include <laminate/optim/gradient.hpp>
+
+namespace laminate::detail {
+
+/// Source: weight × a × b.
+template <std::floating_point R>
+struct ScaledProduct {
+  using Element = R;
+  View<const R> a;
+  View<const R> b;
+  R weight;
+
+  template <int W>
+  LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
+    const auto x = load(a, at);
+    const auto y = load(b, at);
+    return lanes<W>([&](int i) { return weight * x[i] * y[i]; });
+  }
+};
+
+/// Source: the squares of another source.
+template <Source S>
+struct Squares {
+  using Element = typename S::Element;
+  S source;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    const auto x = source(at);
+    return lanes<W>([&](int i) { return x[i] * x[i]; });
+  }
+};
+
+/// Epilogue: the sum of the squares of each eight columns. Its Element makes every path use cells of eight.
+template <std::floating_point R>
+struct SumSquares : EpilogueBase<std::conditional_t<std::same_as<R, double>, double, bf16>> {
+  View<R> sums;
+  Index cols;
+
+  SumSquares(View<R> destination, Index width) : sums(destination), cols(width) {}
+
+  LAMINATE_HD void finish(Cell<row_padding> at, const Pack<R, row_padding>& values, Nothing /*fetched*/) const {
+    const auto x = without_padding(values, at, cols);
+    sums(at.row, at.col / row_padding) = sum_of_lanes(lanes<row_padding>([&](int i) { return x[i] * x[i]; }));
+  }
+};
+
+/// ‖Σ dYᵢᵀXᵢ‖² = Σᵢⱼ sum((XᵢXⱼᵀ) ⊙ (dYᵢ dYⱼᵀ)), in which the terms (i, j) and (j, i) are equal.
+template <Operations Ops, Floating T>
+void add_squared_norm_by_gram(Ops& ops, const Gradient<T>& gradient, double* total) {
+  using R = RealOf<T>;
+  const auto gram = [&](const Tensor<T>& a, const Tensor<T>& b) {
+    auto result = ops.template allocate<R>(a.rows(), b.rows());
+    const Factors<T> term{a, b};
+    ops.template product<Form::abt, T>("gram matrix", {&term, 1}, Store(result.view()));
+    return result;
+  };
+  const auto& pairs = gradient.pairs;
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    for (std::size_t j = i; j < pairs.size(); ++j) {
+      const auto inputs = gram(pairs[i].x, pairs[j].x);
+      const auto outputs = gram(pairs[i].dy, pairs[j].dy);
+      ops.sum("gradient norm", inputs.rows(), inputs.cols(), ScaledProduct<R>{inputs, outputs, i == j ? R{1} : R{2}}, total);
+    }
+  }
+}
+
+/// Adds the gradient's squared norm to `*total`.
+template <Operations Ops, Floating T>
+void add_squared_norm(Ops& ops, const Gradient<T>& gradient, double* total) {
+  using R = RealOf<T>;
+  const auto add_squares = [&]<Source S>(const S& source) {
+    ops.sum("gradient norm", gradient.rows, gradient.cols, Squares<S>{source}, total);
+  };
+  if (gradient.dense) return add_squares(Read<R>{gradient.dense});
+  if (gradient.first) return add_squares(ScatteredRows<R>{gradient.first, gradient.sums});
+
+  // For n rows, the Gram matrices cost n²(in + out) and the product n·in·out.
+  Index depth = 0;
+  for (const auto& pair : gradient.pairs) depth += pair.x.rows();
+  const bool few_launches = gradient.pairs.size() <= 4;
+  if (few_launches && depth * (gradient.rows + gradient.cols) < gradient.rows * gradient.cols) {
+    return add_squared_norm_by_gram(ops, gradient, total);
+  }
+  const auto sums = ops.template allocate<R>(gradient.rows, ceil_div(gradient.cols, row_padding));
+  gradient.into(ops, "gradient squares", SumSquares<R>(sums.view(), gradient.cols));
+  ops.sum("gradient norm", sums.rows(), sums.cols(), Read<R>{sums}, total);
+}
+
+}  // namespace laminate::detail

@@ -1,0 +1,202 @@
+#pragma once
+
+#include <laminate/optim/gradient.hpp>
+#include <laminate/optim/report.hpp>
+#include <laminate/optim/schedule.hpp>
+#include <laminate/optim/update.hpp>
+#include <laminate/optim/weights.hpp>
+#include <vector>
+
+namespace laminate::detail {
+
+template <Functor T>
+struct Assign {
+  T* to;
+  T value;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const { *to = value; }
+};
+
+inline constexpr int most_groups = 32;
+
+/// Everything about the optimizer that changes between steps, other than its moments.
+template <UpdateRule Rule>
+struct OptimizerState {
+  StepReport report;
+  Rule rules[most_groups];
+  GroupStep<Rule> groups[most_groups];
+};
+
+/// Runs on one thread once the loss and the norm are known: decides the step, and prepares each group.
+template <UpdateRule Rule>
+struct BeginUpdate {
+  OptimizerState<Rule>* state;
+  const Totals* totals;
+  Schedule schedule;
+  double clip;
+  RandomKey key;
+  int groups;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
+    StepReport& report = state->report;
+    // A sum of Gram terms that should be zero may round to just below it.
+    const double norm = std::sqrt(totals->squared_norm < 0 && math::is_finite(totals->squared_norm) ? 0 : totals->squared_norm);
+    report.loss = static_cast<float>(totals->loss);
+    report.grad_norm = static_cast<float>(norm);
+    report.targets = static_cast<std::int64_t>(totals->targets);
+    report.outcome = outcome(report);
+    report.steps += 1;
+    report.updates += report.outcome == Outcome::updated ? 1 : 0;
+    const double factor = schedule.factor(report.steps);
+    report.lr = state->rules[0].lr * factor;
+    for (int group = 0; group < groups; ++group) {
+      const Rule& rule = state->rules[group];
+      state->groups[group] = {rule.at({math::max<std::int64_t>(report.updates, 1), rule.lr * factor}),
+                              static_cast<float>(clip > 0 ? math::min(1.0, clip / (norm + 1e-6)) : 1),
+                              static_cast<std::uint32_t>(key.fork(report.steps).bits()), report.outcome != Outcome::updated};
+    }
+  }
+
+  LAMINATE_HD Outcome outcome(const StepReport& report) const {
+    if (totals->faulted != 0) return Outcome::bad_input;
+    if (!math::is_finite(report.loss) || !math::is_finite(report.grad_norm)) return Outcome::non_finite;
+    return report.targets == 0 ? Outcome::no_targets : Outcome::updated;
+  }
+};
+
+/// The rule of each parameter group, and the moments of each weight that learns.
+template <UpdateRule Rule, PrecisionPolicy P>
+class Optimizer {
+public:
+  using Moment = typename P::Moment;
+
+  Optimizer(const Weights<P>& weights, const Rule& rule) : weights_(weights), slots_(static_cast<std::size_t>(weights.size())) {
+    add_group({}, rule);
+  }
+
+  int groups() const { return static_cast<int>(rules_.size()); }
+
+  const Rule& rule(int group) const {
+    require(group >= 0 && group < groups(), "there is no parameter group ", group, "; the last is ", groups() - 1);
+    return rules_[static_cast<std::size_t>(group)];
+  }
+
+  int add_group(const std::vector<int>& slots, const Rule& settings) {
+    require(groups() < most_groups, "a trainer can have at most ", most_groups, " parameter groups");
+    check(settings);
+    rules_.push_back(settings);
+    for (const int slot : slots) state_of(slot).group = groups() - 1;
+    return groups() - 1;
+  }
+
+  /// Returns whether steps must be planned anew.
+  bool set_rule(int group, const Rule& settings) {
+    check(settings);
+    const bool replan = RuleTraits<Rule>::moments_used(settings) != RuleTraits<Rule>::moments_used(rule(group));
+    rules_[static_cast<std::size_t>(group)] = settings;
+    return replan;
+  }
+
+  /// What it holds, and what `allocate` would add.
+  std::size_t bytes() const { return held_bytes_ + missing().layout.bytes(); }
+  std::size_t missing_bytes() const { return missing().layout.bytes(); }
+
+  /// Makes zeroed moments for the weights that need them. Those of a weight that was frozen later are kept.
+  template <Operations Ops>
+  void allocate(Ops& ops, Ledger& ledger) {
+    Missing wanted = missing();
+    wanted.layout.allocate(ledger, "the optimizer's state");
+    held_bytes_ += wanted.layout.bytes();
+    if (!state_) {
+      state_ = wanted.layout.template tensor<std::uint8_t>(0, 1, sizeof(OptimizerState<Rule>));
+      set_report(ops, {});
+      send_rules(ops);
+    }
+    for (const auto& [slot, offset] : wanted.moments) {
+      const Parameter& p = weights_[slot].parameter;
+      const auto moment = wanted.layout.template tensor<Moment>(offset, p.rows(), p.cols());
+      ops.map("clear moments", p.rows(), p.cols(), Constant<Moment>{0}, Store(moment.view()));
+      state_of(slot).moments.push_back(moment);
+    }
+  }
+
+  /// Brings the device's copy of the rules up to date, if there is one yet.
+  template <Operations Ops>
+  void send_rules(Ops& ops) {
+    if (!state_) return;
+    for (int group = 0; group < groups(); ++group) ops.each("set rule", 1, 1, Assign<Rule>{&state()->rules[group], rule(group)});
+  }
+
+  /// In device memory; null until `allocate`.
+  const StepReport* report() const { return state_ ? &state()->report : nullptr; }
+
+  template <Operations Ops>
+  void set_report(Ops& ops, const StepReport& report) {
+    ops.each("set report", 1, 1, Assign<StepReport>{&state()->report, report});
+  }
+
+  const std::vector<Tensor<Moment>>& moments(int slot) const { return slots_[static_cast<std::size_t>(slot)].moments; }
+
+  template <Operations Ops>
+  void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
+    ops.each("begin update", 1, 1, BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
+  }
+
+  template <Operations Ops>
+  void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient) const {
+    const SlotState& own = slots_[static_cast<std::size_t>(slot)];
+    typename UpdateEpilogue<Rule, P>::Tensors tensors{weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
+    for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(own)); ++k) {
+      tensors.moments[k] = own.moments[k].view().data;
+    }
+    gradient.into(ops, "update", UpdateEpilogue<Rule, P>(tensors, &state()->groups[own.group], slot));
+  }
+
+private:
+  struct SlotState {
+    int group = 0;
+    std::vector<Tensor<Moment>> moments;
+  };
+
+  struct Missing {
+    Layout layout;
+    std::vector<std::pair<int, std::size_t>> moments;  // slot and offset
+  };
+
+  static void check(const Rule& settings) {
+    require_non_negative("lr", settings.lr);
+    RuleTraits<Rule>::check(settings);
+  }
+
+  SlotState& state_of(int slot) { return slots_[static_cast<std::size_t>(slot)]; }
+
+  OptimizerState<Rule>* state() const {
+    return reinterpret_cast<OptimizerState<Rule>*>(state_ ? static_cast<void*>(state_.view().data) : imaginary_address());
+  }
+
+  std::size_t moments_needed(const SlotState& own) const {
+    return static_cast<std::size_t>(std::min(RuleTraits<Rule>::moments_used(rule(own.group)), int{Rule::moments}));
+  }
+
+  Missing missing() const {
+    Missing result;
+    if (!state_) result.layout.template add<std::uint8_t>(1, sizeof(OptimizerState<Rule>));
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      if (weights_[slot].frozen) continue;
+      const Parameter& p = weights_[slot].parameter;
+      const SlotState& own = slots_[static_cast<std::size_t>(slot)];
+      for (std::size_t k = own.moments.size(); k < moments_needed(own); ++k) {
+        result.moments.emplace_back(slot, result.layout.template add<Moment>(p.rows(), p.cols()));
+      }
+    }
+    return result;
+  }
+
+  const Weights<P>& weights_;
+  std::vector<Rule> rules_;
+  std::vector<SlotState> slots_;
+  Tensor<std::uint8_t> state_;
+  std::size_t held_bytes_ = 0;
+};
+
+}  // namespace laminate::detail

@@ -1,0 +1,150 @@
+#pragma once
+/// How a layer declares its weights.
+
+#include <functional>
+#include <laminate/core/extent.hpp>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace laminate {
+
+/// The distribution of a parameter's first values.
+struct Init {
+  enum class Kind : std::uint8_t { constant, uniform, normal };
+  Kind kind = Kind::constant;
+  double scale = 0;
+
+  static Init constant(double value) { return {Kind::constant, value}; }
+  static Init uniform(double bound) { return {Kind::uniform, bound}; }
+  static Init normal(double deviation) { return {Kind::normal, deviation}; }
+};
+
+/// One of several named tensors that a parameter stores together, so that one product serves them all.
+struct Part {
+  std::string name;
+  Index size;                         ///< its rows; for a vector, its elements
+  std::function<Index(Index)> place;  ///< where in the parameter each of them is stored
+};
+
+/// A layer's weight. It holds a shape and no values: those belong to the Model, and the context finds them.
+/// A default-made parameter is absent, like the bias of a layer without one.
+class Parameter {
+public:
+  Parameter() = default;
+
+  static Parameter matrix(Index rows, Index cols, Init init, std::vector<Part> parts = {}) {
+    return {rows, cols, false, init, std::move(parts)};
+  }
+
+  /// Stored as one row.
+  static Parameter vector(Index size, Init init, std::vector<Part> parts = {}) {
+    return {1, size, true, init, std::move(parts)};
+  }
+
+  explicit operator bool() const { return rows_ != 0; }
+  Index rows() const { return rows_; }
+  Index cols() const { return cols_; }
+  bool is_vector() const { return is_vector_; }
+  Init init() const { return init_; }
+  const std::vector<Part>& parts() const { return parts_; }
+
+  /// Its number in the model. Tied parameters share one.
+  int slot() const {
+    require(slot_ >= 0, "a parameter of [", rows_, ", ", cols_, "] is used, but its layer's parameters() does not add it");
+    return slot_;
+  }
+
+private:
+  friend class ParameterVisitor;
+
+  Parameter(Index rows, Index cols, bool is_vector, Init init, std::vector<Part> parts)
+      : rows_(rows), cols_(cols), is_vector_(is_vector), init_(init), parts_(std::move(parts)) {
+    require(rows > 0 && cols > 0, "a parameter cannot be [", rows, ", ", cols, "]");
+  }
+
+  Index rows_ = 0;
+  Index cols_ = 0;
+  bool is_vector_ = false;
+  Init init_;
+  std::vector<Part> parts_;
+  int slot_ = -1;
+};
+
+/// A weight as users and files know it: a whole parameter, or one of its parts.
+struct WeightInfo {
+  std::string name;          ///< in PyTorch's style: "2.0.q_proj.weight"
+  std::vector<Index> shape;  ///< {size} or {rows, cols}
+  std::string tied_to;       ///< the weight whose values it shares, if any
+  int slot = 0;
+  std::function<Index(Index)> place;  ///< as in Part; empty for a whole parameter
+
+  Index size() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
+};
+
+/// Walks a net once, as its Model is made, naming and numbering the parameters.
+class ParameterVisitor {
+public:
+  /// Declares a parameter, unless it is absent. A part's name goes in front: "q_proj.weight".
+  void add(const std::string& name, Parameter& parameter) {
+    if (!parameter) return;
+    const auto tie = ties_.find(&parameter);
+    if (tie != ties_.end()) return add_alias(joined(name), parameter, *tie->second);
+    parameter.slot_ = static_cast<int>(parameters_.size());
+    parameters_.push_back(parameter);
+    if (parameter.parts().empty()) {
+      add_weight(joined(name), parameter, parameter.is_vector() ? parameter.cols() : parameter.rows(), {});
+    }
+    for (const Part& part : parameter.parts()) add_weight(joined(part.name + "." + name), parameter, part.size, part.place);
+  }
+
+  /// Declares an inner layer's parameters, under `name` unless that is empty.
+  template <class Inner>
+    requires requires(Inner& layer, ParameterVisitor& visitor) { layer.parameters(visitor); }
+  void child(const std::string& name, Inner& layer) {
+    std::string outer = std::exchange(prefix_, joined(name));
+    layer.parameters(*this);
+    prefix_ = std::move(outer);
+  }
+
+  /// Makes `alias` share the values of `owner`. Call it before `alias` is added, and add `owner` first.
+  void tie(const Parameter& alias, const Parameter& owner) { ties_[&alias] = &owner; }
+
+  /// By slot.
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const std::vector<WeightInfo>& weights() const { return weights_; }
+
+private:
+  std::string joined(const std::string& name) const {
+    return prefix_.empty() || name.empty() ? prefix_ + name : prefix_ + "." + name;
+  }
+
+  void add_weight(const std::string& name, const Parameter& parameter, Index size, std::function<Index(Index)> place) {
+    require(slots_by_name_.emplace(name, parameter.slot_).second, "two parameters are named ", name);
+    std::vector<Index> shape{size};
+    if (!parameter.is_vector()) shape.push_back(parameter.cols());
+    weights_.push_back({name, std::move(shape), "", parameter.slot_, std::move(place)});
+  }
+
+  void add_alias(const std::string& name, Parameter& alias, const Parameter& owner) {
+    require(alias.rows() == owner.rows() && alias.cols() == owner.cols(), name, " is [", alias.rows(), ", ", alias.cols(),
+            "], so it cannot be tied to a weight of [", owner.rows(), ", ", owner.cols(), "]");
+    require(owner.parts().empty() && alias.parts().empty(), name, " cannot be tied: a parameter with parts is involved");
+    alias.slot_ = owner.slot();
+    std::string owner_name;
+    for (const WeightInfo& weight : weights_) {
+      if (weight.slot == alias.slot_ && weight.tied_to.empty()) owner_name = weight.name;
+    }
+    add_weight(name, alias, alias.is_vector() ? alias.cols() : alias.rows(), {});
+    weights_.back().tied_to = owner_name;
+  }
+
+  std::string prefix_;
+  std::map<const Parameter*, const Parameter*> ties_;
+  std::map<std::string, int> slots_by_name_;
+  std::vector<Parameter> parameters_;
+  std::vector<WeightInfo> weights_;
+};
+
+}  // namespace laminate

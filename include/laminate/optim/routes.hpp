@@ -1,0 +1,60 @@
+#pragma once
+/// Decides, from a first rehearsal, what the sink does with each weight's gradient.
+
+#include <laminate/memory/plan.hpp>
+#include <laminate/optim/gradient.hpp>
+#include <vector>
+
+namespace laminate::detail {
+
+struct Route {
+  SinkMode mode = SinkMode::apply;
+  int uses = 0;
+};
+
+/// Counts the contributions to each weight's gradient.
+class Census {
+public:
+  explicit Census(int slots) : entries_(static_cast<std::size_t>(slots)) {}
+
+  template <Floating T>
+  void count(int slot, const Gradient<T>& gradient) {
+    Entry& entry = entries_[static_cast<std::size_t>(slot)];
+    entry.uses += 1;
+    entry.only_pairs = entry.only_pairs && !gradient.pairs.empty();
+    entry.any_dense = entry.any_dense || gradient.dense;
+    entry.kept_bytes += gradient.bytes();
+    entry.dense_bytes = tensor_bytes<RealOf<T>>(gradient.rows, gradient.cols);
+  }
+
+  /// `hold` says that no update may start before backward ends.
+  std::vector<Route> routes(SinkMode asked, bool hold) const {
+    std::vector<Route> result;
+    result.reserve(entries_.size());
+    for (const Entry& entry : entries_) result.push_back({choose(entry, asked, hold), entry.uses});
+    return result;
+  }
+
+private:
+  struct Entry {
+    int uses = 0;
+    bool only_pairs = true;
+    bool any_dense = false;
+    std::size_t kept_bytes = 0;
+    std::size_t dense_bytes = 0;
+  };
+
+  static SinkMode choose(const Entry& entry, SinkMode asked, bool hold) {
+    // Only products can be joined without forming them.
+    if (asked == SinkMode::materialise || entry.any_dense || (entry.uses > 1 && !entry.only_pairs)) {
+      return SinkMode::materialise;
+    }
+    if (entry.uses <= 1 && !hold) return SinkMode::apply;
+    const bool dense_is_smaller = entry.dense_bytes < entry.kept_bytes;
+    return asked == SinkMode::automatic && dense_is_smaller ? SinkMode::materialise : SinkMode::defer;
+  }
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace laminate::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <laminate/core/functor.hpp>
+
+namespace laminate {
+
+/// What a rule is told about the update that is about to happen.
+struct Step {
+  std::int64_t count;  ///< from 1; a skipped step does not count
+  double lr;           ///< the rule's own rate, scaled by the schedule
+};
+
+/// An optimizer, as a functor that kernels inline. It has:
+///   moments    how many values it keeps for each weight; they start at zero
+///   lr         its learning rate
+///   at(step)   runs once a step, on the device, and returns the functor that updates one weight:
+///              `update(weight&, gradient, moments[])`, in float (double for a double model)
+template <class R>
+concept UpdateRule = Functor<R> && (R::moments >= 0) && requires(const R rule, Step step, float weight, float* moments) {
+  { rule.lr } -> std::convertible_to<double>;
+  { rule.at(step) } -> Functor;
+  rule.at(step)(weight, weight, moments);
+};
+
+/// What the trainer knows about a rule beyond the concept. Specialise it to say more.
+template <UpdateRule R>
+struct RuleTraits {
+  /// How many of its moments these settings need. The rest take no memory, and read as zero.
+  static int moments_used(const R& /*rule*/) { return R::moments; }
+
+  /// Throws an Error that names a setting that makes no sense.
+  static void check(const R& /*rule*/) {}
+};
+
+namespace detail {
+
+inline void require_non_negative(const char* name, double value) {
+  require(value >= 0 && value <= 3e38, name, " must be a finite number that is not negative, but is ", value);
+}
+
+inline void require_fraction(const char* name, double value) {
+  require(value >= 0 && value < 1, name, " must be at least 0 and below 1, but is ", value);
+}
+
+}  // namespace detail
+}  // namespace laminate

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <laminate/layers/context.hpp>
+#include <laminate/optim/optimizer.hpp>
+#include <memory>
+#include <vector>
+
+namespace laminate::detail {
+
+/// The part of a model that does not depend on its layers: weights, an arena, and the habit of rehearsing
+/// work before running it.
+template <Device D, PrecisionPolicy P>
+class Engine {
+public:
+  using Ctx = Context<D, P>;
+
+  Engine(D& device, const ParameterVisitor& declared)
+      : device_(device), weights_(declared, device.memory()), note_(device.host_visible(sizeof(FaultNote))) {}
+
+  D& device() const { return device_; }
+  Weights<P>& weights() { return weights_; }
+  const Weights<P>& weights() const { return weights_; }
+
+  /// Operations that need no arena. On a device that only plans, they do nothing.
+  typename D::Operations operations() const {
+    return {device_, device_.plans_only() ? std::make_shared<Arena>() : std::make_shared<Arena>(Allocation{}, 0)};
+  }
+
+  /// Rehearses `body`, and returns a plan with its launches and its working set.
+  template <std::invocable<Ctx&> Body>
+  Plan rehearse(const Body& body) const {
+    Ctx ctx(device_, std::make_shared<Arena>(), weights_, note());
+    body(ctx);
+    return {.parameter_bytes = weights_.bytes(), .working_bytes = ctx.arena().high_water(), .weights = {}, .launches = ctx.launches()};
+  }
+
+  /// What the device would hold after `reserve(working_bytes)`.
+  std::size_t held_with(std::size_t working_bytes) const {
+    const std::size_t held = device_.memory().held_bytes();
+    if (has_room(working_bytes)) return held;
+    return held + working_bytes - (arena_.use_count() == 1 ? arena_->capacity() : 0);
+  }
+
+  bool has_room(std::size_t working_bytes) const {
+    return arena_ && arena_->live_bytes() == 0 && arena_->capacity() >= working_bytes;
+  }
+
+  /// An empty arena of at least this size. It stays the same one until a run needs more.
+  std::shared_ptr<Arena> reserve(std::size_t working_bytes) {
+    require(!device_.plans_only(), "this device only plans, so nothing can run on it");
+    if (has_room(working_bytes)) return arena_;
+    require(!device_.capturing(), "memory cannot be allocated inside a graph capture: run or prepare this shape first");
+    device_.memory().require_room("the model and its working set", held_with(working_bytes));
+    arena_.reset();
+    arena_ = std::make_shared<Arena>(device_.memory().allocate("the working set", working_bytes), working_bytes);
+    return arena_;
+  }
+
+  std::unique_ptr<Ctx> context(std::size_t working_bytes) {
+    auto arena = reserve(working_bytes);
+    // The application's graph will use this memory for as long as it likes.
+    if (device_.capturing() && (captured_.empty() || captured_.back() != arena)) captured_.push_back(arena);
+    return std::make_unique<Ctx>(device_, std::move(arena), weights_, note());
+  }
+
+  /// Rehearses `body`, then runs it.
+  template <std::invocable<Ctx&> Body>
+  void run(const Body& body) {
+    body(*context(rehearse(body).working_bytes));
+    raise_fault();
+  }
+
+  /// Throws if the device has met a bad token so far. It does not wait for the device.
+  void raise_fault() const { note()->raise(); }
+
+  /// Changes whenever earlier plans no longer hold.
+  int revision() const { return revision_; }
+  void revise() { ++revision_; }
+
+private:
+  FaultNote* note() const { return reinterpret_cast<FaultNote*>(note_.get()); }
+
+  D& device_;
+  Weights<P> weights_;
+  Allocation note_;
+  std::shared_ptr<Arena> arena_;
+  std::vector<std::shared_ptr<Arena>> captured_;
+  int revision_ = 0;
+};
+
+}  // namespace laminate::detail

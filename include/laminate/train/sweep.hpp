@@ -1,0 +1,77 @@
+#pragma once
+/// One pass of a net and its loss over a batch.
+
+#include <laminate/layers/loss.hpp>
+#include <laminate/layers/stack.hpp>
+#include <laminate/optim/optimizer.hpp>
+#include <laminate/train/batch.hpp>
+
+namespace laminate {
+
+/// A loss over some rows.
+struct Score {
+  double loss = 0;  ///< the mean
+  Index targets = 0;  ///< how many rows it is the mean of
+};
+
+namespace detail {
+
+template <Layer... Layers>
+const Stack<Layers...>& as_stack(const Stack<Layers...>& stack) {
+  return stack;
+}
+
+/// A Stack, or a type derived from one that keeps its forward.
+template <class Net, class C, class X>
+concept RunsAsStack = requires(const Net& net) {
+  requires std::same_as<decltype(&Net::template forward<C, X>),
+                        decltype(&std::remove_cvref_t<decltype(as_stack(net))>::template forward<C, X>)>;
+};
+
+/// The net with `last` appended. The layers of a Stack are laid out flat, so that its head meets `last`.
+template <LayerContext C, Value X, Layer Net, HasWidths Last>
+auto appended(const Net& net, const Last& last) {
+  if constexpr (RunsAsStack<Net, C, X>) {
+    return net.followed_by(last);
+  } else {
+    return Chain<Net, Last>(net, last);
+  }
+}
+
+template <LayerContext C>
+void clear_totals(C& ctx) {
+  ctx.each("clear totals", 1, 1, Assign<Totals>{ctx.totals(), {}});
+}
+
+/// Runs every micro-batch forward, and in Mode::train backward into the sink, adding to the context's totals.
+/// Returns the last micro-batch's input gradient.
+template <LayerContext C, Layer Net, Loss L, Value X, Scalar Target>
+X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batch<X, Target>& batch, std::size_t prediction_budget) {
+  X dx;
+  for (Index index = 0; index < batch.micro_batches; ++index) {
+    auto part = batch.part(index);
+    ctx.begin(mode, std::move(part.sequences));
+    const Scored<L, Target> scored(loss, std::move(part.target), prediction_budget);
+    const auto whole = appended<C, X>(net, scored);
+    auto result = ctx.forward(whole, std::move(part.input));
+    dx = ctx.backward(whole, std::move(result.saved), std::move(result.output));
+  }
+  return dx;
+}
+
+/// Starts the totals of a batch. Its rows are counted ahead of forward, since every gradient is scaled by that.
+template <LayerContext C, Loss L, Value X, Scalar Target>
+void count_targets(C& ctx, const L& loss, const Batch<X, Target>& batch) {
+  clear_totals(ctx);
+  loss.count(ctx, batch.target, batch.rows);
+}
+
+template <Device D>
+Score read_score(const D& device, const Totals* totals) {
+  Totals copy{};
+  device.copy_bytes(&copy, totals, sizeof copy);
+  return {copy.loss, static_cast<Index>(copy.targets)};
+}
+
+}  // namespace detail
+}  // namespace laminate

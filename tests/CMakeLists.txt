@@ -1,0 +1,38 @@
+laminate_require(GTest)
+include(GoogleTest)
+
+# Tests are many and small, so they are worth more compiled quickly than run quickly.
+string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+string(REPLACE "-O3" "-O0" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+
+add_library(test_support STATIC support/reference.cpp support/layer_cases.cpp)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(test_support PRIVATE LAMINATE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(test_support PUBLIC laminate_program laminate_headers GTest::gtest_main PRIVATE laminate::cpu)
+
+function(add_test_program name back_end)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support ${back_end})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endfunction()
+
+# Each of these is compiled twice, and runs on the CPU and on both GPU paths.
+set(on_every_back_end reference_test.cpp trainer_test.cpp)
+
+add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp)
+
+if(LAMINATE_HAS_CUDA)
+  laminate_as_cuda(wrappers ${on_every_back_end})
+  add_test_program(cuda_tests laminate::cuda ${wrappers} cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu)
+endif()
+
+add_test(NAME Headers.IncludeOnlyLowerLevels
+         COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/include/laminate -P ${CMAKE_CURRENT_SOURCE_DIR}/levels.cmake)
+
+file(GLOB wrong_programs CONFIGURE_DEPENDS must_not_compile/*.cpp)
+foreach(source IN LISTS wrong_programs)
+  cmake_path(GET source STEM stem)
+  add_test(NAME MustNotCompile.${stem}
+           COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/include -DSOURCE=${source}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/must_not_compile/check.cmake)
+endforeach()

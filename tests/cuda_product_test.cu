@@ -1,0 +1,129 @@
+/// The products themselves, on shapes that cross tiles, bands, ring laps and scratch blocks.
+
+#include "support/back_end.hpp"
+
+namespace laminate::test {
+
+/// Small integers, whose products every precision forms exactly.
+LAMINATE_HD inline int small_integer(Index seed, Index row, Index col) {
+  return static_cast<int>(RandomKey(seed).fork(row * 100'003 + col).bits() % 7) - 3;
+}
+
+template <class T>
+struct FillFactor {
+  View<T> out;
+  Index seed;
+  bool transposed;
+
+  LAMINATE_HD void operator()(Index row, Index col) const {
+    out(row, col) = convert<T>(static_cast<float>(transposed ? small_integer(seed, col, row) : small_integer(seed, row, col)));
+  }
+};
+
+/// Adds to fp32 sums, so that a cell that is finished twice or never shows.
+template <class T>
+struct AddToSums : EpilogueBase<T> {
+  View<float> sums;
+
+  template <int W>
+  LAMINATE_HD Pack<float, W> fetch(Cell<W> at) const {
+    return load(sums, at);
+  }
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<float, W>& values, const Pack<float, W>& before) const {
+    store(sums, at, lanes<W>([&](int i) { return before[i] + values[i]; }));
+  }
+};
+
+/// Takes the same products away again, one term at a time.
+template <class T>
+struct SubtractPlainly {
+  View<float> sums;
+  Factors<T> term;
+  Form form;
+
+  LAMINATE_HD void operator()(Index row, Index col) const {
+    float sum = 0;
+    for (Index k = 0; k < (form == Form::atb ? term.a.rows : term.a.cols); ++k) {
+      sum += convert<float>(form == Form::atb ? term.a(k, row) : term.a(row, k)) *
+             convert<float>(form == Form::abt ? term.b(col, k) : term.b(k, col));
+    }
+    sums(row, col) -= sum;
+  }
+};
+
+namespace {
+
+struct Shape {
+  Index rows, cols;
+  std::vector<Index> depths;
+};
+
+template <Form F, class T>
+void expect_exact(Cuda& device, const Shape& shape) {
+  constexpr std::size_t bytes = std::size_t{256} << 20;
+  CudaOperations ops(device, std::make_shared<detail::Arena>(device.memory().allocate("test", bytes), bytes));
+  std::vector<Tensor<T>> owners;
+  const auto factor = [&](Index extent, Index depth, bool transposed) {
+    const auto view = owners.emplace_back(transposed ? ops.allocate<T>(depth, extent) : ops.allocate<T>(extent, depth)).view();
+    ops.each("fill", view.rows, view.cols, FillFactor<T>{view, static_cast<Index>(owners.size()), transposed});
+    return view;
+  };
+  std::vector<Factors<T>> terms;
+  for (const Index depth : shape.depths) terms.push_back({factor(shape.rows, depth, F == Form::atb), factor(shape.cols, depth, F != Form::abt)});
+
+  const auto sums = ops.allocate<float>(shape.rows, shape.cols);
+  ops.map("fill", shape.rows, shape.cols, Constant<float>{1}, Store(sums.view()));
+  ops.product<F, T>("test", terms, AddToSums<T>{{}, sums.view()});
+  for (const auto& term : terms) ops.each("check", shape.rows, shape.cols, SubtractPlainly<T>{sums.view(), term, F});
+  HostMatrix<float> left(shape.rows, shape.cols);
+  ops.copy_out(View<const float>(sums), buffer(left));
+  EXPECT_EQ(std::ranges::count(left.values, 1.0F), shape.rows * shape.cols)
+      << "form " << static_cast<int>(F) << ", " << sizeof(T) << " bytes, " << shape.rows << " x " << shape.cols;
+}
+
+template <class T>
+void expect_exact_in_every_form(Cuda& device, const Shape& shape) {
+  expect_exact<Form::abt, T>(device, shape);
+  expect_exact<Form::ab, T>(device, shape);
+  expect_exact<Form::atb, T>(device, shape);
+}
+
+using Products = BackEnd;
+ON_EVERY_PATH(Products);
+
+TEST_P(Products, AreExactOnSmallShapes) {
+  for (const Shape& shape : {Shape{1, 1, {1}}, Shape{129, 263, {333}}, Shape{70, 9, {5, 64, 131}}, Shape{9, 17, {5001}},
+                             Shape{33, 130, std::vector<Index>(11, 19)}}) {
+    expect_exact_in_every_form<bf16>(device(), shape);
+    expect_exact_in_every_form<float>(device(options(true)), shape);
+  }
+}
+
+TEST_P(Products, AreExactOnManyTiles) {
+  for (const Shape& shape : {Shape{2371, 4499, {201}}, Shape{1500, 3000, {700, 3}}}) {
+    expect_exact_in_every_form<bf16>(device(), shape);
+    expect_exact_in_every_form<float>(device(options(true)), shape);
+  }
+}
+
+TEST_P(Products, ThePlanNamesThePathOfTheUpdate) {
+  auto model = make_model<Linear<256, 256>, bf16>(device());
+  const Plan plan = Trainer(model, Mean{}, AdamW{}).plan(Buffer<const float>{nullptr, 64, 256, 256});
+  EXPECT_EQ(plan.launches.back().name, "update");
+  EXPECT_EQ(plan.launches.back().path, GetParam() == "Hopper" ? Path::hopper : Path::portable);
+}
+
+TEST_P(Products, EveryPathRoundsAnUpdateAlike) {
+  const auto updated = [&](SinkMode sink) {
+    auto model = make_model<bf16>(device(), Linear<256, 256>({.bias = false}));
+    Trainer trainer(model, Mean{}, AdamW{}, {.sink = sink});
+    for (int step = 0; step < 3; ++step) trainer.step(random_matrix(1, 256, step));  // one row: exact gradients
+    return all_weights(model);
+  };
+  EXPECT_EQ(updated(SinkMode::apply), updated(SinkMode::materialise));
+}
+
+}  // namespace
+}  // namespace laminate::test

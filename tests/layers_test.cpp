@@ -1,0 +1,108 @@
+#include <Eigen/Core>
+
+#include "support/layer_cases.hpp"
+
+namespace laminate::test {
+namespace {
+
+TEST(Layers, GradientsMatchFiniteDifferences) {
+  Cpu cpu({.poison = true});
+  for_each_layer_case<double>(1, [&](const char* name, auto net, const auto& input, const BatchOptions& options) {
+    auto model = make_model<double>(cpu, std::move(net));
+    const GradientError worst = check_gradients(model, input, options);
+    EXPECT_LT(worst.error, 1e-7) << name << ": " << worst.where;
+    EXPECT_GT(worst.checked, 100) << name;
+  });
+}
+
+TEST(Layers, AttentionGradientIsRightAcrossQueryBlocks) {
+  Cpu cpu({.poison = true});
+  auto model = make_model<double>(cpu, Attention<3, 2, 1>({.head_dim = 2, .window = 40}));
+  EXPECT_LT(check_gradients(model, random_matrix<double>(131, 3, 1), {.length = 131}).error, 1e-7);
+}
+
+TEST(Layers, Bf16StorageIsCloseToDouble) {
+  Cpu cpu({.poison = true});
+  expect_close(observe_layers<bf16>(cpu, 19), exact_observations(19), 3e-2);
+}
+
+struct WrongDerivative : SiluFunction {
+  template <class R>
+  R derivative(R x) const {
+    return math::sigmoid(x);
+  }
+};
+
+TEST(Layers, TheCheckerFindsAWrongDerivative) {
+  Cpu cpu;
+  auto model = make_model<Pointwise<WrongDerivative>, double>(cpu);
+  const GradientError worst = check_gradients(model, random_matrix<double>(4, 3, 1));
+  EXPECT_GT(worst.error, 0.01);
+  EXPECT_EQ(worst.where.find("input 0["), 0U);
+}
+
+TEST(Layers, DynamicWidthsAreCheckedAtConstruction) {
+  const Linear<> first({.in = 8, .out = 24});
+  EXPECT_TRUE(throws([&] { Stack(first, Relu{}, Linear<32, 4>{}); }, {"layer 2", "24", "32"}));
+  EXPECT_TRUE(throws([&] { Residual<Linear<>>{first}; }, {"8", "24"}));
+  EXPECT_TRUE(throws([&] { Repeat<dynamic, Linear<>>(2, first); }, {"block 1", "24", "8"}));
+  EXPECT_TRUE(throws([] { Linear<>{}; }, {"input width is dynamic"}));
+  EXPECT_TRUE(throws([] { Linear<4, 4>({.in = 5}); }, {"4 in the type", "5"}));
+  EXPECT_TRUE(throws([] { Attention<>({.width = 12, .heads = 4, .kv_heads = 3}); }, {"3 key/value heads", "4"}));
+  EXPECT_TRUE(throws([] { Attention<12, 4>{}; }, {"even head_dim", "3"}));
+}
+
+TEST(Layers, NamesFollowPyTorchAndSurviveFusion) {
+  Cpu cpu;
+  using Block = Checkpoint<Residual<RmsNorm<4>, Attention<4, 2>, SwiGlu<4, 6>>>;
+  const auto model = make_model<Tied<Embedding<9, 4>, Repeat<1, Block>, Linear<4, 4>, Gelu, Linear<4, 9>>>(cpu);
+  std::string names;
+  for (const auto& weight : model.weights()) names += weight.name + (weight.tied_to.empty() ? " " : "=" + weight.tied_to + " ");
+  EXPECT_EQ(names,
+            "0.weight 1.0.0.weight 1.0.1.q_proj.weight 1.0.1.k_proj.weight 1.0.1.v_proj.weight 1.0.1.o_proj.weight "
+            "1.0.2.gate_proj.weight 1.0.2.up_proj.weight 1.0.2.down_proj.weight 2.weight 2.bias 4.weight=0.weight 4.bias ");
+  EXPECT_EQ(model.parameter_count(), 36 + 4 + 4 * 16 + 3 * 24 + 20 + 9);
+}
+
+/// Hands its gradient over before it has finished with the weight.
+struct Hasty : Linear<4, 4> {
+  template <class C>
+  TensorOf<C> backward(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
+    learn(ctx, x, dy);
+    return input_gradient(ctx, dy);
+  }
+};
+
+struct Undeclared : Linear<4, 4> {
+  void parameters(ParameterVisitor& /*visitor*/) {}
+};
+
+TEST(Layers, MistakesInAUsersLayerAreNamedBeforeAnythingRuns) {
+  Cpu cpu;
+  const auto x = random_matrix(2, 4, 1);
+  auto hasty = make_model<Hasty>(cpu);
+  Trainer trainer(hasty, Mean{}, Sgd{});
+  const auto before = all_weights(hasty);
+  EXPECT_TRUE(throws([&] { trainer.step(x); }, {"weight", "compute dx first"}));
+  EXPECT_EQ(all_weights(hasty), before);
+  EXPECT_TRUE(throws([&] { make_model<Undeclared>(cpu).predict(x); }, {"parameters()"}));
+}
+
+TEST(Layers, EigenMatricesOfEitherOrderGoInAndOut) {
+  Cpu cpu;
+  auto model = make_model<Linear<5, 3>, double>(cpu);
+  const Eigen::MatrixXd whole = Eigen::MatrixXd::Random(9, 8);
+  const auto x = whole.block(1, 2, 7, 5);
+  Eigen::MatrixXf y(7, 3);
+  model.predict(x, y);
+  const auto weight = model.get("weight");
+  const auto bias = model.get("bias");
+  const Eigen::MatrixXd expected =
+      x.lazyProduct(Eigen::Matrix<double, 5, 3>(weight.data())).rowwise() + Eigen::RowVector3d(bias.data());
+  EXPECT_LT((y.cast<double>() - expected).cwiseAbs().maxCoeff(), 1e-6);
+  EXPECT_TRUE(throws([&] { model.predict(whole, y); }, {"expects width 5", "8"}));
+  EXPECT_TRUE(throws([&] { model.predict(x.topRows(2), y); }, {"[7, 3]", "[2, 3]"}));
+}
+
+}  // namespace
+}  // namespace laminate::test

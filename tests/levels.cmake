@@ -1,0 +1,33 @@
+# Fails if a header under ROOT includes one from a later level, or a dependency that belongs to another.
+
+set(levels core memory cpu cuda optim layers train io models)
+set(back_ends cpu cuda)
+
+file(GLOB_RECURSE headers RELATIVE ${ROOT} ${ROOT}/*/*)
+list(FILTER headers INCLUDE REGEX "/")
+if(NOT headers)
+  message(FATAL_ERROR "no headers under ${ROOT}")
+endif()
+
+foreach(header IN LISTS headers)
+  string(REGEX MATCH "^[^/]+" level ${header})
+  list(FIND levels ${level} rank)
+  file(STRINGS ${ROOT}/${header} includes REGEX "^#include")
+  foreach(line IN LISTS includes)
+    set(allowed ON)
+    if(line MATCHES "<laminate/([^/>]+)")
+      list(FIND levels ${CMAKE_MATCH_1} other)
+      list(FIND back_ends ${CMAKE_MATCH_1} back_end)
+      # Later levels are written over either back end, so they name neither.
+      if(other LESS 0 OR other GREATER rank OR (back_end GREATER_EQUAL 0 AND NOT other EQUAL rank))
+        set(allowed OFF)
+      endif()
+    elseif((line MATCHES "<Eigen" AND NOT level STREQUAL "cpu") OR (line MATCHES "<nlohmann" AND NOT level STREQUAL "io")
+           OR (line MATCHES "<(cuda|cublas|cub/|thrust)" AND NOT level STREQUAL "cuda"))
+      set(allowed OFF)
+    endif()
+    if(NOT allowed)
+      message(SEND_ERROR "${header} may not ${line}")
+    endif()
+  endforeach()
+endforeach()

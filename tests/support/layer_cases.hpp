@@ -1,0 +1,113 @@
+#pragma once
+/// Every layer, with awkward sizes. One list serves the finite differences and the comparison of back ends.
+
+#include <laminate/laminate.hpp>
+
+#include "support/values.hpp"
+
+namespace laminate::test {
+
+/// A user's own activation, with a setting.
+struct LeakySoftsign {
+  float leak = 0;
+
+  template <class R>
+  LAMINATE_HD R operator()(R x) const {
+    return x / (1 + math::abs(x)) + leak * x;
+  }
+
+  template <class R>
+  LAMINATE_HD R derivative(R x) const {
+    return 1 / ((1 + math::abs(x)) * (1 + math::abs(x))) + leak;
+  }
+};
+
+/// Calls `check(name, net, input, options)` on each case. With `scale` 1 they are small enough for finite
+/// differences; larger, they span several tiles and blocks. Floating-point inputs are HostMatrix<R>.
+template <class R, class Check>
+void for_each_layer_case(Index scale, const Check& check) {
+  const Index length = 5 * scale;
+  const Index rows = 3 * length;
+  const Index width = 11 * scale;
+  const Index other = 7 * scale;
+  const auto x = random_matrix<R>(rows, width, 1);
+  const auto ids = random_tokens(3, length, 13, 2);
+  const auto linear = [](Index in, Index out, bool bias = true) { return Linear<>({.in = in, .out = out, .bias = bias}); };
+  const auto plain = [&](const char* name, auto net) { check(name, std::move(net), x, BatchOptions{.length = length}); };
+  const Pointwise softsign(LeakySoftsign{0.25F});
+
+  plain("linear", linear(width, other));
+  plain("linear without bias", linear(width, 1, false));
+  plain("activations", Stack(Relu{}, Gelu{}, Silu{}, softsign));
+  plain("fused activations", Stack(linear(width, other), Gelu{}, linear(other, width, false), softsign));
+  plain("layer norm", LayerNorm<>({.width = width}));
+  plain("rms norm", RmsNorm<>({.width = width}));
+  plain("weightless norm", RmsNorm<>({.width = width, .weight = false}));
+  plain("swiglu", SwiGlu<>({.width = width, .hidden = 9 * scale + 1, .bias = true}));
+  plain("attention", Attention<>({.width = width, .heads = 4, .kv_heads = 2, .head_dim = 6, .qkv_bias = true, .out_bias = true}));
+  plain("windowed attention", Attention<>({.width = width,
+                                           .heads = 3,
+                                           .kv_heads = 1,
+                                           .head_dim = 8 * scale,
+                                           .window = 2 * scale,
+                                           .rotary = Rotary{.pairs = Rotary::Pairs::adjacent}}));
+  plain("attention without rotation", Attention<>({.width = width, .heads = 2, .head_dim = 3, .rotary = std::nullopt}));
+
+  HostMatrix<Token> positions(3, length);
+  for (Index row = 0; row < rows; ++row) positions.values[row] = static_cast<Token>((row + 1) % (3 * scale));
+  check("packed attention", Attention<>({.width = width, .heads = 2, .head_dim = 4}), x,
+        BatchOptions{.length = length, .positions = buffer(positions)});
+
+  const Residual block(RmsNorm<>({.width = width}), linear(width, width));
+  plain("repeated checkpoints", Repeat<2, Checkpoint<std::remove_const_t<decltype(block)>>>(Checkpoint(block)));
+  plain("branches", Stack(Parallel(linear(width, other), Silu{}), Concat{}));
+  check("two inputs", Stack(Parallel(Embedding<>({.vocabulary = 13, .width = other}), linear(width, 3)), Concat{}),
+        std::tuple(ids, x), BatchOptions{});
+  check("tied embedding", Tied<Embedding<>, Linear<>>(Embedding<>({.vocabulary = 13, .width = width}), linear(width, 13, false)), ids,
+        BatchOptions{});
+}
+
+/// By case and then by tensor: the output, and every gradient of a fixed mix of it.
+using Observations = std::map<std::string, std::map<std::string, std::vector<double>>>;
+
+template <class T, class D>
+Observations observe_layers(D& device, Index scale) {
+  Observations all;
+  for_each_layer_case<float>(scale, [&](const char* name, auto net, const auto& input, const BatchOptions& options) {
+    auto model = make_model<T>(device, std::move(net));
+    std::uint64_t seed = 10;
+    for (const auto& weight : model.weights()) {
+      auto values = random_matrix(1, weight.size(), seed++).values;
+      const float shrink = weight.shape.size() == 1 ? 1 : std::exp2(std::round(-std::log2(static_cast<float>(weight.shape[1])) / 2));
+      for (float& value : values) value *= shrink;
+      model.set(weight.name, values);
+    }
+    auto& seen = all[name];
+    const auto note = [&](const std::string& what, const auto& values) { seen[what].assign(values.begin(), values.end()); };
+    auto output = model.predict(input, options);
+    note("prediction", output.values);
+
+    Gradients gradients(model);
+    auto input_gradient = input;
+    gradients.forward(input, output, options);
+    gradients.backward(random_matrix(output.rows, output.cols, 3), detail::floating_only(input_gradient));
+    note("output", output.values);
+    detail::for_each_matrix(detail::floating_only(input_gradient), [&](const auto& matrix) { note("input", matrix.values); });
+    for (const auto& weight : model.weights()) note(weight.name, gradients.get(weight.name));
+  });
+  return all;
+}
+
+/// In double, on the CPU.
+const Observations& exact_observations(Index scale);
+
+inline void expect_close(const Observations& actual, const Observations& expected, double tolerance) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (const auto& [name, tensors] : expected) {
+    for (const auto& [tensor, values] : tensors) {
+      EXPECT_LT(relative_error(actual.at(name).at(tensor), values), tolerance) << name << ": " << tensor;
+    }
+  }
+}
+
+}  // namespace laminate::test

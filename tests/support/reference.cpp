@@ -1,0 +1,21 @@
+#include "support/reference.hpp"
+
+#include <cstdlib>
+#include <laminate/io/safetensors.hpp>
+
+namespace laminate::test {
+
+std::filesystem::path data_folder() {
+  const char* moved = std::getenv("LAMINATE_TEST_DATA");
+  return moved != nullptr ? moved : LAMINATE_TEST_DATA;
+}
+
+HostMatrix<float> reference(const std::filesystem::path& file, const std::string& tensor) {
+  const SafetensorsReader reader(data_folder() / file);
+  const auto& shape = reader.entry(tensor).shape;
+  HostMatrix<float> matrix(shape.size() == 1 ? 1 : shape.front(), shape.back());
+  matrix.values = reader.read<float>(tensor);
+  return matrix;
+}
+
+}  // namespace laminate::test
