@@ -124,4 +124,16 @@ struct AddBias {
   }
 };
 
+namespace detail {
+
+/// For `each` over one element: writes a value to device memory, in order with other work.
+template <Functor T>
+struct Assign {
+  T* to;
+  T value;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const { *to = value; }
+};
+
+}  // namespace detail
 }  // namespace laminate

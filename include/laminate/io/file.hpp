@@ -124,4 +124,29 @@ inline void write_text(const fs::path& path, std::string_view text) {
   write_atomically(path, [&](const File& file) { file.write(text); });
 }
 
+/// The same for a folder, which `fill` writes under another name. An old one is moved aside only once the
+/// new one is whole.
+template <std::invocable<const fs::path&> Fill>
+void write_folder_atomically(fs::path path, bool replace, const Fill& fill) {
+  path = fs::weakly_canonical(fs::absolute(path));
+  if (!path.has_filename()) path = path.parent_path();
+  const fs::path partial = path.string() + ".partial";
+  const fs::path old = path.string() + ".replaced";
+  require(replace || !fs::exists(path) || (fs::is_directory(path) && fs::is_empty(path)), path.string(), " already exists");
+  try {
+    fs::remove_all(partial);
+    fs::create_directories(partial);
+    fill(partial);
+    fs::remove_all(old);
+    if (fs::exists(path)) fs::rename(path, old);
+    fs::rename(partial, path);
+    File::folder(path.parent_path()).sync();
+    fs::remove_all(old);
+  } catch (const std::exception& error) {
+    std::error_code ignored;
+    fs::remove_all(partial, ignored);
+    throw Error(error.what());
+  }
+}
+
 }  // namespace laminate::detail

@@ -65,6 +65,9 @@ public:
     return found == object_.end() || found->is_null() ? nullptr : &*found;
   }
 
+  /// For the few keys whose null is not the same as their absence.
+  bool is_null(const std::string& key) const { return object_.contains(key) && find(key) == nullptr; }
+
   const Json& at(const std::string& key) const {
     const Json* value = find(key);
     require(value != nullptr, source_, " has no \"", key, '"');

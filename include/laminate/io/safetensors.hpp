@@ -96,21 +96,29 @@ public:
     return found->second;
   }
 
-  /// A tensor's elements as T: any floating-point type from F64, F32, F16 or BF16, an integer from I64 or I32.
+  /// Throws unless `read<T>` takes this tensor's dtype.
+  template <Scalar T>
+  void expect_readable(const std::string& tensor) const {
+    const std::string& dtype = entry(tensor).dtype;
+    const bool floating = dtype == "F64" || dtype == "F32" || dtype == "F16" || dtype == "BF16";
+    require(Floating<T> ? floating : dtype == "I32" || dtype == "I64", name(), ": tensor ", tensor, " is ", dtype, ", but must be ",
+            Floating<T> ? "F32, F16, BF16 or F64" : "I32 or I64");
+  }
+
+  /// A tensor's elements, converted to T.
   template <Scalar T>
   std::vector<T> read(const std::string& tensor) const {
+    expect_readable<T>(tensor);
     const TensorEntry& from = entry(tensor);
-    const auto same = [](auto value) { return value; };
     if constexpr (Floating<T>) {
-      if (from.dtype == "F64") return read_as<T, double>(from, same);
-      if (from.dtype == "F32") return read_as<T, float>(from, same);
-      if (from.dtype == "BF16") return read_as<T, bf16>(from, same);
-      if (from.dtype == "F16") return read_as<T, std::uint16_t>(from, detail::from_half);
+      if (from.dtype == "F64") return read_as<T, double>(from, std::identity{});
+      if (from.dtype == "F32") return read_as<T, float>(from, std::identity{});
+      if (from.dtype == "BF16") return read_as<T, bf16>(from, std::identity{});
+      return read_as<T, std::uint16_t>(from, detail::from_half);
     } else {
-      if (from.dtype == "I64") return read_as<T, std::int64_t>(from, same);
-      if (from.dtype == "I32") return read_as<T, std::int32_t>(from, same);
+      if (from.dtype == "I64") return read_as<T, std::int64_t>(from, std::identity{});
+      return read_as<T, std::int32_t>(from, std::identity{});
     }
-    throw Error(message(name(), ": tensor ", tensor, " is ", from.dtype, ", but must be ", Floating<T> ? "F32, F16, BF16 or F64" : "I32 or I64"));
   }
 
 private:

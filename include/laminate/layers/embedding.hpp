@@ -31,15 +31,20 @@ struct Embedding : LayerBase<1, Width> {
     Index vocabulary = Vocabulary;
     Index width = Width;
     Init init = Init::normal(0.02);
+    std::optional<Token> padding{};  ///< a token whose row gets no gradient from being looked up
   };
 
   Parameter weight;
+  std::optional<Token> padding;
 
   Embedding() : Embedding(Options{}) {}
 
   explicit Embedding(const Options& options)
       : LayerBase<1, Width>(1, options.width),
-        weight(Parameter::matrix(checked_extent("the vocabulary", Vocabulary, options.vocabulary), options.width, options.init)) {}
+        weight(Parameter::matrix(checked_extent("the vocabulary", Vocabulary, options.vocabulary), options.width, options.init)),
+ padding(options.padding) {
+    require(padding.value_or(0) >= 0 && padding.value_or(0) < weight.rows(), "the padding token ", padding.value_or(0), " is outside the vocabulary of ", weight.rows());
+  }
 
   void parameters(ParameterVisitor& visitor) { visitor.add("weight", weight); }
 
@@ -53,7 +58,7 @@ struct Embedding : LayerBase<1, Width> {
 
   template <LayerContext C>
   Tensor<Token> backward(C& ctx, Tensor<Token> ids, TensorOf<C> dy) const {
-    ctx.sink().add_rows(weight, ids, dy);
+    ctx.sink().add_rows(weight, ids, dy, padding);
     return {};
   }
 };

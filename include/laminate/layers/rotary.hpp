@@ -30,6 +30,8 @@ struct Rotary {
   double high_turns = 4;  ///< llama3: pairs with more are left alone
   double original_length = 8192;
 
+  bool operator==(const Rotary&) const = default;
+
   LAMINATE_HD double frequency(Index pair, Index head_dim) const {
     const double plain = std::pow(theta, -2.0 * static_cast<double>(pair) / static_cast<double>(head_dim));
     if (scaling == Scaling::none) return plain;

@@ -5,17 +5,10 @@
 #include <laminate/optim/schedule.hpp>
 #include <laminate/optim/update.hpp>
 #include <laminate/optim/weights.hpp>
+#include <map>
 #include <vector>
 
 namespace laminate::detail {
-
-template <Functor T>
-struct Assign {
-  T* to;
-  T value;
-
-  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const { *to = value; }
-};
 
 inline constexpr int most_groups = 32;
 
@@ -115,7 +108,7 @@ public:
     for (const auto& [slot, offset] : wanted.moments) {
       const Parameter& p = weights_[slot].parameter;
       const auto moment = wanted.layout.template tensor<Moment>(offset, p.rows(), p.cols());
-      ops.map("clear moments", p.rows(), p.cols(), Constant<Moment>{0}, Store(moment.view()));
+      clear(ops, moment);
       state_of(slot).moments.push_back(moment);
     }
   }
@@ -137,6 +130,21 @@ public:
 
   const std::vector<Tensor<Moment>>& moments(int slot) const { return slots_[static_cast<std::size_t>(slot)].moments; }
 
+  /// How many moments the next update of this weight uses.
+  std::size_t moments_needed(int slot) const {
+    const int used = RuleTraits<Rule>::moments_used(rule(slots_[static_cast<std::size_t>(slot)].group));
+    return weights_[slot].frozen ? 0 : static_cast<std::size_t>(std::min(used, int{Rule::moments}));
+  }
+
+  /// Zeroes all moments, and has `allocate` make at least `counts[slot]` for each slot.
+  template <Operations Ops>
+  void reset(Ops& ops, const std::map<int, std::size_t>& counts) {
+    for (const auto& [slot, count] : counts) state_of(slot).restored = count;
+    for (const SlotState& own : slots_) {
+      for (const auto& moment : own.moments) clear(ops, moment);
+    }
+  }
+
   template <Operations Ops>
   void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
     ops.each("begin update", 1, 1, BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
@@ -146,7 +154,7 @@ public:
   void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient) const {
     const SlotState& own = slots_[static_cast<std::size_t>(slot)];
     typename UpdateEpilogue<Rule, P>::Tensors tensors{weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
-    for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(own)); ++k) {
+    for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(slot)); ++k) {
       tensors.moments[k] = own.moments[k].view().data;
     }
     gradient.into(ops, "update", UpdateEpilogue<Rule, P>(tensors, &state()->groups[own.group], slot));
@@ -155,6 +163,7 @@ public:
 private:
   struct SlotState {
     int group = 0;
+    std::size_t restored = 0;  // moments that a checkpoint brought, needed now or not
     std::vector<Tensor<Moment>> moments;
   };
 
@@ -162,6 +171,11 @@ private:
     Layout layout;
     std::vector<std::pair<int, std::size_t>> moments;  // slot and offset
   };
+
+  template <Operations Ops>
+  static void clear(Ops& ops, const Tensor<Moment>& moment) {
+    ops.map("clear moments", moment.rows(), moment.cols(), Constant<Moment>{0}, Store(moment.view()));
+  }
 
   static void check(const Rule& settings) {
     require_non_negative("lr", settings.lr);
@@ -174,18 +188,13 @@ private:
     return reinterpret_cast<OptimizerState<Rule>*>(state_ ? static_cast<void*>(state_.view().data) : imaginary_address());
   }
 
-  std::size_t moments_needed(const SlotState& own) const {
-    return static_cast<std::size_t>(std::min(RuleTraits<Rule>::moments_used(rule(own.group)), int{Rule::moments}));
-  }
-
   Missing missing() const {
     Missing result;
     if (!state_) result.layout.template add<std::uint8_t>(1, sizeof(OptimizerState<Rule>));
     for (int slot = 0; slot < weights_.size(); ++slot) {
-      if (weights_[slot].frozen) continue;
       const Parameter& p = weights_[slot].parameter;
       const SlotState& own = slots_[static_cast<std::size_t>(slot)];
-      for (std::size_t k = own.moments.size(); k < moments_needed(own); ++k) {
+      for (std::size_t k = own.moments.size(); k < std::max(moments_needed(slot), own.restored); ++k) {
         result.moments.emplace_back(slot, result.layout.template add<Moment>(p.rows(), p.cols()));
       }
     }

@@ -4,6 +4,7 @@
 #include <laminate/optim/gradient.hpp>
 #include <laminate/optim/routes.hpp>
 #include <laminate/optim/weights.hpp>
+#include <optional>
 #include <vector>
 
 namespace laminate {
@@ -37,8 +38,8 @@ public:
     receive(weight.slot(), Gradient{.rows = weight.rows(), .cols = weight.cols(), .dense = std::move(values)});
   }
 
-  /// dW[ids[i]] += dy[i], for each row i.
-  void add_rows(const Parameter& weight, const Tensor<Token>& ids, const Tensor<T>& dy) {
+  /// dW[ids[i]] += dy[i], for each row i whose id is not `except`.
+  void add_rows(const Parameter& weight, const Tensor<Token>& ids, const Tensor<T>& dy, std::optional<Token> except = {}) {
     if (frozen(weight)) return;
     check_shape(weight, weight.rows(), dy.cols());
     Gradient gradient{.rows = weight.rows(),
@@ -46,6 +47,7 @@ public:
                       .first = ops_.template allocate<Token>(weight.rows(), 1),
                       .sums = ops_.template allocate<R>(dy.rows(), dy.cols())};
     ops_.template sum_by_id<T>(ids, dy, gradient.first.view(), gradient.sums.view());
+    if (except) ops_.each("drop padding", 1, 1, detail::Assign<Token>{&gradient.first.view()(*except, 0), -1});
     receive(weight.slot(), std::move(gradient));
   }
 

@@ -25,7 +25,7 @@ template <AnyModel M, Loss L, UpdateRule Rule>
 class Trainer {
 public:
   Trainer(M& model, L loss, const Rule& rule, const TrainerOptions& options = {})
-      : model_(model), loss_(std::move(loss)), options_(options), optimizer_(model.engine().weights(), rule) {
+      : model_(model), loss_(std::move(loss)), options_(options), optimizer_(model.engine().weights(), rule), seed_(model.options().seed) {
     options.schedule.check();
     detail::require_non_negative("clip", options.clip);
     require(options.backward_passes >= 0 && options.backward_passes <= (clips() ? 2 : 1), "backward_passes is ",
@@ -124,8 +124,21 @@ public:
 
   const float* device_loss() const { return &device_report()->loss; }
 
+  /// Of stochastic rounding: the model's, or that of the checkpoint that was loaded.
+  std::uint64_t seed() const { return seed_; }
+
   /// For the library's own use.
-  detail::Optimizer<Rule, typename M::Policy>& optimizer() { return optimizer_; }
+  const detail::Optimizer<Rule, typename M::Policy>& optimizer() const { return optimizer_; }
+
+  /// For the library's own use: takes over a checkpoint's counts and seed, and makes room for its moments.
+  void restore(const StepReport& report, std::uint64_t seed, const std::map<int, std::size_t>& moments) {
+    auto ops = engine().operations();
+    optimizer_.reset(ops, moments);
+    optimizer_.allocate(ops, model_.device().memory());
+    optimizer_.set_report(ops, report);
+    seed_ = seed;
+    programs_.clear();
+  }
 
 private:
   using Ctx = typename M::Ctx;
@@ -173,7 +186,7 @@ private:
     bool begun = false;
     const auto update = [&](int slot, const Gradient& gradient) {
       // No gradient is complete before the last micro-batch has been scored, so the loss is whole by now.
-      if (!std::exchange(begun, true)) optimizer_.begin(ctx, ctx.totals(), options_.schedule, options_.clip, model_.options().seed);
+      if (!std::exchange(begun, true)) optimizer_.begin(ctx, ctx.totals(), options_.schedule, options_.clip, seed_);
       optimizer_.update(ctx, slot, gradient);
     };
     const int passes = program.plan.backward_passes;
@@ -253,6 +266,7 @@ private:
   L loss_;
   TrainerOptions options_;
   detail::Optimizer<Rule, typename M::Policy> optimizer_;
+  std::uint64_t seed_;
   std::list<Program> programs_;  // most recently used first
   int revision_ = 0;
 };

@@ -1,0 +1,173 @@
+#pragma once
+/// From the command line to a model, its data and its settings. All defaults are here.
+
+#include <iostream>
+
+#include "options.hpp"
+#include "session.hpp"
+
+namespace laminate::cli {
+
+inline std::unique_ptr<Session> open_session(const SessionSettings& settings) {
+  return settings.cuda ? open_cuda_session(settings) : open_cpu_session(settings);
+}
+
+/// The model and the device, which every command needs.
+inline SessionSettings session_settings(const Options& options) {
+  SessionSettings settings;
+  if (const auto preset = decoder_preset(options.model)) {
+    if (std::filesystem::exists(std::filesystem::path(options.model) / "config.json")) {
+      throw Error(message("--model ", options.model, " is both a preset and a folder; write ./", options.model, " for the folder, or rename it"));
+    }
+    settings.config = {.decoder = *preset, .context_length = options.model == "tiny" ? 128 : 2048};
+  } else {
+    require(std::filesystem::exists(options.model), "--model ", options.model, " is neither a path that exists nor a preset (tiny, 135m, 1b, 7b)");
+    settings.config = read_hub_config(options.model);
+  }
+  settings.cuda = options.device.empty() ? gpu_name().has_value() : options.device == "cuda";
+  settings.bf16 = options.dtype.empty() ? settings.cuda && !options.tf32 && settings.config.dtype != "float32" : options.dtype == "bf16";
+  require(!options.tf32 || (settings.cuda && !settings.bf16), "--tf32 applies only to --device cuda with --dtype fp32");
+  require(!options.portable || settings.cuda, "--portable applies only to --device cuda");
+  settings.tf32 = options.tf32;
+  settings.portable = options.portable;
+  settings.deterministic = options.deterministic;
+  settings.memory_limit = options.memory_limit.value_or(no_limit);
+  settings.seed = options.seed;
+  return settings;
+}
+
+/// A session with the model's weights in it.
+inline std::unique_ptr<Session> open_loaded_session(const SessionSettings& settings) {
+  auto session = open_session(settings);
+  if (!settings.config.folder.empty()) session->load();
+  return session;
+}
+
+inline Index default_length(const HubConfig& config) { return std::min<Index>(config.context_length, 512); }
+
+/// About 2048 tokens.
+inline Index default_batch(Index length) { return std::max<Index>(2048 / length, 1); }
+
+inline Dataset open_dataset(const std::filesystem::path& path, const Options& options, const HubConfig& config, bool shuffle) {
+  TokenFile file(path);
+  const Index length = options.seq.value_or(default_length(config));
+  if (const auto own = file.sample_length()) {
+    if (options.seq && length != *own && length != *own - 1) {
+      std::cerr << "note: --seq does not apply to " << file.name() << ", whose rows have " << *own << " tokens\n";
+    }
+  } else {
+    require(file.ids().count > length, "--seq is ", length, ", but ", file.name(), " has only ", file.ids().count, " tokens");
+  }
+  return {std::move(file), {.vocabulary = config.decoder.shape.vocabulary, .length = length, .shuffle = shuffle, .seed = options.seed}};
+}
+
+/// The mean loss over every valid token of every row.
+inline Score score_dataset(Session& session, const Dataset& data, Index batch) {
+  double sum = 0;
+  Index targets = 0;
+  for (Index first = 0; first < data.rows(); first += batch) {
+    const Score score = session.evaluate(data.batch(first, std::min(batch, data.rows() - first)));
+    sum += score.loss * static_cast<double>(score.targets);
+    targets += score.targets;
+  }
+  require(targets > 0, data.file().name(), " has no label that counts");
+  return {sum / static_cast<double>(targets), targets};
+}
+
+inline std::string text_of(const std::vector<Token>& bytes) { return {bytes.begin(), bytes.end()}; }
+
+/// A training run, fully decided. `plan` may have no data.
+struct Job {
+  explicit Job(const Options& options) : settings(session_settings(options)) {
+    const HubConfig& config = settings.config;
+    if (!options.data.empty()) data = open_dataset(options.data, options, config, !options.no_shuffle);
+    if (!options.eval_data.empty()) held_out = open_dataset(options.eval_data, options, config, false);
+    shape.length = data ? data->length() : options.seq.value_or(default_length(config));
+    shape.packed = data && data->file().positions();
+    shape.micro_batches = options.accumulate;
+    batch = options.batch.value_or(default_batch(shape.length));
+    shape.rows = batch * options.accumulate;
+    require(shape.rows <= INT32_MAX / shape.length, "--batch × --accumulate × --seq must be below 2^31 tokens");
+    require(options.recompute <= config.decoder.shape.layers, "--recompute is ", options.recompute, ", but the model has ",
+            config.decoder.shape.layers, " layers");
+    settings.config.decoder.recomputed_layers = options.recompute;
+    // A preset has only ever seen this length, which is what `generate` must know about its export.
+    if (decoder_preset(options.model)) settings.config.context_length = shape.length;
+    choose_length(options);
+    choose_rule(options);
+  }
+
+  bool pretrained() const { return !settings.config.folder.empty(); }
+
+  /// The plan of a step, and how many bytes there are for it. It allocates nothing.
+  struct Forecast {
+    Plan plan;
+    Index parameters;
+    std::size_t available;
+  };
+
+  Forecast forecast() const {
+    SessionSettings imagined = settings;
+    imagined.plan_only = true;
+    const std::size_t present = !settings.cuda ? cpu_capacity() : gpu_name() ? cuda_capacity() : no_limit;
+    const std::size_t available = std::min(settings.memory_limit, present);
+    // Without a limit first, so that even weights that do not fit get a whole plan.
+    imagined.memory_limit = no_limit;
+    const auto unlimited = open_session(imagined);
+    Forecast result{unlimited->plan(shape), unlimited->parameter_count(), available};
+    if (result.plan.peak_bytes() > available && result.plan.parameter_bytes <= available) {
+      imagined.memory_limit = available;
+      result.plan = open_session(imagined)->plan(shape);
+    }
+    return result;
+  }
+
+  SessionSettings settings;
+  std::optional<Dataset> data;
+  std::optional<Dataset> held_out;
+  BatchShape shape;
+  Index batch = 0;
+  Index steps = 0;
+  Index last_row = INT64_MAX;  ///< where --epochs ends, in the dataset's series
+
+private:
+  void choose_length(const Options& options) {
+    const bool unsaid = !options.steps && !options.epochs;
+    steps = options.steps.value_or(unsaid && !pretrained() ? 600 : INT32_MAX);
+    if (data && (options.epochs || (unsaid && pretrained()))) {
+      last_row = options.epochs.value_or(1) * std::min<Index>(data->rows(), Index{1} << 32);
+      steps = std::min(steps, ceil_div(last_row, shape.rows));
+    }
+    Schedule& schedule = settings.trainer.schedule;
+    schedule.shape = options.schedule == "constant" ? Schedule::Shape::constant
+                     : options.schedule == "linear" ? Schedule::Shape::linear
+                                                    : Schedule::Shape::cosine;
+    schedule.steps = steps;
+    schedule.warmup = options.warmup.value_or(options.schedule == "constant" ? 0 : std::min<Index>(steps / 20, 200));
+    settings.trainer.clip = options.clip;
+  }
+
+  void choose_rule(const Options& options) {
+    if (options.optimizer == "sgd") {
+      require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas", " applies only to --optimizer adamw");
+      settings.rule = Sgd{.lr = options.lr.value_or(pretrained() ? 1e-3 : 0.5 * (1 - options.momentum)),
+                          .momentum = options.momentum,
+                          .weight_decay = options.weight_decay.value_or(0)};
+      return;
+    }
+    require(options.momentum == 0, "--momentum applies only to --optimizer sgd; adamw has --betas");
+    const double fresh = 3e-3 * std::pow(128.0 / static_cast<double>(std::max<Index>(settings.config.decoder.shape.width, 128)), 0.7);
+    settings.rule = AdamW{.lr = options.lr.value_or(pretrained() ? 2e-5 : fresh),
+                          .beta1 = options.betas.empty() ? 0.9 : options.betas[0],
+                          .beta2 = options.betas.empty() ? 0.95 : options.betas[1],
+                          .eps = options.eps.value_or(1e-8),
+                          .weight_decay = options.weight_decay.value_or(0.01)};
+  }
+};
+
+inline std::string too_large(const Job::Forecast& forecast) {
+  return message(OutOfMemory("a training step", forecast.plan.peak_bytes(), forecast.available).what(),
+                 "; lower --batch or --seq, or raise --recompute");
+}
+
+}  // namespace laminate::cli

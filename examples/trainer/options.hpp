@@ -1,0 +1,63 @@
+#pragma once
+/// The command line, as parsed. What is left empty gets its default once the model is known.
+
+#include <array>
+#include <filesystem>
+#include <laminate/core/extent.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace laminate::cli {
+
+struct Options {
+  std::string model;
+  std::string device;
+  std::string dtype;
+  bool tf32 = false;
+  bool portable = false;
+  bool deterministic = false;
+  std::optional<std::size_t> memory_limit;
+  std::uint64_t seed = 0;
+
+  std::filesystem::path data;
+  std::optional<Index> batch;
+  std::optional<Index> seq;
+  Index accumulate = 1;
+  bool no_shuffle = false;
+
+  std::filesystem::path out;
+  std::optional<Index> steps;
+  std::optional<Index> epochs;
+  std::string optimizer = "adamw";
+  std::string schedule = "cosine";
+  std::optional<Index> warmup;
+  std::optional<double> lr;
+  double momentum = 0;
+  std::vector<double> betas;
+  std::optional<double> eps;
+  std::optional<double> weight_decay;
+  double clip = 1;
+  Index recompute = 0;
+  std::filesystem::path eval_data;
+  std::optional<Index> eval_every;
+  Index save_every = 500;
+  bool resume = false;
+  bool overwrite = false;
+
+  bool json = false;
+
+  std::optional<std::string> prompt;
+  std::vector<Index> ids;
+  std::vector<Index> stop;
+  Index tokens = 128;
+  double temperature = 0.8;
+};
+
+/// Each returns the exit status, or throws an Error.
+int train(const Options& options);
+int eval(const Options& options);
+int plan(const Options& options);
+int generate(const Options& options);
+
+}  // namespace laminate::cli

@@ -1,0 +1,69 @@
+#pragma once
+/// A decoder and its trainer, with the device, the precision and the rule hidden behind virtual calls. That
+/// keeps the commands plain code, and leaves g++ and nvcc one file each to expand.
+
+#include <laminate/io/dataset.hpp>
+#include <laminate/models/generate.hpp>
+#include <laminate/models/hub_config.hpp>
+#include <laminate/optim/adamw.hpp>
+#include <laminate/optim/sgd.hpp>
+#include <laminate/train/trainer.hpp>
+#include <variant>
+
+namespace laminate::cli {
+
+using Notes = std::map<std::string, std::string>;
+
+struct SessionSettings {
+  HubConfig config;
+  bool cuda = false;
+  bool bf16 = false;
+  bool tf32 = false;
+  bool portable = false;
+  bool deterministic = false;
+  bool plan_only = false;
+  std::size_t memory_limit = no_limit;
+  std::uint64_t seed = 0;
+  std::variant<AdamW, Sgd> rule{};
+  TrainerOptions trainer{};
+};
+
+/// What a plan depends on.
+struct BatchShape {
+  Index rows = 0;
+  Index length = 0;
+  Index micro_batches = 1;
+  bool packed = false;
+};
+
+class Session {
+public:
+  virtual ~Session() = default;
+
+  virtual Index parameter_count() const = 0;
+  virtual const Ledger& memory() const = 0;
+
+  /// Loads the weights from the config's folder.
+  virtual void load() = 0;
+  virtual void export_to(const std::filesystem::path& folder) const = 0;
+  virtual void save_checkpoint(const std::filesystem::path& file, const Notes& notes) const = 0;
+  virtual void load_checkpoint(const std::filesystem::path& file) = 0;
+
+  virtual Plan plan(const BatchShape& shape) = 0;
+  virtual void step(const TokenBatch& batch, Index micro_batches) = 0;
+  virtual StepReport report() const = 0;
+  virtual Score evaluate(const TokenBatch& batch) = 0;
+  virtual std::vector<Token> generate(const std::vector<Token>& prompt, const GenerateOptions& options) = 0;
+};
+
+std::unique_ptr<Session> open_cpu_session(const SessionSettings& settings);
+std::unique_ptr<Session> open_cuda_session(const SessionSettings& settings);
+
+/// How many bytes a session could hold.
+std::size_t cpu_capacity();
+std::size_t cuda_capacity();
+
+/// The GPU's name, or nothing if there is none.
+std::optional<std::string> gpu_name();
+
+}  // namespace laminate::cli

@@ -1,0 +1,182 @@
+/// The training loop, with its log, checkpoints and resuming.
+
+#include <csignal>
+#include <laminate/io/checkpoint.hpp>
+
+#include "job.hpp"
+#include "progress.hpp"
+#include "run_folder.hpp"
+
+namespace laminate::cli {
+namespace {
+
+volatile std::sig_atomic_t caught_signal = 0;
+
+/// The first Ctrl-C or SIGTERM asks the loop to save and stop. A second one kills, which is safe too.
+void catch_signals() {
+  struct sigaction action {};
+  action.sa_handler = [](int number) { caught_signal = number; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a quota gives an error that names the file
+}
+
+/// What must be the same for a checkpoint to mean anything, by the option that sets it.
+Notes identity_of(const Options& options, const Job& job, const Dataset& data) {
+  const DecoderConfig decoder = detail::canonical(job.settings.config.decoder);
+  return {{"--model", detail::decoder_json(decoder).dump()},
+          {"--data", message("contents ", std::hex, data.fingerprint())},
+          {"--seq", message(job.shape.length)},
+          {"--dtype", job.settings.bf16 ? "bf16" : "fp32"},
+          {"--optimizer", options.optimizer + (options.momentum > 0 ? " with momentum" : "")},
+          {"--seed", message(options.seed)},
+          {"--no-shuffle", options.no_shuffle ? "given" : "not given"}};
+}
+
+/// What a resumed run may change.
+Notes settings_of(const Options& options, const Job& job) {
+  Notes notes{{"--batch", message(job.batch)},
+              {"--accumulate", message(options.accumulate)},
+              {"--steps", message(job.steps)},
+              {"--schedule", options.schedule},
+              {"--warmup", message(job.settings.trainer.schedule.warmup)},
+              {"--clip", message(options.clip)},
+              {"--momentum", message(options.momentum)}};
+  std::visit([&](const auto& rule) { notes.insert({{"--lr", message(rule.lr)}, {"--weight-decay", message(rule.weight_decay)}}); }, job.settings.rule);
+  if (const auto* adamw = std::get_if<AdamW>(&job.settings.rule)) {
+    notes.insert({{"--betas", message(adamw->beta1, ',', adamw->beta2)}, {"--eps", message(adamw->eps)}});
+  }
+  return notes;
+}
+
+class Run {
+public:
+  explicit Run(const Options& options) : options_(options), folder_(options), job_(options), data_(job_.data.value()) {
+    notes_ = identity_of(options, job_, data_);
+    if (folder_.resumes()) adopt(read_checkpoint_info(folder_.checkpoint()));
+    notes_.merge(settings_of(options, job_));
+
+    const Job::Forecast forecast = job_.forecast();
+    if (forecast.plan.peak_bytes() > forecast.available) throw Error(too_large(forecast));
+    job_.settings.trainer.backward_passes = forecast.plan.backward_passes;
+    notes_["backward_passes"] = message(forecast.plan.backward_passes);
+    notes_["peak_bytes"] = message(forecast.plan.peak_bytes());
+
+    session_ = folder_.resumes() ? open_session(job_.settings) : open_loaded_session(job_.settings);
+    if (folder_.resumes()) session_->load_checkpoint(folder_.checkpoint());
+    folder_.begin(step_);
+    std::cerr << forecast.parameters << " parameters in " << (job_.settings.bf16 ? "bf16" : "fp32") << " on "
+              << (job_.settings.cuda ? gpu_name().value_or("") : "the CPU") << "; " << job_.steps << " steps of " << job_.shape.rows << " x "
+              << job_.shape.length << " tokens from " << data_.rows() << " rows\n";
+  }
+
+  int run() {
+    catch_signals();
+    Progress progress(job_.steps);
+    while (unfinished() && caught_signal == 0) {
+      take_step(progress);
+      if (options_.save_every > 0 && step_ % options_.save_every == 0) save();
+    }
+    save();
+    if (unfinished()) {
+      progress.say(message("stopped after step ", step_, " and saved; repeat the command with --resume to go on"));
+      return 128 + caught_signal;
+    }
+    session_->export_to(folder_.model());
+    progress.say("saved " + folder_.model().string());
+    if (data_.file().raw_bytes()) print_sample();
+    return 0;
+  }
+
+private:
+  bool unfinished() const { return step_ < job_.steps && row_ < job_.last_row; }
+
+  void adopt(CheckpointInfo saved) {
+    const std::string name = folder_.checkpoint().string();
+    for (const auto& [option, value] : notes_) {
+      require(saved.notes[option] == value, "--resume: ", option, " differs from the run in ", name, "\n  then: ", saved.notes[option], "\n  now:  ", value);
+    }
+    saved_step_ = step_ = saved.steps;
+    row_ = detail::parse_integer<Index>(saved.notes["row"], name + ": row");
+    // With another batch size, the rest of the epochs take another number of steps.
+    if (job_.last_row != INT64_MAX) {
+      job_.steps = std::min(options_.steps.value_or(INT64_MAX), step_ + ceil_div(std::max<Index>(job_.last_row - row_, 0), job_.shape.rows));
+      job_.settings.trainer.schedule.steps = std::max<Index>(job_.steps, 1);
+    }
+    require(step_ <= job_.steps, "--steps is ", job_.steps, ", but ", name, " is already at step ", step_);
+    for (const auto& [option, value] : settings_of(options_, job_)) {
+      if (saved.notes[option] != value) std::cerr << "note: " << option << " was " << saved.notes[option] << ", and is now " << value << '\n';
+    }
+    // One pass and two round differently, so keep to two even if there is room for one by now.
+    if (options_.clip > 0 && saved.notes["backward_passes"] == "2") job_.settings.trainer.backward_passes = 2;
+    std::cerr << "resuming after step " << step_ << '\n';
+  }
+
+  void take_step(Progress& progress) {
+    const Stopwatch watch;
+    const Index rows = std::min(job_.shape.rows, job_.last_row - row_);
+    session_->step(data_.batch(row_, rows), ceil_div(rows, job_.batch));
+    const StepReport report = session_->report();
+    const double seconds = watch.seconds();
+    if (report.outcome == Outcome::non_finite && options_.clip == 0) {
+      throw Error(message("the loss of step ", step_ + 1, " is not finite, and without --clip the weights may be spoilt; ",
+                          saved_step_ > 0 ? message("the checkpoint of step ", saved_step_, " is kept") : "nothing was saved"));
+    }
+    row_ += rows;
+    step_ += 1;
+
+    const Index processed = rows * job_.shape.length;
+    nlohmann::ordered_json entry{{"step", step_},
+                                 {"loss", report.loss},
+                                 {"lr", report.lr},
+                                 {"tokens", report.targets},
+                                 {"tokens_per_s", static_cast<double>(processed) / seconds},
+                                 {"peak_bytes", session_->memory().peak_bytes()}};
+    if (options_.clip > 0) entry["grad_norm"] = report.grad_norm;
+    if (report.outcome != Outcome::updated) {
+      const char* reason = report.outcome == Outcome::no_targets ? "every label is ignored" : "the loss or the gradient is not finite";
+      entry["skipped"] = reason;
+      progress.say(message("step ", step_, " was skipped: ", reason));
+    }
+    progress.update(step_, report.loss, processed, seconds, session_->memory().peak_bytes());
+    if (job_.held_out && (step_ % options_.eval_every.value_or(100) == 0 || !unfinished())) {
+      const double loss = score_dataset(*session_, *job_.held_out, job_.batch).loss;
+      entry["eval_loss"] = loss;
+      progress.say(message("step ", step_, ": held-out loss ", loss));
+    }
+    folder_.log(entry);
+  }
+
+  void save() {
+    if (saved_step_ == step_) return;
+    folder_.sync_log();
+    notes_["row"] = std::to_string(row_);
+    session_->save_checkpoint(folder_.checkpoint(), notes_);
+    saved_step_ = step_;
+  }
+
+  /// A sample of a byte model's text, with what would upset a terminal replaced.
+  void print_sample() {
+    std::string text = text_of(session_->generate({'\n'}, {.tokens = 400, .temperature = 0.8, .seed = options_.seed, .context_length = job_.shape.length}));
+    std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n' && c != '\t') || c == 127; }, '?');
+    const std::string valid = detail::Json(text).dump(-1, ' ', false, detail::Json::error_handler_t::replace);
+    std::cout << detail::Json::parse(valid).get<std::string>() << '\n';
+  }
+
+  const Options& options_;
+  RunFolder folder_;
+  Job job_;
+  const Dataset& data_;
+  std::unique_ptr<Session> session_;
+  Notes notes_;
+  Index step_ = 0;
+  Index saved_step_ = 0;
+  Index row_ = 0;  // the next place in the dataset's series
+};
+
+}  // namespace
+
+int train(const Options& options) { return Run(options).run(); }
+
+}  // namespace laminate::cli

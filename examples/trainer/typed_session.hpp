@@ -1,0 +1,63 @@
+#pragma once
+
+#include <laminate/io/checkpoint.hpp>
+#include <laminate/models/pretrained.hpp>
+
+#include "session.hpp"
+
+namespace laminate::cli {
+
+template <Device D, Floating T, UpdateRule Rule>
+class TypedSession final : public Session {
+public:
+  TypedSession(const typename D::Options& device, const SessionSettings& settings, const Rule& rule)
+      : config_(settings.config),
+        device_(device),
+        model_(device_, Decoder<>(config_.decoder), {.seed = settings.seed}),
+        trainer_(model_, CrossEntropy{}, rule, settings.trainer) {
+    Rule undecayed = rule;
+    undecayed.weight_decay = 0;
+    trainer_.add_group(Selector::vectors(), undecayed);
+  }
+
+  Index parameter_count() const override { return model_.parameter_count(); }
+  const Ledger& memory() const override { return model_.device().memory(); }
+
+  void load() override { load_pretrained(model_, config_.folder); }
+  void export_to(const std::filesystem::path& folder) const override { save_pretrained(model_, folder, config_, true); }
+  void save_checkpoint(const std::filesystem::path& file, const Notes& notes) const override { laminate::save_checkpoint(trainer_, file, notes); }
+  void load_checkpoint(const std::filesystem::path& file) override { laminate::load_checkpoint(trainer_, file); }
+
+  Plan plan(const BatchShape& shape) override {
+    const Buffer<const Token> tokens{nullptr, shape.rows, shape.length, shape.length};
+    return trainer_.plan(tokens, tokens, {.micro_batches = shape.micro_batches, .positions = shape.packed ? tokens : Buffer<const Token>{}});
+  }
+
+  void step(const TokenBatch& batch, Index micro_batches) override {
+    trainer_.step(buffer(batch.tokens), buffer(batch.labels), batch.options(micro_batches));
+  }
+
+  StepReport report() const override { return trainer_.report(); }
+  Score evaluate(const TokenBatch& batch) override { return model_.evaluate(CrossEntropy{}, buffer(batch.tokens), buffer(batch.labels), batch.options()); }
+
+  std::vector<Token> generate(const std::vector<Token>& prompt, const GenerateOptions& options) override {
+    return laminate::generate(model_, prompt, options);
+  }
+
+private:
+  HubConfig config_;
+  D device_;
+  Model<Decoder<>, T, D> model_;
+  Trainer<Model<Decoder<>, T, D>, CrossEntropy, Rule> trainer_;
+};
+
+template <Device D>
+std::unique_ptr<Session> open_typed_session(const typename D::Options& device, const SessionSettings& settings) {
+  const auto open = [&]<UpdateRule Rule>(const Rule& rule) -> std::unique_ptr<Session> {
+    if (settings.bf16) return std::make_unique<TypedSession<D, bf16, Rule>>(device, settings, rule);
+    return std::make_unique<TypedSession<D, float, Rule>>(device, settings, rule);
+  };
+  return std::visit(open, settings.rule);
+}
+
+}  // namespace laminate::cli
