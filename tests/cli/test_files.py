@@ -1,0 +1,129 @@
+"""Files and options as people really have them, good and bad."""
+
+import json
+import struct
+
+from support import DATA, DECODERS, Case, read_header, read_tensors, write_header, write_rows, write_tensors
+
+LLAMA = DECODERS / "llama"
+NORM = "model.norm.weight"
+
+
+class Files(Case):
+    def edited(self, variant, edit):
+        model = self.copy_of(variant)
+        tensors = read_tensors(model / "model.safetensors")
+        edit(tensors)
+        write_tensors(model / "model.safetensors", tensors)
+        return model
+
+    def test_a_hub_cache_with_links_strays_and_a_tokenizer(self):
+        snapshot, source = self.folder / "snapshot", self.copy_of("mistral")
+        snapshot.mkdir()
+        (source / "consolidated.safetensors").write_bytes(b"not even a header")
+        (source / "tokenizer.json").write_text("{}")
+        (source / "chat_template.jinja").write_text("{{ messages }}")
+        for path in source.iterdir():
+            (snapshot / path.name).symlink_to(path)
+        self.assertEqual(self.score(model=snapshot, data=DATA), self.score(model=DECODERS / "mistral", data=DATA))
+        export = self.train(model=snapshot, data=DATA, steps=1) / "model"
+        self.assertEqual(
+            sorted(path.name for path in export.iterdir() if not path.is_symlink()),
+            ["chat_template.jinja", "config.json", "model.safetensors", "tokenizer.json"],
+        )
+        self.assertEqual(json.loads((export / "config.json").read_text())["torch_dtype"], "float32")
+
+    def test_a_config_as_an_editor_saves_it(self):
+        model = self.copy_of("llama", rope_theta=3e2, hidden_size=12.0, head_dim=None, rms_norm_eps=None)
+        text = json.dumps(json.loads((model / "config.json").read_text()), indent=1)
+        (model / "config.json").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n\r\n").encode())
+        self.assertEqual(self.score(model=model, data=DATA), self.score(model=LLAMA, data=DATA))
+
+    def test_a_bare_config_gives_fresh_weights(self):
+        score = self.score(model=LLAMA / "config.json", data=DATA)
+        self.assertAlmostEqual(score["loss"], 3.135, delta=0.05)  # ln 23
+
+    def test_shards_that_are_truncated_missing_or_elsewhere(self):
+        model = self.copy_of("mistral")
+        shard = sorted(model.glob("model-*.safetensors"))[1]
+        shard.write_bytes(shard.read_bytes()[:-1])
+        self.refuse([shard.name, "truncated"], "eval", model=model, data=DATA)
+        shard.unlink()
+        self.refuse([shard.name, "No such file"], "eval", model=model, data=DATA)
+        index = model / "model.safetensors.index.json"
+        index.write_text(index.read_text().replace(shard.name, f"../{shard.name}"))
+        self.refuse([f"../{shard.name}", "same folder"], "eval", model=model, data=DATA)
+
+    def test_tensors_that_are_missing_extra_or_misshapen(self):
+        edits = [
+            (lambda tensors: tensors.pop(NORM), [NORM]),
+            (lambda tensors: tensors.update({"model.extra": tensors[NORM]}), ["model.extra"]),
+            (lambda tensors: tensors.update({NORM: ("F32", [3], [1] * 3)}), [NORM, "[3]", "[12]"]),
+            (lambda tensors: tensors.update({NORM: ("I32", [12], [1] * 12)}), [NORM, "I32"]),
+        ]
+        for edit, pieces in edits:
+            self.refuse(["model.safetensors", *pieces], "eval", model=self.edited("llama", edit), data=DATA)
+
+    def test_headers_that_lie(self):
+        model = self.copy_of("llama")
+        path = model / "model.safetensors"
+        header, body = read_header(path)
+        lies = [
+            ({"data_offsets": [0, 48]}, "overlaps"),
+            ({"data_offsets": [48, 0]}, "data_offsets"),
+            ({"shape": [2**40, 2**40]}, "impossible shape"),
+            ({"shape": [1] * 99}, "dimensions"),
+            ({"dtype": "Q4"}, "Q4"),
+        ]
+        for lie, piece in lies:
+            write_header(path, header | {NORM: header[NORM] | lie}, body)
+            self.refuse([path, piece], "eval", model=model, data=DATA)
+        for content, piece in [
+            (struct.pack("<Q", 2**60), "limit"),
+            (struct.pack("<Q", 9999) + b"[" * 9999, "nests"),
+            (b"version https://git-lfs.github.com/spec/v1", "LFS"),
+        ]:
+            path.write_bytes(content)
+            self.refuse([path, piece], "eval", model=model, data=DATA)
+
+    def test_config_and_file_must_agree_about_tying(self):
+        for variant, tied in (("llama", True), ("llama3", False)):
+            model = self.copy_of(variant, tie_word_embeddings=tied)
+            self.refuse(["lm_head.weight", "tie_word_embeddings"], "eval", model=model, data=DATA)
+        twice = self.edited("llama3", lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+        self.assertEqual(self.score(model=twice, data=DATA), self.score(model=DECODERS / "llama3", data=DATA))
+
+    def test_unsupported_settings_are_named(self):
+        settings = [
+            ("model_type", "gpt2", "gpt2"),
+            ("hidden_act", "gelu", "gelu"),
+            ("attention_dropout", 0.1, "0.1"),
+            ("partial_rotary_factor", 0.5, "0.5"),
+            ("rope_scaling", {"rope_type": "yarn", "factor": 4}, "yarn"),
+            ("rope_parameters", {"rope_type": "linear"}, "factor"),
+            ("quantization_config", {"bits": 4}, "bits"),
+            ("layer_types", ["linear_attention"] * 2, "linear_attention"),
+            ("hidden_size", "12", "whole number"),
+            ("num_key_value_heads", 3, "divide"),
+        ]
+        for key, value, piece in settings:
+            self.refuse(["config.json", key, piece], "eval", model=self.copy_of("llama", **{key: value}), data=DATA)
+
+    def test_data_that_the_model_cannot_take(self):
+        path = self.folder / "d.safetensors"
+        self.refuse([path, "token 23", "index 4"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2, 3], [4, 23, 5]]))
+        self.refuse([path, "label -1"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2]], labels=[[1, -1]]))
+        self.refuse([path, "input_ids"], "eval", model=LLAMA, data=write_rows(path, labels=[[1, 2]]))
+        self.refuse(["token 23"], "generate", model=LLAMA, ids="1,23")
+        (self.folder / "words.txt").write_text("some words " * 9)
+        self.refuse(["words.txt", "text.py"], "eval", model=LLAMA, data=self.folder / "words.txt", seq=4)
+        self.refuse(["--seq", "99 tokens"], "eval", model="tiny", data=self.folder / "words.txt", seq=99)
+        self.refuse(["text.py"], "generate", model=LLAMA, prompt="words")
+
+    def test_nonsense_options_are_named(self):
+        nonsense = [("lr", "nan"), ("lr", -1), ("batch", 0), ("steps", "1e3x"), ("betas", "0.9,1"), ("clip", "inf")]
+        nonsense += [("memory_limit", "lots"), ("momentum", 0.9), ("eval_every", 5), ("dtype", "fp16"), ("recompute", 3)]
+        for name, value in nonsense:
+            options = {"model": LLAMA, "data": DATA, "out": self.folder / "run", name: value}
+            self.refuse(["--" + name.replace("_", "-")], "train", **options)
+        self.assertFalse((self.folder / "run").exists())

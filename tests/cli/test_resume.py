@@ -1,0 +1,96 @@
+"""Checkpoints, interruptions, and the --out folder."""
+
+import random
+import resource
+import signal
+import subprocess
+import time
+
+from support import DATA, DECODERS, Case, command, execute, log_of, read_header, weights_of, write_header
+
+# A tied model, shuffled rows, a decaying rate and stochastic rounding: all the state that there is.
+RUN = {"model": DECODERS / "llama3", "data": DATA, "batch": 3, "lr": 0.01, "dtype": "bf16", "deterministic": True}
+
+
+def history(run):
+    return [{key: value for key, value in line.items() if key != "tokens_per_s"} for line in log_of(run)]
+
+
+class Resume(Case):
+    def start(self, out, **options):
+        process = subprocess.Popen(command("train", out=out, **RUN | options), stderr=subprocess.DEVNULL)
+        self.addCleanup(process.wait)
+        self.addCleanup(process.kill)
+        return process
+
+    def wait_for_step(self, process, out, step):
+        log = out / "log.jsonl"
+        while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= step):
+            time.sleep(0.001)
+
+    def assert_same_run(self, run, unbroken):
+        self.assertEqual(weights_of(run), weights_of(unbroken))
+        self.assertEqual(history(run), history(unbroken))
+
+    def test_killed_at_any_moment_it_ends_with_the_same_bits(self):
+        options, out, draw = {"steps": 400, "save_every": 3, "resume": True}, self.folder / "run", random.Random(0)
+        kills = 0
+        for step in (0, 1, 4, 40, 90, 91, 200, 400):
+            process = self.start(out, **options)
+            self.wait_for_step(process, out, step)
+            time.sleep(draw.uniform(0, 0.004))
+            process.kill()
+            kills += process.wait() == -signal.SIGKILL
+        self.assertGreater(kills, 0)
+        self.assert_same_run(self.train(out=out, **RUN | options), self.train(**RUN | {"steps": 400}))
+
+    def test_ctrl_c_saves_and_stops(self):
+        out, endless = self.folder / "run", {"steps": 10**9, "schedule": "constant", "save_every": 0}
+        process = self.start(out, **endless)
+        self.wait_for_step(process, out, 3)
+        self.refuse(["in use"], "train", out=out, resume=True, **RUN | endless)
+        process.send_signal(signal.SIGINT)
+        self.assertEqual(process.wait(), 130)
+        saved = int(read_header(out / "checkpoint.safetensors")[0]["__metadata__"]["steps"])
+        self.assertEqual(saved, len(log_of(out)))
+        longer = RUN | endless | {"steps": saved + 5}
+        self.assert_same_run(self.train(out=out, resume=True, **longer), self.train(**longer))
+
+    def test_a_full_disk_leaves_the_previous_checkpoint_whole(self):
+        options = RUN | {"schedule": "constant", "optimizer": "sgd", "momentum": 0.5, "dtype": "fp32"}
+        out = self.train(steps=2, **options)
+        before = (out / "checkpoint.safetensors").read_bytes()
+        result = execute(
+            command("train", out=out, steps=4, resume=True, **options),
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2),
+        )
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("checkpoint.safetensors", result.stderr)
+        self.assertEqual((out / "checkpoint.safetensors").read_bytes(), before)
+        self.assertEqual(sorted(path.name for path in out.iterdir()), ["checkpoint.safetensors", "log.jsonl", "model"])
+        self.assert_same_run(self.train(out=out, steps=4, resume=True, **options), self.train(steps=4, **options))
+
+    def test_another_runs_output_is_kept_unless_told(self):
+        out = self.train(steps=2, **RUN)
+        first = weights_of(out)
+        self.refuse(["--resume", "--overwrite"], "train", out=out, steps=3, **RUN)
+        for option, value in {"seed": 1, "dtype": "fp32", "optimizer": "sgd", "model": DECODERS / "llama"}.items():
+            self.refuse([f"--{option} differs"], "train", out=out, steps=3, resume=True, **RUN | {option: value})
+        self.refuse(["already at step 2"], "train", out=out, steps=1, resume=True, **RUN)
+        self.refuse(["would delete"], "train", out=out, overwrite=True, **RUN | {"model": out / "model"})
+        self.refuse(["absent.bin"], "train", out=out, overwrite=True, **RUN | {"data": "absent.bin"})
+        (out / "checkpoint.safetensors").unlink()
+        self.refuse(["no checkpoint"], "train", out=out, steps=3, resume=True, **RUN)
+        self.assertEqual((weights_of(out), len(log_of(out))), (first, 2))
+        self.assertEqual(len(log_of(self.train(out=out, steps=1, overwrite=True, **RUN))), 1)
+
+    def test_a_damaged_or_newer_checkpoint_is_named(self):
+        out = self.train(steps=2, **RUN)
+        path = out / "checkpoint.safetensors"
+        header, body = read_header(path)
+        write_header(path, header, body[:-10])
+        self.refuse([path, "truncated"], "train", out=out, steps=3, resume=True, **RUN)
+        header["__metadata__"]["laminate_checkpoint_version"] = "99"
+        write_header(path, header, body)
+        self.refuse([path, "version 99"], "train", out=out, steps=3, resume=True, **RUN)
+        self.assertEqual(len(log_of(out)), 2)

@@ -1,0 +1,69 @@
+"""Against transformers' results on the checkpoints in tests/data/decoders."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from support import DATA, DECODERS, Case, log_of, read_tensors, weights_of
+
+VARIANTS = sorted(path.name for path in DECODERS.iterdir() if path.is_dir())
+OPTIMIZERS = {"sgd": {"lr": 0.1, "momentum": 0.9}, "adamw": {"lr": 0.01, "betas": "0.8,0.9", "eps": 1e-4}}
+
+
+def expected(variant, name):
+    return read_tensors(DECODERS / f"{variant}.expected.safetensors")[name][2]
+
+
+def in_parallel(check, cases):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda case: check(*case), cases))
+
+
+class AgainstTransformers(Case):
+    def test_loss_over_all_rows_with_a_short_last_batch(self):
+        def check(variant):
+            score = self.score(model=DECODERS / variant, data=DATA, batch=4)
+            self.assert_close([score["loss"], score["tokens"]], expected(variant, "eval"), 1e-5)
+
+        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 7)
+
+    def test_weights_after_three_steps(self):
+        def check(variant, optimizer, clip, accumulate):
+            settings = {"optimizer": optimizer, "clip": clip, "batch": 4 // accumulate, "accumulate": accumulate}
+            run = self.train(
+                model=DECODERS / variant,
+                data=DATA,
+                steps=3,
+                no_shuffle=True,
+                schedule="constant",
+                weight_decay=0.1,
+                **settings | OPTIMIZERS[optimizer],
+            )
+            log = expected(variant, f"{optimizer}/{clip}/log")
+            self.assert_close([line["loss"] for line in log_of(run)], log[0::3], 1e-4)
+            self.assertEqual([line["tokens"] for line in log_of(run)], log[1::3])
+            self.assert_close([line.get("grad_norm", 0) for line in log_of(run)], log[2::3] if clip else [0] * 3, 1e-4)
+            self.assert_close(weights_of(run), expected(variant, f"{optimizer}/{clip}/weights"), 2e-5)
+
+        in_parallel(check, itertools.product(VARIANTS, OPTIMIZERS, (0, 0.5), (1, 4)))
+
+    def test_greedy_generation_and_its_end(self):
+        def check(variant):
+            added = [str(int(token)) for token in expected(variant, "greedy")[3:]]
+            options = {"model": DECODERS / variant, "ids": "5,6,7", "tokens": 8, "temperature": 0}
+            self.assertEqual(self.succeed("generate", **options).stdout, ",".join(added) + "\n")
+            options["model"] = self.copy_of(variant, eos_token_id=[int(added[2])])
+            self.assertEqual(self.succeed("generate", **options).stdout.split()[0].split(","), added[: added.index(added[2]) + 1])
+
+        in_parallel(check, zip(VARIANTS))
+
+    def test_an_export_scores_as_the_run_did(self):
+        def check(variant, dtype):
+            run = self.train(model=DECODERS / variant, data=DATA, steps=2, batch=3, eval_data=DATA, lr=0.01, dtype=dtype)
+            score = self.score(model=run / "model", data=DATA, batch=3, dtype=dtype)
+            self.assertEqual(score["loss"], log_of(run)[-1]["eval_loss"])
+            self.assertLess(score["loss"], expected(variant, "eval")[0])
+            stored = {entry[0] for entry in read_tensors(run / "model" / "model.safetensors").values()}
+            self.assertEqual(stored, {"F32" if dtype == "fp32" else "BF16"})
+
+        in_parallel(check, itertools.product(("llama3", "mistral", "qwen2_layer_types"), ("fp32", "bf16")))

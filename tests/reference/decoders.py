@@ -1,0 +1,153 @@
+"""Writes tests/data/decoders: tiny random checkpoints, and what transformers makes of them in fp32.
+
+usage: decoders.py FOLDER
+"""
+
+import json
+import shutil
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCABULARY, ROWS, LENGTH, BATCH, STEPS = 23, 14, 12, 4, 3
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 12,
+    "intermediate_size": 13,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
+# The config.json exactly as it is saved, and the stored type. The float16 one is sharded.
+VARIANTS = {
+    "llama": ({"model_type": "llama", "num_key_value_heads": None, "rope_theta": 300, "rope_scaling": None}, "float32"),
+    "llama3": (
+        {
+            "model_type": "llama",
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "head_dim": 10,
+            "tie_word_embeddings": True,
+            "pad_token_id": 3,
+            "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3},
+        },
+        "bfloat16",
+    ),
+    "llama_biases": (
+        {
+            "model_type": "llama",
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rms_norm_eps": 1e-2,
+            "rope_scaling": {"type": "linear", "factor": 3.0},
+        },
+        "float32",
+    ),
+    "mistral": ({"model_type": "mistral", "sliding_window": 2, "head_dim": 8}, "float16"),
+    "qwen2": ({"model_type": "qwen2", "sliding_window": 3, "max_window_layers": 0}, "bfloat16"),
+    "qwen2_window": (
+        {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+        "bfloat16",
+    ),
+    "qwen2_layer_types": (
+        {
+            "model_type": "qwen2",
+            "tie_word_embeddings": True,
+            "use_sliding_window": True,
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        "bfloat16",
+    ),
+}
+
+# The same settings stand in tests/cli/test_transformers.py.
+OPTIMIZERS = {
+    "sgd": lambda groups: torch.optim.SGD(groups, lr=0.1, momentum=0.9),
+    "adamw": lambda groups: torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.9), eps=1e-4),
+}
+
+
+def make_data():
+    """Rows with masked labels, of which every other one packs several documents."""
+    ids = torch.randint(VOCABULARY, (ROWS, LENGTH))
+    labels = ids.masked_fill(torch.rand(ROWS, LENGTH) < torch.linspace(0, 0.7, ROWS).roll(2)[:, None], -100)
+    positions = torch.arange(LENGTH).repeat(ROWS, 1)
+    positions[::2] = torch.tensor([0, 1, 2, 3, 4, 0, 0, 1, 2, 3, 4, 5])
+    return {"input_ids": ids, "labels": labels, "position_ids": positions}
+
+
+def loss_of(model, data, rows):
+    """Each document goes through the model by itself, so nothing can cross a boundary."""
+    total, count = 0, 0
+    for row in rows:
+        starts = (data["position_ids"][row] == 0).nonzero().flatten().tolist()
+        for begin, end in pairwise([*starts, LENGTH]):
+            logits = model(data["input_ids"][row : row + 1, begin:end]).logits[0, :-1]
+            labels = data["labels"][row, begin + 1 : end]
+            total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+            count += int((labels != -100).sum())
+    return total / count, count
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def write_checkpoint(folder, settings, dtype):
+    config = COMMON | settings | {"dtype" if "rope_parameters" in settings else "torch_dtype": dtype}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1 if "norm" in name else 0, 0.3)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="2KB" if dtype == "float16" else "1GB")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "generation_config.json").unlink()
+
+
+def train(folder, data, optimizer_name, clip):
+    model = load(folder)
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
+    ]
+    optimizer, log = OPTIMIZERS[optimizer_name](groups), []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss, count = loss_of(model, data, range(step * BATCH, (step + 1) * BATCH))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
+        optimizer.step()
+        log.append([loss.item(), count, norm.item()])
+    weights = torch.cat([weight.detach().flatten() for _, weight in sorted(model.named_parameters())])
+    return {f"{optimizer_name}/{clip}/log": torch.tensor(log), f"{optimizer_name}/{clip}/weights": weights}
+
+
+def main(root):
+    shutil.rmtree(root, ignore_errors=True)
+    root.mkdir(parents=True)
+    torch.manual_seed(0)
+    data = make_data()
+    save_file(data, root / "data.safetensors")
+    for name, (settings, dtype) in VARIANTS.items():
+        write_checkpoint(root / name, settings, dtype)
+        model = load(root / name)
+        loss, count = loss_of(model, data, range(ROWS))
+        prompt = torch.tensor([[5, 6, 7]])
+        for _ in range(8):
+            prompt = torch.cat((prompt, model(prompt).logits[:, -1:].argmax(-1)), 1)
+        expected = {"eval": torch.tensor([loss.item(), count]), "greedy": prompt[0].float()}
+        for optimizer in OPTIMIZERS:
+            for clip in (0, 0.5):
+                expected |= train(root / name, data, optimizer, clip)
+        save_file(expected, root / f"{name}.expected.safetensors")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
