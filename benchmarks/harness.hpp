@@ -91,7 +91,10 @@ void add_case(const std::string& name, int steps, Body body) {
       state.SkipWithError(error.what());
     }
   };
-  benchmark::RegisterBenchmark(name.c_str(), guarded)->UseManualTime()->Unit(benchmark::kMillisecond)->Iterations(steps);
+  benchmark::RegisterBenchmark(name.c_str(), guarded)
+      ->UseManualTime()
+      ->Unit(benchmark::kMillisecond)
+      ->Iterations(steps);
 }
 
 }  // namespace laminate::bench

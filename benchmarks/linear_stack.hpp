@@ -49,7 +49,8 @@ private:
   using Net = Stack<Repeat<12, Linear<>>, Linear<dynamic, 1>>;
 
   static Net net(Index width) {
-    return Net(Repeat<12, Linear<>>(Linear<>({.in = width, .out = width, .bias = false})), Linear<dynamic, 1>({.in = width}));
+    return Net(Repeat<12, Linear<>>(Linear<>({.in = width, .out = width, .bias = false})),
+               Linear<dynamic, 1>({.in = width}));
   }
 
   /// AdamW's first step moves each weight by lr against its gradient's sign. Those of the last wide layer
@@ -65,7 +66,8 @@ private:
     for (std::size_t i = 0; i < after.size(); ++i) {
       moves[i % head.size()] += (head[i / head.size()] > 0 ? 1.0 : -1.0) * (after[i] - before[i]);
     }
-    const double total = std::transform_reduce(moves.begin(), moves.end(), 0.0, std::plus{}, [](double x) { return std::abs(x); });
+    const double total =
+        std::transform_reduce(moves.begin(), moves.end(), 0.0, std::plus{}, [](double x) { return std::abs(x); });
     const double share = total / static_cast<double>(after.size()) / rule.lr;
     require(trainer_.report().outcome == Outcome::updated && share > 0.5 && share < 1.02,
             "the first step is wrong: weights moved by ", share, " of lr");
@@ -80,7 +82,8 @@ template <Device D>
 void add_linear_stack_cases(const std::string& variant, const typename D::Options& options, Index width, int steps) {
   const auto add = [&]<Floating T>(const char* dtype, T /*element*/) {
     for (const SinkMode sink : {SinkMode::automatic, SinkMode::materialise}) {
-      const auto name = message("linear_stack/", variant, '/', dtype, sink == SinkMode::automatic ? "/fused" : "/default");
+      const auto name =
+          message("linear_stack/", variant, '/', dtype, sink == SinkMode::automatic ? "/fused" : "/default");
       add_case(name, steps, [=](benchmark::State& state) {
         LinearStack<T, D> stack(options, width, sink);
         measure(state, stack.bench, [&] { stack.step(); });

@@ -44,7 +44,8 @@ int main() try {
   // A Trainer adds a loss and an update rule. There is no zero_grad and no separate update: a step updates
   // each weight as soon as backward reaches it.
   constexpr int steps = 400;
-  Trainer trainer(model, MeanSquaredError{}, AdamW{.lr = 1e-2}, {.schedule = {.shape = Schedule::Shape::cosine, .steps = steps}});
+  Trainer trainer(model, MeanSquaredError{}, AdamW{.lr = 1e-2},
+                  {.schedule = {.shape = Schedule::Shape::cosine, .steps = steps}});
 
   // The memory of a step is known before anything runs.
   const Samples first(128, RandomKey(0));

@@ -68,7 +68,8 @@ int main() try {
   for (int step = 0; step < 200; ++step) trainer.step(buffer(inputs, 4, 2), buffer(classes, 4, 1));
 
   // A plan lists what the type expanded into. Look for "linear + activation" and "update".
-  for (const Launch& launch : trainer.plan(buffer(inputs, 4, 2), buffer(classes, 4, 1)).launches) std::cout << launch.name << "; ";
+  for (const Launch& launch : trainer.plan(buffer(inputs, 4, 2), buffer(classes, 4, 1)).launches)
+    std::cout << launch.name << "; ";
   std::cout << "\nfinal loss " << trainer.loss() << '\n';
   return trainer.loss() < 0.01 ? 0 : 1;
 } catch (const std::exception& error) {

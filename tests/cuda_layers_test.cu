@@ -8,15 +8,18 @@ using LayersAgainstCpu = BackEnd;
 ON_EVERY_PATH(LayersAgainstCpu);
 
 TEST_P(LayersAgainstCpu, InStrictFp32) {
-  for (const Index scale : {1, 19}) expect_close(observe_layers<float>(device(), scale), exact_observations(scale), 1e-5);
+  for (const Index scale : {1, 19})
+    expect_close(observe_layers<float>(device(), scale), exact_observations(scale), 1e-5);
 }
 
 TEST_P(LayersAgainstCpu, InTf32) {
-  for (const Index scale : {1, 19}) expect_close(observe_layers<float>(device(options(true)), scale), exact_observations(scale), 4e-3);
+  for (const Index scale : {1, 19})
+    expect_close(observe_layers<float>(device(options(true)), scale), exact_observations(scale), 4e-3);
 }
 
 TEST_P(LayersAgainstCpu, InBf16) {
-  for (const Index scale : {1, 19}) expect_close(observe_layers<bf16>(device(), scale), exact_observations(scale), 3e-2);
+  for (const Index scale : {1, 19})
+    expect_close(observe_layers<bf16>(device(), scale), exact_observations(scale), 3e-2);
 }
 
 }  // namespace

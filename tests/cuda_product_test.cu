@@ -16,7 +16,8 @@ struct FillFactor {
   bool transposed;
 
   LAMINATE_HD void operator()(Index row, Index col) const {
-    out(row, col) = convert<T>(static_cast<float>(transposed ? small_integer(seed, col, row) : small_integer(seed, row, col)));
+    out(row, col) =
+        convert<T>(static_cast<float>(transposed ? small_integer(seed, col, row) : small_integer(seed, row, col)));
   }
 };
 
@@ -66,12 +67,14 @@ void expect_exact(Cuda& device, const Shape& shape) {
   CudaOperations ops(device, std::make_shared<detail::Arena>(device.memory().allocate("test", bytes), bytes));
   std::vector<Tensor<T>> owners;
   const auto factor = [&](Index extent, Index depth, bool transposed) {
-    const auto view = owners.emplace_back(transposed ? ops.allocate<T>(depth, extent) : ops.allocate<T>(extent, depth)).view();
+    const auto view =
+        owners.emplace_back(transposed ? ops.allocate<T>(depth, extent) : ops.allocate<T>(extent, depth)).view();
     ops.each("fill", view.rows, view.cols, FillFactor<T>{view, static_cast<Index>(owners.size()), transposed});
     return view;
   };
   std::vector<Factors<T>> terms;
-  for (const Index depth : shape.depths) terms.push_back({factor(shape.rows, depth, F == Form::atb), factor(shape.cols, depth, F != Form::abt)});
+  for (const Index depth : shape.depths)
+    terms.push_back({factor(shape.rows, depth, F == Form::atb), factor(shape.cols, depth, F != Form::abt)});
 
   const auto sums = ops.allocate<float>(shape.rows, shape.cols);
   ops.map("fill", shape.rows, shape.cols, Constant<float>{1}, Store(sums.view()));

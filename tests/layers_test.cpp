@@ -57,10 +57,12 @@ TEST(Layers, NamesFollowPyTorchAndSurviveFusion) {
   using Block = Checkpoint<Residual<RmsNorm<4>, Attention<4, 2>, SwiGlu<4, 6>>>;
   const auto model = make_model<Tied<Embedding<9, 4>, Repeat<1, Block>, Linear<4, 4>, Gelu, Linear<4, 9>>>(cpu);
   std::string names;
-  for (const auto& weight : model.weights()) names += weight.name + (weight.tied_to.empty() ? " " : "=" + weight.tied_to + " ");
-  EXPECT_EQ(names,
-            "0.weight 1.0.0.weight 1.0.1.q_proj.weight 1.0.1.k_proj.weight 1.0.1.v_proj.weight 1.0.1.o_proj.weight "
-            "1.0.2.gate_proj.weight 1.0.2.up_proj.weight 1.0.2.down_proj.weight 2.weight 2.bias 4.weight=0.weight 4.bias ");
+  for (const auto& weight : model.weights())
+    names += weight.name + (weight.tied_to.empty() ? " " : "=" + weight.tied_to + " ");
+  EXPECT_EQ(
+      names,
+      "0.weight 1.0.0.weight 1.0.1.q_proj.weight 1.0.1.k_proj.weight 1.0.1.v_proj.weight 1.0.1.o_proj.weight "
+      "1.0.2.gate_proj.weight 1.0.2.up_proj.weight 1.0.2.down_proj.weight 2.weight 2.bias 4.weight=0.weight 4.bias ");
   EXPECT_EQ(model.parameter_count(), 36 + 4 + 4 * 16 + 3 * 24 + 20 + 9);
 }
 

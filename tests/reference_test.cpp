@@ -39,7 +39,8 @@ Ending train_stack(TestDevice& device, const std::string& name, Index steps, Sin
   const auto inputs = pytorch(name + "/inputs");
   auto model = make_model<T>(device, linear_stack(inputs.cols), {.seed = seed});
   load_start(model, name);
-  Trainer trainer(model, Mean{}, AdamW{.lr = 0.01, .beta1 = 0.1, .beta2 = 0.1, .eps = 1e-8, .weight_decay = 0.01}, {.sink = sink});
+  Trainer trainer(model, Mean{}, AdamW{.lr = 0.01, .beta1 = 0.1, .beta2 = 0.1, .eps = 1e-8, .weight_decay = 0.01},
+                  {.sink = sink});
   const Index rows = inputs.rows / steps;
   const Plan plan = trainer.plan(rows_of(inputs, 0, rows));
   EXPECT_EQ(plan.weights.front().mode, sink == SinkMode::automatic ? SinkMode::apply : sink);
@@ -82,16 +83,19 @@ TEST_P(AgainstPyTorch, TenAdamWStepsOnRandomInput) {
 }
 
 TEST_P(AgainstPyTorch, Tf32IsWithinTwiceItsError) {
-  for (const char* width : {"width8", "width32"}) EXPECT_LT(error_ratio<float>(device(options(true)), width, "tf32"), 2) << width;
+  for (const char* width : {"width8", "width32"})
+    EXPECT_LT(error_ratio<float>(device(options(true)), width, "tf32"), 2) << width;
 }
 
 TEST_P(AgainstPyTorch, Bf16IsWithinTwiceItsError) {
   for (const char* width : {"width8", "width32"}) EXPECT_LT(error_ratio<bf16>(device(), width, "bf16"), 2) << width;
 }
 
-using Mlp = Stack<Linear<5, 10>, Relu, Residual<LayerNorm<10>, Linear<10, 21>, Gelu, Linear<21, 10>>, RmsNorm<10>, Silu, Linear<10, 3>>;
+using Mlp = Stack<Linear<5, 10>, Relu, Residual<LayerNorm<10>, Linear<10, 21>, Gelu, Linear<21, 10>>, RmsNorm<10>, Silu,
+                  Linear<10, 3>>;
 
-void expect_mlp_matches(TestDevice& device, const std::string& name, const TrainerOptions& options, Index micro_batches) {
+void expect_mlp_matches(TestDevice& device, const std::string& name, const TrainerOptions& options,
+                        Index micro_batches) {
   auto model = make_model<Mlp>(device);
   load_start(model, name);
   model.freeze("0.*");
@@ -119,7 +123,8 @@ TEST_P(AgainstPyTorch, ClippingIsExactInEveryForm) {
     for (const int passes : {1, 2}) {
       if (sink == SinkMode::apply && passes == 1) continue;
       for (const Index micro_batches : {1, 4}) {
-        expect_mlp_matches(device(), "clipped_mlp", {.clip = 0.25, .sink = sink, .backward_passes = passes}, micro_batches);
+        expect_mlp_matches(device(), "clipped_mlp", {.clip = 0.25, .sink = sink, .backward_passes = passes},
+                           micro_batches);
       }
     }
   }

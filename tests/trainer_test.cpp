@@ -39,11 +39,15 @@ namespace {
 using Block = Checkpoint<Stack<Residual<RmsNorm<24>, Attention<24, 4, 2>>, Residual<RmsNorm<24>, SwiGlu<24, 37>>>>;
 using LanguageModel = Tied<Embedding<17, 24>, Repeat<3, Block>, Linear<24, 17>>;
 
-LanguageModel language_model(bool recompute = false) { return LanguageModel({}, Repeat<3, Block>(Block({}, recompute)), {}); }
+LanguageModel language_model(bool recompute = false) {
+  return LanguageModel({}, Repeat<3, Block>(Block({}, recompute)), {});
+}
 
 Linear<> linear(Index in, Index out, bool bias = true) { return Linear<>({.in = in, .out = out, .bias = bias}); }
 
-double mean_of(const std::vector<float>& values) { return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size()); }
+double mean_of(const std::vector<float>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
 
 const HostMatrix<Token> tokens = random_tokens(4, 33, 17, 1);
 const HostMatrix<Token> labels = random_tokens(4, 33, 17, 2);
@@ -53,7 +57,8 @@ struct Result {
   Plan plan;
 };
 
-Result train(TestDevice& device, bool recompute, const TrainerOptions& options = {}, Index micro_batches = 1, const ModelOptions& settings = {}) {
+Result train(TestDevice& device, bool recompute, const TrainerOptions& options = {}, Index micro_batches = 1,
+             const ModelOptions& settings = {}) {
   auto model = make_model(device, language_model(recompute), settings);
   Trainer trainer(model, CrossEntropy{}, Sgd{.lr = 0.2, .momentum = 0.5}, options);
   for (int step = 0; step < 3; ++step) trainer.step(tokens, labels, {.micro_batches = micro_batches});
@@ -184,7 +189,8 @@ TEST_P(Training, WhatDoesNotFitIsRefusedBeforeAllocation) {
   auto limited = options();
   limited.memory_limit = plan.parameter_bytes - 1;
   TestDevice& tiny = device(limited);
-  EXPECT_TRUE(throws([&] { make_model(tiny, language_model()); }, {message(plan.parameter_bytes), message(limited.memory_limit)}));
+  EXPECT_TRUE(throws([&] { make_model(tiny, language_model()); },
+                     {message(plan.parameter_bytes), message(limited.memory_limit)}));
   EXPECT_EQ(tiny.memory().peak_bytes(), 0U);
 
   limited.memory_limit = plan.peak_bytes() - 1;
@@ -266,7 +272,8 @@ TEST_P(Training, FrozenWeightsKeepTheirValuesAndCostNothing) {
 }
 
 TEST_P(Training, AUsersRuleAndLossFollowTheirFormulasAndTheSchedule) {
-  auto model = make_model(device(options(true)), Linear<>({.in = 1, .out = 1, .bias = false, .init = Init::constant(2)}));
+  auto model =
+      make_model(device(options(true)), Linear<>({.in = 1, .out = 1, .bias = false, .init = Init::constant(2)}));
   Trainer trainer(model, PointwiseLoss<QuarticError>{}, SignMomentum{.lr = 0.5}, {.schedule = {.warmup = 2}});
   const HostMatrix<float> one(1, 1, 1);
   const HostMatrix<float> zero(1, 1, 0);
@@ -301,7 +308,8 @@ TEST_P(Training, ABadBatchChangesNothing) {
   EXPECT_EQ(ignored.outcome, Outcome::no_targets);
   EXPECT_EQ(ignored.loss, 0);
   EXPECT_TRUE(throws([&] { step(tokens, rows_of(labels, 0, 3)); }, {"99 targets", "132 rows"}));
-  EXPECT_TRUE(throws([&] { trainer.step(tokens, labels, {.micro_batches = 5}); }, {"micro_batches is 5", "4 sequences"}));
+  EXPECT_TRUE(
+      throws([&] { trainer.step(tokens, labels, {.micro_batches = 5}); }, {"micro_batches is 5", "4 sequences"}));
   EXPECT_EQ(all_weights(model), before);
   EXPECT_EQ(step(tokens, labels).updates, 1);
 }
@@ -325,7 +333,8 @@ TEST_P(Training, SenselessSettingsAreNamed) {
   EXPECT_TRUE(throws([&] { Trainer(model, Mean{}, AdamW{.lr = NAN}); }, {"lr"}));
   EXPECT_TRUE(throws([&] { Trainer(model, Mean{}, AdamW{.beta2 = 1}); }, {"beta2"}));
   EXPECT_TRUE(throws([&] { Trainer(model, Mean{}, AdamW{}, {.clip = -1}); }, {"clip"}));
-  EXPECT_TRUE(throws([&] { Trainer(model, Mean{}, AdamW{}, {.clip = 1, .sink = SinkMode::apply}); }, {"backward_passes"}));
+  EXPECT_TRUE(
+      throws([&] { Trainer(model, Mean{}, AdamW{}, {.clip = 1, .sink = SinkMode::apply}); }, {"backward_passes"}));
   EXPECT_TRUE(throws([&] { model.set("bias", std::vector<float>(3)); }, {"bias", "2", "3"}));
   EXPECT_TRUE(throws([&] { model.predict(HostMatrix<float>(0, 3)); }, {"must not be empty"}));
 }

@@ -9,7 +9,8 @@ namespace laminate::cli {
 int eval(const Options& options) {
   const SessionSettings settings = session_settings(options);
   const Dataset data = open_dataset(options.data, options, settings.config, false);
-  const Score score = score_dataset(*open_loaded_session(settings), data, options.batch.value_or(default_batch(data.length())));
+  const Score score =
+      score_dataset(*open_loaded_session(settings), data, options.batch.value_or(default_batch(data.length())));
   require(std::isfinite(score.loss), "the loss on ", data.file().name(), " is not finite");
   std::cout << detail::Json{{"loss", score.loss}, {"tokens", score.targets}} << '\n';
   return 0;
@@ -21,7 +22,8 @@ detail::Json plan_json(const Job& job, const Job::Forecast& forecast) {
   const Plan& plan = forecast.plan;
   const auto in_mode = [&](SinkMode mode) { return std::ranges::count(plan.weights, mode, &WeightPlan::mode); };
   const auto updates_on = [&](Path path) {
-    return std::ranges::count_if(plan.launches, [&](const Launch& launch) { return launch.name == "update" && launch.path == path; });
+    return std::ranges::count_if(plan.launches,
+                                 [&](const Launch& launch) { return launch.name == "update" && launch.path == path; });
   };
   return {{"peak_bytes", plan.peak_bytes()},
           {"parameter_bytes", plan.parameter_bytes},
@@ -38,23 +40,28 @@ detail::Json plan_json(const Job& job, const Job::Forecast& forecast) {
           {"backward_passes", plan.backward_passes},
           {"operations", plan.launches.size()},
           {"hopper_updates", updates_on(Path::hopper)},
-          {"gradients", {{"apply", in_mode(SinkMode::apply)}, {"defer", in_mode(SinkMode::defer)}, {"materialise", in_mode(SinkMode::materialise)}}}};
+          {"gradients",
+           {{"apply", in_mode(SinkMode::apply)},
+            {"defer", in_mode(SinkMode::defer)},
+            {"materialise", in_mode(SinkMode::materialise)}}}};
 }
 
 void print_table(const detail::Json& plan) {
-  std::cout << plan["parameters"] << " parameters in " << plan["dtype"].get<std::string>() << " on " << plan["device"].get<std::string>()
-            << "; a step is " << plan["accumulate"] << " x " << plan["batch"] << " x " << plan["seq"] << " tokens\n\n";
+  std::cout << plan["parameters"] << " parameters in " << plan["dtype"].get<std::string>() << " on "
+            << plan["device"].get<std::string>() << "; a step is " << plan["accumulate"] << " x " << plan["batch"]
+            << " x " << plan["seq"] << " tokens\n\n";
   for (const auto& [label, key] : {std::pair{"parameters", "parameter_bytes"},
                                    {"optimizer state", "optimizer_bytes"},
                                    {"working set", "working_bytes"},
                                    {"peak", "peak_bytes"},
                                    {"available", "available_bytes"}}) {
     if (plan[key].is_null()) continue;
-    std::cout << "  " << std::left << std::setw(16) << label << std::right << std::setw(12) << readable_bytes(plan[key]) << '\n';
+    std::cout << "  " << std::left << std::setw(16) << label << std::right << std::setw(12) << readable_bytes(plan[key])
+              << '\n';
   }
   const detail::Json& gradients = plan["gradients"];
-  std::cout << "\ngradients: " << gradients["apply"] << " applied during backward, " << gradients["defer"] << " deferred, "
-            << gradients["materialise"] << " materialised\n";
+  std::cout << "\ngradients: " << gradients["apply"] << " applied during backward, " << gradients["defer"]
+            << " deferred, " << gradients["materialise"] << " materialised\n";
   if (plan["backward_passes"] == 2) std::cout << "clipping runs the batch twice, since the gradients do not fit\n";
 }
 
@@ -78,7 +85,8 @@ int generate(const Options& options) {
   const SessionSettings settings = session_settings(options);
   const Index vocabulary = settings.config.decoder.shape.vocabulary;
   const auto tokens_of = [&](const char* option, const std::vector<Index>& ids) {
-    for (const Index id : ids) require(id < vocabulary, option, ": token ", id, " is outside the vocabulary of ", vocabulary);
+    for (const Index id : ids)
+      require(id < vocabulary, option, ": token ", id, " is outside the vocabulary of ", vocabulary);
     return std::vector<Token>(ids.begin(), ids.end());
   };
   std::vector<Token> prompt = tokens_of("--ids", options.ids);

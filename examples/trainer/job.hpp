@@ -17,15 +17,18 @@ inline SessionSettings session_settings(const Options& options) {
   SessionSettings settings;
   if (const auto preset = decoder_preset(options.model)) {
     if (std::filesystem::exists(std::filesystem::path(options.model) / "config.json")) {
-      throw Error(message("--model ", options.model, " is both a preset and a folder; write ./", options.model, " for the folder, or rename it"));
+      throw Error(message("--model ", options.model, " is both a preset and a folder; write ./", options.model,
+                          " for the folder, or rename it"));
     }
     settings.config = {.decoder = *preset, .context_length = options.model == "tiny" ? 128 : 2048};
   } else {
-    require(std::filesystem::exists(options.model), "--model ", options.model, " is neither a path that exists nor a preset (tiny, 135m, 1b, 7b)");
+    require(std::filesystem::exists(options.model), "--model ", options.model,
+            " is neither a path that exists nor a preset (tiny, 135m, 1b, 7b)");
     settings.config = read_hub_config(options.model);
   }
   settings.cuda = options.device.empty() ? gpu_name().has_value() : options.device == "cuda";
-  settings.bf16 = options.dtype.empty() ? settings.cuda && !options.tf32 && settings.config.dtype != "float32" : options.dtype == "bf16";
+  settings.bf16 = options.dtype.empty() ? settings.cuda && !options.tf32 && settings.config.dtype != "float32"
+                                        : options.dtype == "bf16";
   require(!options.tf32 || (settings.cuda && !settings.bf16), "--tf32 applies only to --device cuda with --dtype fp32");
   require(!options.portable || settings.cuda, "--portable applies only to --device cuda");
   settings.tf32 = options.tf32;
@@ -48,7 +51,8 @@ inline Index default_length(const HubConfig& config) { return std::min<Index>(co
 /// About 2048 tokens.
 inline Index default_batch(Index length) { return std::max<Index>(2048 / length, 1); }
 
-inline Dataset open_dataset(const std::filesystem::path& path, const Options& options, const HubConfig& config, bool shuffle) {
+inline Dataset open_dataset(const std::filesystem::path& path, const Options& options, const HubConfig& config,
+                            bool shuffle) {
   TokenFile file(path);
   const Index length = options.seq.value_or(default_length(config));
   if (const auto own = file.sample_length()) {
@@ -56,9 +60,11 @@ inline Dataset open_dataset(const std::filesystem::path& path, const Options& op
       std::cerr << "note: --seq does not apply to " << file.name() << ", whose rows have " << *own << " tokens\n";
     }
   } else {
-    require(file.ids().count > length, "--seq is ", length, ", but ", file.name(), " has only ", file.ids().count, " tokens");
+    require(file.ids().count > length, "--seq is ", length, ", but ", file.name(), " has only ", file.ids().count,
+            " tokens");
   }
-  return {std::move(file), {.vocabulary = config.decoder.shape.vocabulary, .length = length, .shuffle = shuffle, .seed = options.seed}};
+  return {std::move(file),
+          {.vocabulary = config.decoder.shape.vocabulary, .length = length, .shuffle = shuffle, .seed = options.seed}};
 }
 
 /// The mean loss over every valid token of every row.
@@ -88,8 +94,8 @@ struct Job {
     batch = options.batch.value_or(default_batch(shape.length));
     shape.rows = batch * options.accumulate;
     require(shape.rows <= INT32_MAX / shape.length, "--batch × --accumulate × --seq must be below 2^31 tokens");
-    require(options.recompute <= config.decoder.shape.layers, "--recompute is ", options.recompute, ", but the model has ",
-            config.decoder.shape.layers, " layers");
+    require(options.recompute <= config.decoder.shape.layers, "--recompute is ", options.recompute,
+            ", but the model has ", config.decoder.shape.layers, " layers");
     settings.config.decoder.recomputed_layers = options.recompute;
     // A preset has only ever seen this length, which is what `generate` must know about its export.
     if (decoder_preset(options.model)) settings.config.context_length = shape.length;
@@ -149,14 +155,16 @@ private:
 
   void choose_rule(const Options& options) {
     if (options.optimizer == "sgd") {
-      require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas", " applies only to --optimizer adamw");
+      require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas",
+              " applies only to --optimizer adamw");
       settings.rule = Sgd{.lr = options.lr.value_or(pretrained() ? 1e-3 : 0.5 * (1 - options.momentum)),
                           .momentum = options.momentum,
                           .weight_decay = options.weight_decay.value_or(0)};
       return;
     }
     require(options.momentum == 0, "--momentum applies only to --optimizer sgd; adamw has --betas");
-    const double fresh = 3e-3 * std::pow(128.0 / static_cast<double>(std::max<Index>(settings.config.decoder.shape.width, 128)), 0.7);
+    const double fresh =
+        3e-3 * std::pow(128.0 / static_cast<double>(std::max<Index>(settings.config.decoder.shape.width, 128)), 0.7);
     settings.rule = AdamW{.lr = options.lr.value_or(pretrained() ? 2e-5 : fresh),
                           .beta1 = options.betas.empty() ? 0.9 : options.betas[0],
                           .beta2 = options.betas.empty() ? 0.95 : options.betas[1],

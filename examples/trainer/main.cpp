@@ -19,7 +19,8 @@ CLI::Validator within(T least, T most) {
     T value{};
     const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
     if (status != std::errc{} || end != text.data() + text.size() || !(value >= least && value <= most)) {
-      return message("must be a ", std::integral<T> ? "whole " : "", "number from ", least, " to ", most, ", but is ", text);
+      return message("must be a ", std::integral<T> ? "whole " : "", "number from ", least, " to ", most, ", but is ",
+                     text);
     }
     if constexpr (std::integral<T>) text = std::to_string(value);  // or CLI11 would read 010 as octal
     return std::string();
@@ -34,8 +35,9 @@ CLI::Validator fraction() { return within(0.0, 0.999999); }
 /// Turns "22GiB" or "1.5 GB" into bytes.
 CLI::Validator byte_size() {
   const auto convert = [](std::string& text) {
-    const std::map<std::string, double> units{{"", 1},       {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
-                                              {"tb", 1e12},  {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+    const std::map<std::string, double> units{{"", 1},         {"b", 1},       {"kb", 1e3},     {"mb", 1e6},
+                                              {"gb", 1e9},     {"tb", 1e12},   {"kib", 0x1p10}, {"mib", 0x1p20},
+                                              {"gib", 0x1p30}, {"tib", 0x1p40}};
     double value = 0;
     const char* end = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
     const auto unit = units.find(CLI::detail::to_lower(CLI::detail::trim_copy(end)));
@@ -49,14 +51,19 @@ CLI::Validator byte_size() {
 }
 
 void add_model_options(CLI::App& command, Options& o) {
-  command.add_option("--model", o.model, "A Hugging Face folder, a config.json, or a preset: tiny, 135m, 1b, 7b")->required();
-  command.add_option("--device", o.device, "By default the GPU, if there is one")->check(CLI::IsMember({"cpu", "cuda"}));
-  command.add_option("--dtype", o.dtype, "By default fp32 on the CPU or for a float32 model, else bf16")->check(CLI::IsMember({"fp32", "bf16"}));
+  command.add_option("--model", o.model, "A Hugging Face folder, a config.json, or a preset: tiny, 135m, 1b, 7b")
+      ->required();
+  command.add_option("--device", o.device, "By default the GPU, if there is one")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
+  command.add_option("--dtype", o.dtype, "By default fp32 on the CPU or for a float32 model, else bf16")
+      ->check(CLI::IsMember({"fp32", "bf16"}));
   command.add_flag("--tf32", o.tf32, "Let fp32 products on the GPU round their factors to TF32");
   command.add_flag("--portable", o.portable, "Run the portable GPU kernels, even on Hopper");
   command.add_flag("--deterministic", o.deterministic, "Make a GPU run repeat bit for bit");
-  command.add_option("--memory-limit", o.memory_limit, "Refuse to hold more than this, such as 22GiB")->transform(byte_size());
-  command.add_option("--seed", o.seed, "Of fresh weights, shuffling, rounding and sampling")->transform(within<std::uint64_t>(0, UINT64_MAX));
+  command.add_option("--memory-limit", o.memory_limit, "Refuse to hold more than this, such as 22GiB")
+      ->transform(byte_size());
+  command.add_option("--seed", o.seed, "Of fresh weights, shuffling, rounding and sampling")
+      ->transform(within<std::uint64_t>(0, UINT64_MAX));
 }
 
 CLI::Option* add_data_options(CLI::App& command, Options& o) {
@@ -71,20 +78,30 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   command.add_option("--accumulate", o.accumulate, "Micro-batches in each step")->transform(count_from(1));
   command.add_flag("--no-shuffle", o.no_shuffle, "Take rows in file order");
   command.add_option("--optimizer", o.optimizer)->check(CLI::IsMember({"adamw", "sgd"}))->capture_default_str();
-  command.add_option("--lr", o.lr, "The peak learning rate; the default suits fresh or pretrained weights")->check(non_negative());
-  command.add_option("--schedule", o.schedule)->check(CLI::IsMember({"constant", "linear", "cosine"}))->capture_default_str();
+  command.add_option("--lr", o.lr, "The peak learning rate; the default suits fresh or pretrained weights")
+      ->check(non_negative());
+  command.add_option("--schedule", o.schedule)
+      ->check(CLI::IsMember({"constant", "linear", "cosine"}))
+      ->capture_default_str();
   command.add_option("--warmup", o.warmup, "Steps over which the rate rises")->transform(count_from(0));
   command.add_option("--momentum", o.momentum, "Of sgd")->check(fraction());
   command.add_option("--betas", o.betas, "Of adamw, as B1,B2")->delimiter(',')->expected(2)->check(fraction());
   command.add_option("--eps", o.eps, "Of adamw")->check(within(1e-30, 1e30));
   command.add_option("--weight-decay", o.weight_decay, "It skips norms and biases")->check(non_negative());
-  command.add_option("--clip", o.clip, "The largest global gradient norm; 0 for no clipping")->check(non_negative())->capture_default_str();
-  command.add_option("--recompute", o.recompute, "How many blocks run again in backward, to save memory")->transform(count_from(0));
-  auto* eval_data = command.add_option("--eval-data", o.eval_data, "Held-out data, scored every --eval-every steps and at the end");
+  command.add_option("--clip", o.clip, "The largest global gradient norm; 0 for no clipping")
+      ->check(non_negative())
+      ->capture_default_str();
+  command.add_option("--recompute", o.recompute, "How many blocks run again in backward, to save memory")
+      ->transform(count_from(0));
+  auto* eval_data =
+      command.add_option("--eval-data", o.eval_data, "Held-out data, scored every --eval-every steps and at the end");
   command.add_option("--eval-every", o.eval_every)->transform(count_from(1))->needs(eval_data);
-  command.add_option("--save-every", o.save_every, "Steps between checkpoints; 0 for only the last")->transform(count_from(0))->capture_default_str();
+  command.add_option("--save-every", o.save_every, "Steps between checkpoints; 0 for only the last")
+      ->transform(count_from(0))
+      ->capture_default_str();
   auto* resume = command.add_flag("--resume", o.resume, "Continue from the checkpoint in --out, if there is one");
-  command.add_flag("--overwrite", o.overwrite, "Replace the log, checkpoint and model of the run in --out")->excludes(resume);
+  command.add_flag("--overwrite", o.overwrite, "Replace the log, checkpoint and model of the run in --out")
+      ->excludes(resume);
   return command.add_option("--out", o.out, "The folder for log.jsonl, the checkpoint and the final model");
 }
 
@@ -94,8 +111,12 @@ void add_generate_options(CLI::App& command, Options& o) {
   start->add_option("--ids", o.ids, "Tokens, as 1,2,3")->delimiter(',')->transform(count_from(0));
   start->require_option(1);
   command.add_option("--tokens", o.tokens, "The most tokens to add")->transform(count_from(0))->capture_default_str();
-  command.add_option("--temperature", o.temperature, "0 takes the likeliest token")->check(non_negative())->capture_default_str();
-  command.add_option("--stop", o.stop, "Tokens that end the text, beside the model's own")->delimiter(',')->transform(count_from(0));
+  command.add_option("--temperature", o.temperature, "0 takes the likeliest token")
+      ->check(non_negative())
+      ->capture_default_str();
+  command.add_option("--stop", o.stop, "Tokens that end the text, beside the model's own")
+      ->delimiter(',')
+      ->transform(count_from(0));
 }
 
 int run(int argc, char** argv) {

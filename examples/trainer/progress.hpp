@@ -31,9 +31,10 @@ public:
     seconds_ += seconds;
     if (shown_ && step < last_step_ && seconds_ < (terminal_ ? 0.25 : 5)) return;
     const auto left = static_cast<Index>(seconds_ / steps_ * static_cast<double>(last_step_ - step));
-    std::cerr << message(terminal_ ? "\r\033[K" : "", "step ", step, '/', last_step_, "  loss ", std::fixed, std::setprecision(4), loss, "  ",
-                         std::setprecision(0), tokens_ / seconds_, " tokens/s  ", readable_bytes(bytes), "  ", left / 3600, ':',
-                         std::setfill('0'), std::setw(2), left / 60 % 60, ':', std::setw(2), left % 60, " left", terminal_ ? "" : "\n");
+    std::cerr << message(terminal_ ? "\r\033[K" : "", "step ", step, '/', last_step_, "  loss ", std::fixed,
+                         std::setprecision(4), loss, "  ", std::setprecision(0), tokens_ / seconds_, " tokens/s  ",
+                         readable_bytes(bytes), "  ", left / 3600, ':', std::setfill('0'), std::setw(2), left / 60 % 60,
+                         ':', std::setw(2), left % 60, " left", terminal_ ? "" : "\n");
     shown_ = true;
     open_ = terminal_;
     steps_ = tokens_ = seconds_ = 0;

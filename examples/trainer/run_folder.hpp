@@ -23,15 +23,17 @@ public:
     resumes_ = options.resume && fs::exists(checkpoint());
     if (options.overwrite) {
       const auto inside = [&](const fs::path& input) {
-        const fs::path relative = fs::weakly_canonical(fs::absolute(input)).lexically_relative(fs::weakly_canonical(fs::absolute(model())));
+        const fs::path relative =
+            fs::weakly_canonical(fs::absolute(input)).lexically_relative(fs::weakly_canonical(fs::absolute(model())));
         return !relative.empty() && *relative.begin() != "..";
       };
       require(!inside(options.model), "--overwrite would delete --model ", options.model, "; choose another --out");
     } else if (options.resume) {
-      require(resumes_ || !fs::exists(model()), "--out ", path_.string(), " has a finished model but no checkpoint to resume from; ",
-              "choose another folder, or give --overwrite");
+      require(resumes_ || !fs::exists(model()), "--out ", path_.string(),
+              " has a finished model but no checkpoint to resume from; ", "choose another folder, or give --overwrite");
     } else {
-      require(fs::is_empty(path_), "--out ", path_.string(), " is not empty; choose another folder, or give --resume or --overwrite");
+      require(fs::is_empty(path_), "--out ", path_.string(),
+              " is not empty; choose another folder, or give --resume or --overwrite");
     }
   }
 
@@ -74,7 +76,8 @@ private:
   void lock() {
     const int descriptor = lock_.emplace(detail::File::folder(path_)).descriptor();
     // Some network file systems have no locks, and fail with another error.
-    require(::flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "--out ", path_.string(), " is in use by another run");
+    require(::flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "--out ", path_.string(),
+            " is in use by another run");
   }
 
   std::filesystem::path path_;

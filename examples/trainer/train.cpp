@@ -14,7 +14,7 @@ volatile std::sig_atomic_t caught_signal = 0;
 
 /// The first Ctrl-C or SIGTERM asks the loop to save and stop. A second one kills, which is safe too.
 void catch_signals() {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = [](int number) { caught_signal = number; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
@@ -43,7 +43,11 @@ Notes settings_of(const Options& options, const Job& job) {
               {"--warmup", message(job.settings.trainer.schedule.warmup)},
               {"--clip", message(options.clip)},
               {"--momentum", message(options.momentum)}};
-  std::visit([&](const auto& rule) { notes.insert({{"--lr", message(rule.lr)}, {"--weight-decay", message(rule.weight_decay)}}); }, job.settings.rule);
+  std::visit(
+      [&](const auto& rule) {
+        notes.insert({{"--lr", message(rule.lr)}, {"--weight-decay", message(rule.weight_decay)}});
+      },
+      job.settings.rule);
   if (const auto* adamw = std::get_if<AdamW>(&job.settings.rule)) {
     notes.insert({{"--betas", message(adamw->beta1, ',', adamw->beta2)}, {"--eps", message(adamw->eps)}});
   }
@@ -67,8 +71,8 @@ public:
     if (folder_.resumes()) session_->load_checkpoint(folder_.checkpoint());
     folder_.begin(step_);
     std::cerr << forecast.parameters << " parameters in " << (job_.settings.bf16 ? "bf16" : "fp32") << " on "
-              << (job_.settings.cuda ? gpu_name().value_or("") : "the CPU") << "; " << job_.steps << " steps of " << job_.shape.rows << " x "
-              << job_.shape.length << " tokens from " << data_.rows() << " rows\n";
+              << (job_.settings.cuda ? gpu_name().value_or("") : "the CPU") << "; " << job_.steps << " steps of "
+              << job_.shape.rows << " x " << job_.shape.length << " tokens from " << data_.rows() << " rows\n";
   }
 
   int run() {
@@ -95,18 +99,21 @@ private:
   void adopt(CheckpointInfo saved) {
     const std::string name = folder_.checkpoint().string();
     for (const auto& [option, value] : notes_) {
-      require(saved.notes[option] == value, "--resume: ", option, " differs from the run in ", name, "\n  then: ", saved.notes[option], "\n  now:  ", value);
+      require(saved.notes[option] == value, "--resume: ", option, " differs from the run in ", name,
+              "\n  then: ", saved.notes[option], "\n  now:  ", value);
     }
     saved_step_ = step_ = saved.steps;
     row_ = detail::parse_integer<Index>(saved.notes["row"], name + ": row");
     // With another batch size, the rest of the epochs take another number of steps.
     if (job_.last_row != INT64_MAX) {
-      job_.steps = std::min(options_.steps.value_or(INT64_MAX), step_ + ceil_div(std::max<Index>(job_.last_row - row_, 0), job_.shape.rows));
+      job_.steps = std::min(options_.steps.value_or(INT64_MAX),
+                            step_ + ceil_div(std::max<Index>(job_.last_row - row_, 0), job_.shape.rows));
       job_.settings.trainer.schedule.steps = std::max<Index>(job_.steps, 1);
     }
     require(step_ <= job_.steps, "--steps is ", job_.steps, ", but ", name, " is already at step ", step_);
     for (const auto& [option, value] : settings_of(options_, job_)) {
-      if (saved.notes[option] != value) std::cerr << "note: " << option << " was " << saved.notes[option] << ", and is now " << value << '\n';
+      if (saved.notes[option] != value)
+        std::cerr << "note: " << option << " was " << saved.notes[option] << ", and is now " << value << '\n';
     }
     // One pass and two round differently, so keep to two even if there is room for one by now.
     if (options_.clip > 0 && saved.notes["backward_passes"] == "2") job_.settings.trainer.backward_passes = 2;
@@ -120,8 +127,9 @@ private:
     const StepReport report = session_->report();
     const double seconds = watch.seconds();
     if (report.outcome == Outcome::non_finite && options_.clip == 0) {
-      throw Error(message("the loss of step ", step_ + 1, " is not finite, and without --clip the weights may be spoilt; ",
-                          saved_step_ > 0 ? message("the checkpoint of step ", saved_step_, " is kept") : "nothing was saved"));
+      throw Error(
+          message("the loss of step ", step_ + 1, " is not finite, and without --clip the weights may be spoilt; ",
+                  saved_step_ > 0 ? message("the checkpoint of step ", saved_step_, " is kept") : "nothing was saved"));
     }
     row_ += rows;
     step_ += 1;
@@ -135,7 +143,8 @@ private:
                                  {"peak_bytes", session_->memory().peak_bytes()}};
     if (options_.clip > 0) entry["grad_norm"] = report.grad_norm;
     if (report.outcome != Outcome::updated) {
-      const char* reason = report.outcome == Outcome::no_targets ? "every label is ignored" : "the loss or the gradient is not finite";
+      const char* reason =
+          report.outcome == Outcome::no_targets ? "every label is ignored" : "the loss or the gradient is not finite";
       entry["skipped"] = reason;
       progress.say(message("step ", step_, " was skipped: ", reason));
     }
@@ -158,7 +167,8 @@ private:
 
   /// A sample of a byte model's text, with what would upset a terminal replaced.
   void print_sample() {
-    std::string text = text_of(session_->generate({'\n'}, {.tokens = 400, .temperature = 0.8, .seed = options_.seed, .context_length = job_.shape.length}));
+    std::string text = text_of(session_->generate(
+        {'\n'}, {.tokens = 400, .temperature = 0.8, .seed = options_.seed, .context_length = job_.shape.length}));
     std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n' && c != '\t') || c == 127; }, '?');
     const std::string valid = detail::Json(text).dump(-1, ' ', false, detail::Json::error_handler_t::replace);
     std::cout << detail::Json::parse(valid).get<std::string>() << '\n';

@@ -25,12 +25,16 @@ public:
 
   void load() override { load_pretrained(model_, config_.folder); }
   void export_to(const std::filesystem::path& folder) const override { save_pretrained(model_, folder, config_, true); }
-  void save_checkpoint(const std::filesystem::path& file, const Notes& notes) const override { laminate::save_checkpoint(trainer_, file, notes); }
+  void save_checkpoint(const std::filesystem::path& file, const Notes& notes) const override {
+    laminate::save_checkpoint(trainer_, file, notes);
+  }
   void load_checkpoint(const std::filesystem::path& file) override { laminate::load_checkpoint(trainer_, file); }
 
   Plan plan(const BatchShape& shape) override {
     const Buffer<const Token> tokens{nullptr, shape.rows, shape.length, shape.length};
-    return trainer_.plan(tokens, tokens, {.micro_batches = shape.micro_batches, .positions = shape.packed ? tokens : Buffer<const Token>{}});
+    return trainer_.plan(
+        tokens, tokens,
+        {.micro_batches = shape.micro_batches, .positions = shape.packed ? tokens : Buffer<const Token>{}});
   }
 
   void step(const TokenBatch& batch, Index micro_batches) override {
@@ -38,7 +42,9 @@ public:
   }
 
   StepReport report() const override { return trainer_.report(); }
-  Score evaluate(const TokenBatch& batch) override { return model_.evaluate(CrossEntropy{}, buffer(batch.tokens), buffer(batch.labels), batch.options()); }
+  Score evaluate(const TokenBatch& batch) override {
+    return model_.evaluate(CrossEntropy{}, buffer(batch.tokens), buffer(batch.labels), batch.options());
+  }
 
   std::vector<Token> generate(const std::vector<Token>& prompt, const GenerateOptions& options) override {
     return laminate::generate(model_, prompt, options);

@@ -12,8 +12,9 @@ namespace laminate::test {
 
 #ifdef __CUDACC__
 using TestDevice = Cuda;
-#define ON_EVERY_PATH(Suite) \
-  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values("Hopper", "Portable"), [](const auto& path) { return path.param; })
+#define ON_EVERY_PATH(Suite)                                                   \
+  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values("Hopper", "Portable"), \
+                           [](const auto& path) { return path.param; })
 #else
 using TestDevice = Cpu;
 #define ON_EVERY_PATH(Suite) \

@@ -32,8 +32,12 @@ void for_each_layer_case(Index scale, const Check& check) {
   const Index other = 7 * scale;
   const auto x = random_matrix<R>(rows, width, 1);
   const auto ids = random_tokens(3, length, 13, 2);
-  const auto linear = [](Index in, Index out, bool bias = true) { return Linear<>({.in = in, .out = out, .bias = bias}); };
-  const auto plain = [&](const char* name, auto net) { check(name, std::move(net), x, BatchOptions{.length = length}); };
+  const auto linear = [](Index in, Index out, bool bias = true) {
+    return Linear<>({.in = in, .out = out, .bias = bias});
+  };
+  const auto plain = [&](const char* name, auto net) {
+    check(name, std::move(net), x, BatchOptions{.length = length});
+  };
   const Pointwise softsign(LeakySoftsign{0.25F});
 
   plain("linear", linear(width, other));
@@ -44,7 +48,8 @@ void for_each_layer_case(Index scale, const Check& check) {
   plain("rms norm", RmsNorm<>({.width = width}));
   plain("weightless norm", RmsNorm<>({.width = width, .weight = false}));
   plain("swiglu", SwiGlu<>({.width = width, .hidden = 9 * scale + 1, .bias = true}));
-  plain("attention", Attention<>({.width = width, .heads = 4, .kv_heads = 2, .head_dim = 6, .qkv_bias = true, .out_bias = true}));
+  plain("attention",
+        Attention<>({.width = width, .heads = 4, .kv_heads = 2, .head_dim = 6, .qkv_bias = true, .out_bias = true}));
   plain("windowed attention", Attention<>({.width = width,
                                            .heads = 3,
                                            .kv_heads = 1,
@@ -63,7 +68,8 @@ void for_each_layer_case(Index scale, const Check& check) {
   plain("branches", Stack(Parallel(linear(width, other), Silu{}), Concat{}));
   check("two inputs", Stack(Parallel(Embedding<>({.vocabulary = 13, .width = other}), linear(width, 3)), Concat{}),
         std::tuple(ids, x), BatchOptions{});
-  check("tied embedding", Tied<Embedding<>, Linear<>>(Embedding<>({.vocabulary = 13, .width = width}), linear(width, 13, false)), ids,
+  check("tied embedding",
+        Tied<Embedding<>, Linear<>>(Embedding<>({.vocabulary = 13, .width = width}), linear(width, 13, false)), ids,
         BatchOptions{});
 }
 
@@ -78,12 +84,15 @@ Observations observe_layers(D& device, Index scale) {
     std::uint64_t seed = 10;
     for (const auto& weight : model.weights()) {
       auto values = random_matrix(1, weight.size(), seed++).values;
-      const float shrink = weight.shape.size() == 1 ? 1 : std::exp2(std::round(-std::log2(static_cast<float>(weight.shape[1])) / 2));
+      const float shrink =
+          weight.shape.size() == 1 ? 1 : std::exp2(std::round(-std::log2(static_cast<float>(weight.shape[1])) / 2));
       for (float& value : values) value *= shrink;
       model.set(weight.name, values);
     }
     auto& seen = all[name];
-    const auto note = [&](const std::string& what, const auto& values) { seen[what].assign(values.begin(), values.end()); };
+    const auto note = [&](const std::string& what, const auto& values) {
+      seen[what].assign(values.begin(), values.end());
+    };
     auto output = model.predict(input, options);
     note("prediction", output.values);
 
@@ -92,7 +101,8 @@ Observations observe_layers(D& device, Index scale) {
     gradients.forward(input, output, options);
     gradients.backward(random_matrix(output.rows, output.cols, 3), detail::floating_only(input_gradient));
     note("output", output.values);
-    detail::for_each_matrix(detail::floating_only(input_gradient), [&](const auto& matrix) { note("input", matrix.values); });
+    detail::for_each_matrix(detail::floating_only(input_gradient),
+                            [&](const auto& matrix) { note("input", matrix.values); });
     for (const auto& weight : model.weights()) note(weight.name, gradients.get(weight.name));
   });
   return all;

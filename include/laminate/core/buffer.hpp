@@ -81,7 +81,8 @@ struct HostMatrix {
   std::vector<T> values;
 
   HostMatrix() = default;
-  HostMatrix(Index height, Index width, T fill = {}) : rows(height), cols(width), values(static_cast<std::size_t>(height * width), fill) {}
+  HostMatrix(Index height, Index width, T fill = {})
+      : rows(height), cols(width), values(static_cast<std::size_t>(height * width), fill) {}
 
   T& operator()(Index row, Index col) { return values[static_cast<std::size_t>(row * cols + col)]; }
   const T& operator()(Index row, Index col) const { return values[static_cast<std::size_t>(row * cols + col)]; }

@@ -38,8 +38,8 @@ struct bf16 {
 
   /// Rounds to the nearest value, ties to even.
   LAMINATE_HD explicit bf16(float value)
-      : bits(static_cast<std::uint16_t>(
-            detail::nudged(value, 0x7fffU + ((detail::bits_of(value) >> 16U) & 1U)) >> 16U)) {}
+      : bits(static_cast<std::uint16_t>(detail::nudged(value, 0x7fffU + ((detail::bits_of(value) >> 16U) & 1U)) >>
+                                        16U)) {}
 
   LAMINATE_HD explicit operator float() const { return detail::float_of(std::uint32_t{bits} << 16U); }
 };

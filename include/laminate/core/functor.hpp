@@ -16,8 +16,8 @@ struct Nothing {};
 
 /// Produces a matrix, one cell at a time. `Element` is the type of the memory that it mostly reads.
 template <class S>
-concept Source = Functor<S> && Floating<typename S::Element> &&
-                 requires(const S source, Cell<row_padding> at) { source(at)[0]; };
+concept Source =
+    Functor<S> && Floating<typename S::Element> && requires(const S source, Cell<row_padding> at) { source(at)[0]; };
 
 /// Consumes a matrix, one cell at a time.
 ///   begin()                      once per thread; false cancels the operation

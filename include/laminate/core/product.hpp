@@ -51,10 +51,10 @@ struct Product {
     require(!terms.empty(), "product: there are no terms");
     for (const auto& term : terms) {
       const Product one{{&term, 1}};
-      require(depth_of(term) == (b_along_depth ? term.b.cols : term.b.rows) && one.rows() == rows() &&
-                  one.cols() == cols(),
-              "product: factors of [", term.a.rows, ", ", term.a.cols, "] and [", term.b.rows, ", ", term.b.cols,
-              "] do not make a result of [", rows(), ", ", cols(), "]");
+      require(
+          depth_of(term) == (b_along_depth ? term.b.cols : term.b.rows) && one.rows() == rows() && one.cols() == cols(),
+          "product: factors of [", term.a.rows, ", ", term.a.cols, "] and [", term.b.rows, ", ", term.b.cols,
+          "] do not make a result of [", rows(), ", ", cols(), "]");
     }
   }
 };

@@ -26,8 +26,7 @@ public:
   LAMINATE_HD float normal() const {
     const auto radius = static_cast<float>(bits_ >> 40U) + 0.5F;
     const auto turn = static_cast<float>(bits_ & 0xffffffU);
-    return std::sqrt(-2 * std::log(radius * 0x1p-24F)) *
-           std::cos(turn * static_cast<float>(2 * math::pi * 0x1p-24));
+    return std::sqrt(-2 * std::log(radius * 0x1p-24F)) * std::cos(turn * static_cast<float>(2 * math::pi * 0x1p-24));
   }
 
 private:

@@ -44,8 +44,9 @@ public:
 
   explicit Cpu(const Options& options = {})
       : options_(options),
-        memory_(allocator_for(options), [] { return no_limit; },
-                options.plan_only ? options.memory_limit : std::min(options.memory_limit, physical_bytes())) {}
+        memory_(
+            allocator_for(options), [] { return no_limit; },
+            options.plan_only ? options.memory_limit : std::min(options.memory_limit, physical_bytes())) {}
 
   Cpu(const Cpu&) = delete;
   Cpu& operator=(const Cpu&) = delete;

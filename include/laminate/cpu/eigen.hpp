@@ -14,7 +14,8 @@ template <std::floating_point R>
 auto as_matrix(View<R> view) {
   using Plain = Dense<std::remove_const_t<R>>;
   using Target = std::conditional_t<std::is_const_v<R>, const Plain, Plain>;
-  return Eigen::Map<Target, 0, Eigen::OuterStride<>>(view.data, view.rows, view.cols, Eigen::OuterStride<>(view.stride));
+  return Eigen::Map<Target, 0, Eigen::OuterStride<>>(view.data, view.rows, view.cols,
+                                                     Eigen::OuterStride<>(view.stride));
 }
 
 template <std::floating_point R>

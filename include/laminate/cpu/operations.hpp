@@ -33,7 +33,8 @@ public:
   using Replay = Nothing;
 
   CpuOperations(Cpu& device, std::shared_ptr<detail::Arena> arena) : Queue(std::move(arena)) {
-    if (device.options().poison) poison_with([](std::byte* data, std::size_t bytes) { std::memset(data, 0xff, bytes); });
+    if (device.options().poison)
+      poison_with([](std::byte* data, std::size_t bytes) { std::memset(data, 0xff, bytes); });
   }
 
   /// Runs the caller's own code. On CUDA, `work` is given the stream to launch on.

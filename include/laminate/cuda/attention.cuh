@@ -48,7 +48,8 @@ private:
 };
 
 template <Floating T>
-__device__ float head_dot(int head_dim, View<const T> a, Index a_row, int a_col, View<const T> b, Index b_row, int b_col) {
+__device__ float head_dot(int head_dim, View<const T> a, Index a_row, int a_col, View<const T> b, Index b_row,
+                          int b_col) {
   constexpr int width = pack_width<T>;
   float sum = 0;
   if (head_dim % width == 0) {
@@ -74,7 +75,9 @@ inline constexpr int rows_per_block = 4;
 __device__ inline Index warp_row() { return Index{blockIdx.x} * rows_per_block + threadIdx.y; }
 
 /// How many of the 32 rows from `start` lie before `end`.
-__device__ inline int rows_before(Index start, Index end) { return static_cast<int>(math::min<Index>(warp_size, end - start)); }
+__device__ inline int rows_before(Index start, Index end) {
+  return static_cast<int>(math::min<Index>(warp_size, end - start));
+}
 
 template <Floating T>
 __global__ void attention_kernel(AttentionShape shape, View<const T> qkv, View<T> out, View<float> log_sums) {
@@ -111,8 +114,8 @@ template <Floating T>
 __device__ ScoreGradient score_gradient(const AttentionShape& shape, const AttentionGradient<T>& io, int head,
                                         Index query, Index key, float expected) {
   const float p = math::exp(score(shape, io.qkv, head, query, key) - io.log_sums(head, query));
-  const float dp =
-      head_dot(shape.head_dim, io.d_out, query, shape.query_col(head), io.qkv, key, shape.value_col(head / shape.group()));
+  const float dp = head_dot(shape.head_dim, io.d_out, query, shape.query_col(head), io.qkv, key,
+                            shape.value_col(head / shape.group()));
   return {p, p * (dp - expected) * shape.scale<float>()};
 }
 

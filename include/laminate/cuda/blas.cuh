@@ -25,8 +25,9 @@ inline std::size_t blas_workspace_bytes(Index rows, Index cols) {
 template <Floating T>
 auto transposed_layout(View<T> view) {
   cublasLtMatrixLayout_t layout = nullptr;
-  check(cublasLtMatrixLayoutCreate(&layout, sizeof(T) == 2 ? CUDA_R_16BF : CUDA_R_32F, view.cols, view.rows, view.stride),
-        "describing a matrix to cuBLASLt");
+  check(
+      cublasLtMatrixLayoutCreate(&layout, sizeof(T) == 2 ? CUDA_R_16BF : CUDA_R_32F, view.cols, view.rows, view.stride),
+      "describing a matrix to cuBLASLt");
   return Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>(layout);
 }
 
@@ -45,7 +46,8 @@ void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<
   const Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation(raw_operation);
   const auto transpose = [&](cublasLtMatmulDescAttributes_t which, bool transposed) {
     const cublasOperation_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check(cublasLtMatmulDescSetAttribute(operation.get(), which, &value, sizeof value), "describing a product to cuBLASLt");
+    check(cublasLtMatmulDescSetAttribute(operation.get(), which, &value, sizeof value),
+          "describing a product to cuBLASLt");
   };
   // Cᵀ = Bᵀ Aᵀ, so our b is their first operand.
   transpose(CUBLASLT_MATMUL_DESC_TRANSA, F == Form::abt);
@@ -74,8 +76,8 @@ void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<
 
   cublasLtMatmulHeuristicResult_t choice{};
   int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(blas.handle, operation.get(), first.get(), second.get(), added.get(), result.get(),
-                                       preference.get(), 1, &choice, &found),
+  check(cublasLtMatmulAlgoGetHeuristic(blas.handle, operation.get(), first.get(), second.get(), added.get(),
+                                       result.get(), preference.get(), 1, &choice, &found),
         "asking cuBLASLt for a kernel");
   require(found == 1, "cuBLASLt has no kernel for a result of [", out.rows, ", ", out.cols, "]");
   check(cublasLtMatmul(blas.handle, operation.get(), &alpha, term.b.data, first.get(), term.a.data, second.get(), &beta,

@@ -26,9 +26,11 @@ namespace detail::gpu {
 /// Never launched. Its launch bound tells the host which build of the device code the driver chose.
 template <int Bound = 32>
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(Bound) build_probe() {}
+__global__ void __launch_bounds__(Bound) build_probe() {
+}
 #else
-__global__ void __launch_bounds__(2 * Bound) build_probe() {}
+__global__ void __launch_bounds__(2 * Bound) build_probe() {
+}
 #endif
 
 inline Card current_card() {
@@ -41,8 +43,8 @@ inline Card current_card() {
 
   cudaFuncAttributes probe{};
   check(cudaFuncGetAttributes(&probe, build_probe<>),
-        message("this program was not built for ", card.name, "; configure it with -DCMAKE_CUDA_ARCHITECTURES=",
-                card.capability, card.capability == 90 ? "a" : ""));
+        message("this program was not built for ", card.name,
+                "; configure it with -DCMAKE_CUDA_ARCHITECTURES=", card.capability, card.capability == 90 ? "a" : ""));
   card.runs_hopper_kernels = probe.maxThreadsPerBlock == 32;
   return card;
 }

@@ -15,15 +15,24 @@ enum class Kernels : std::uint8_t {
   portable,  ///< those for sm_80 and later, on any card
 };
 
+/// Whose kernels run Attention.
+enum class AttentionBackEnd : std::uint8_t {
+  automatic,  ///< by the rule in docs/performance.md
+  own,
+  cudnn,  ///< an error where the build has no cuDNN, or cuDNN cannot take the problem
+};
+
 struct CudaOptions {
   std::optional<cudaStream_t> stream{};  ///< where all work goes; by default, a blocking stream of its own
   Allocator allocator{};                 ///< by default, cudaMalloc
   std::size_t memory_limit = no_limit;   ///< with cudaMalloc, what the card has free is a limit too
   Kernels kernels = Kernels::best;
-  bool tf32 = true;        ///< whether products of fp32 tensors may round their factors to TF32
-  bool graphs = true;      ///< whether a training step is captured once and replayed
-  bool poison = false;     ///< fill each fresh tensor with NaN, to expose stray reads
-  bool plan_only = false;  ///< allocate and run nothing, and need no GPU: models on it can only be planned
+  AttentionBackEnd attention = AttentionBackEnd::automatic;
+  bool deterministic = false;  ///< sum in a fixed order everywhere, so that a run repeats bit for bit
+  bool tf32 = true;            ///< whether products of fp32 tensors may round their factors to TF32
+  bool graphs = true;          ///< whether a training step is captured once and replayed
+  bool poison = false;         ///< fill each fresh tensor with NaN, to expose stray reads
+  bool plan_only = false;      ///< allocate and run nothing, and need no GPU: models on it can only be planned
 };
 
 class CudaOperations;

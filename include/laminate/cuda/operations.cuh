@@ -19,7 +19,8 @@ public:
   CudaOperations(Cuda& device, std::shared_ptr<detail::Arena> arena)
       : Queue(std::move(arena)), device_(device), stream_(device.stream()) {
     if (!device.options().poison) return;
-    poison_with([this](std::byte* data, std::size_t bytes) { check(cudaMemsetAsync(data, 0xff, bytes, stream_), "poison"); });
+    poison_with(
+        [this](std::byte* data, std::size_t bytes) { check(cudaMemsetAsync(data, 0xff, bytes, stream_), "poison"); });
   }
 
   CudaOperations(const CudaOperations&) = delete;
@@ -99,7 +100,8 @@ public:
       // at once, even a pinned one.
       std::vector<To> staged(to.rows * to.stride);
       detail::copy_on_host(from, Buffer<To>{staged.data(), to.rows, to.cols, to.stride});
-      check(cudaMemcpyAsync(to.data, staged.data(), staged.size() * sizeof(To), cudaMemcpyHostToDevice, stream), "copy in");
+      check(cudaMemcpyAsync(to.data, staged.data(), staged.size() * sizeof(To), cudaMemcpyHostToDevice, stream),
+            "copy in");
     });
   }
 

@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(block_size) each_kernel(Index rows, Index cols
 }
 
 template <Source S, Epilogue E>
-__global__ void __launch_bounds__(block_size) map_kernel(Index rows, Index cols, unsigned across, S source, E epilogue) {
+__global__ void __launch_bounds__(block_size)
+    map_kernel(Index rows, Index cols, unsigned across, S source, E epilogue) {
   constexpr int width = pack_width<typename E::Element>;
   const Cell<width> at{covered_row(across), covered_item(across) * width};
   if (at.row >= rows || at.col >= cols) return;

@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(column_packs* column_lanes)
   const auto add = [&](const Pack<float, width>& pack) { own = lanes<width>([&](int i) { return own[i] + pack[i]; }); };
   if (col < cols) {
 #pragma unroll 4
-    for (Index row = Index{blockIdx.y} * column_lanes + threadIdx.y; row < rows; row += Index{gridDim.y} * column_lanes) {
+    for (Index row = Index{blockIdx.y} * column_lanes + threadIdx.y; row < rows;
+         row += Index{gridDim.y} * column_lanes) {
       add(source(Cell<width>{row, col}));
     }
   }

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(block_size)
   const auto add = [&](const Pack<float, width>& pack) { own = lanes<width>([&](int i) { return own[i] + pack[i]; }); };
   for (Index start = leader + Index{threadIdx.y} * warp_size; start < ids.rows; start += block_size) {
     const Index row = start + threadIdx.x;
-    for (unsigned found = __ballot_sync(whole_warp, row < ids.rows && ids(row, 0) == id); found != 0; found &= found - 1) {
+    for (unsigned found = __ballot_sync(whole_warp, row < ids.rows && ids(row, 0) == id); found != 0;
+         found &= found - 1) {
       if (col < values.cols) add(load(values, Cell<width>{start + __ffs(static_cast<int>(found)) - 1, col}));
     }
   }

@@ -23,7 +23,9 @@ namespace detail {
 inline constexpr std::string_view note_prefix = "note/";
 inline constexpr const char* weight_prefix = "weight/";
 
-inline std::string moment_name(std::size_t moment, const std::string& weight) { return message("moment", moment, '/', weight); }
+inline std::string moment_name(std::size_t moment, const std::string& weight) {
+  return message("moment", moment, '/', weight);
+}
 
 template <std::integral I>
 I parse_integer(const std::string& text, const std::string& what) {
@@ -42,7 +44,8 @@ inline CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
   };
   Index version = 0;
   number("laminate_checkpoint_version", version);
-  require(version == checkpoint_version, file.name(), " has format version ", version, ", but this release reads version ", checkpoint_version);
+  require(version == checkpoint_version, file.name(), " has format version ", version,
+          ", but this release reads version ", checkpoint_version);
   CheckpointInfo info;
   number("steps", info.steps);
   number("updates", info.updates);
@@ -56,7 +59,9 @@ inline CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
 }  // namespace detail
 
 /// Reads a checkpoint's header alone.
-inline CheckpointInfo read_checkpoint_info(const std::filesystem::path& path) { return detail::checkpoint_info(SafetensorsReader(path)); }
+inline CheckpointInfo read_checkpoint_info(const std::filesystem::path& path) {
+  return detail::checkpoint_info(SafetensorsReader(path));
+}
 
 /// Writes, syncs, then renames: after any failure, `path` is still the previous checkpoint.
 template <AnyModel M, Loss L, UpdateRule Rule>
@@ -77,7 +82,8 @@ void save_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::
     for (std::size_t k = 0; k < moments.size(); ++k) {
       const std::string name = detail::moment_name(k, weight.name);
       writer.add(name, weight.shape, [&model, &weight, name, moment = moments[k].view()] {
-        return detail::finite_values(detail::download<typename M::Policy::Moment>(model.device(), weight, moment), name);
+        return detail::finite_values(detail::download<typename M::Policy::Moment>(model.device(), weight, moment),
+                                     name);
       });
     }
   }
@@ -96,16 +102,21 @@ CheckpointInfo load_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
   std::map<int, std::size_t> stored_moments;  // by slot
   for (const WeightInfo& weight : model.weights()) {
     if (!weight.tied_to.empty()) continue;
-    const auto expect = [&](const std::string& name) { detail::expect_tensor(file, *expected.insert(name).first, weight.shape); };
+    const auto expect = [&](const std::string& name) {
+      detail::expect_tensor(file, *expected.insert(name).first, weight.shape);
+    };
     expect(detail::weight_prefix + weight.name);
     // A weight that was frozen, or a trainer that never stepped, has no moments; any other has all.
     std::size_t& count = stored_moments[weight.slot];
-    if (file.entries().contains(detail::moment_name(0, weight.name))) count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
-    while (count < std::size_t{Rule::moments} && file.entries().contains(detail::moment_name(count, weight.name))) ++count;
+    if (file.entries().contains(detail::moment_name(0, weight.name)))
+      count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
+    while (count < std::size_t{Rule::moments} && file.entries().contains(detail::moment_name(count, weight.name)))
+      ++count;
     for (std::size_t k = 0; k < count; ++k) expect(detail::moment_name(k, weight.name));
   }
   for (const auto& entry : file.entries()) {
-    require(expected.contains(entry.first), file.name(), " has the tensor ", entry.first, ", which this model and optimizer do not");
+    require(expected.contains(entry.first), file.name(), " has the tensor ", entry.first,
+            ", which this model and optimizer do not");
   }
 
   trainer.restore({.steps = info.steps, .updates = info.updates}, info.seed, stored_moments);

@@ -14,7 +14,8 @@ struct TokenBatch {
   HostMatrix<Token> positions;  ///< empty unless the file packs documents
 
   BatchOptions options(Index micro_batches = 1) const {
-    return {.micro_batches = micro_batches, .positions = positions.rows > 0 ? buffer(positions) : Buffer<const Token>{}};
+    return {.micro_batches = micro_batches,
+            .positions = positions.rows > 0 ? buffer(positions) : Buffer<const Token>{}};
   }
 };
 
@@ -30,7 +31,8 @@ namespace detail {
 /// Where a random permutation of 0 … count − 1 sends `index`, in no memory: a Feistel network over the next
 /// power of four, applied until the result is in range.
 inline Index permuted(Index index, Index count, RandomKey key) {
-  const auto half = static_cast<unsigned>(std::max<int>(std::bit_width(static_cast<std::uint64_t>(count - 1)) + 1, 4) / 2);
+  const auto half =
+      static_cast<unsigned>(std::max<int>(std::bit_width(static_cast<std::uint64_t>(count - 1)) + 1, 4) / 2);
   const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
   auto value = static_cast<std::uint64_t>(index);
   do {
@@ -50,8 +52,9 @@ class Dataset {
 public:
   /// Reads the whole file once, so that a bad token is found before training and not hours into it.
   Dataset(TokenFile file, const DatasetOptions& options) : file_(std::move(file)), options_(options) {
-    require(!file_.raw_bytes() || options.vocabulary == 256, file_.name(), " would be read as raw bytes, but the model's vocabulary has ",
-            options.vocabulary, " tokens; tokenize it into a .safetensors file with examples/tools/text.py");
+    require(!file_.raw_bytes() || options.vocabulary == 256, file_.name(),
+            " would be read as raw bytes, but the model's vocabulary has ", options.vocabulary,
+            " tokens; tokenize it into a .safetensors file with examples/tools/text.py");
     const Index tokens = file_.ids().count;
     if (const auto sample = file_.sample_length()) {
       require(*sample >= 2 && tokens > 0, file_.name(), " must have a row of at least two tokens");
@@ -60,7 +63,8 @@ public:
       rows_ = tokens / stride_;
     } else {
       require(options.length > 0, "the sequence length must be positive, but is ", options.length);
-      require(tokens > options.length, file_.name(), " has ", tokens, " tokens, too few for a sequence length of ", options.length);
+      require(tokens > options.length, file_.name(), " has ", tokens, " tokens, too few for a sequence length of ",
+              options.length);
       length_ = stride_ = options.length;
       rows_ = (tokens - 1) / length_;
     }

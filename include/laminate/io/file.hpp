@@ -51,7 +51,8 @@ public:
 
   void read(std::size_t offset, void* to, std::size_t bytes) const {
     for (std::size_t done = 0; done < bytes;) {
-      const ssize_t got = ::pread(descriptor_, static_cast<char*>(to) + done, bytes - done, static_cast<off_t>(offset + done));
+      const ssize_t got =
+          ::pread(descriptor_, static_cast<char*>(to) + done, bytes - done, static_cast<off_t>(offset + done));
       if (got < 0 && errno != EINTR) throw_errno("read", path_);
       require(got != 0, path_.string(), " is truncated: it ends before byte ", offset + bytes);
       done += static_cast<std::size_t>(std::max<ssize_t>(got, 0));
@@ -89,12 +90,13 @@ public:
   }
 
 private:
-  File(fs::path path, int flags, const char* doing) : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  File(fs::path path, int flags, const char* doing)
+      : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
     if (descriptor_ < 0) throw_errno(doing, path_);
   }
 
   struct stat status() const {
-    struct stat result {};
+    struct stat result{};
     if (::fstat(descriptor_, &result) != 0) throw_errno("examine", path_);
     return result;
   }
@@ -132,7 +134,8 @@ void write_folder_atomically(fs::path path, bool replace, const Fill& fill) {
   if (!path.has_filename()) path = path.parent_path();
   const fs::path partial = path.string() + ".partial";
   const fs::path old = path.string() + ".replaced";
-  require(replace || !fs::exists(path) || (fs::is_directory(path) && fs::is_empty(path)), path.string(), " already exists");
+  require(replace || !fs::exists(path) || (fs::is_directory(path) && fs::is_empty(path)), path.string(),
+          " already exists");
   try {
     fs::remove_all(partial);
     fs::create_directories(partial);

@@ -98,7 +98,8 @@ public:
     } else if constexpr (std::same_as<T, double>) {
       expect(value.is_number(), "a number");
     } else {
-      expect(value.is_number() && std::abs(value.get<double>()) < 9e18 && std::floor(value.get<double>()) == value.get<double>(),
+      expect(value.is_number() && std::abs(value.get<double>()) < 9e18 &&
+                 std::floor(value.get<double>()) == value.get<double>(),
              "a whole number");
     }
     return value.get<T>();

@@ -29,9 +29,9 @@ inline constexpr std::size_t most_dimensions = 16;
 
 /// 0 for a type that is not known.
 inline std::size_t dtype_bytes(const std::string& dtype) {
-  static const std::map<std::string, std::size_t> sizes{{"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1},
-                                                        {"U16", 2},  {"I16", 2}, {"F16", 2}, {"BF16", 2},    {"U32", 4},
-                                                        {"I32", 4},  {"F32", 4}, {"U64", 8}, {"I64", 8},     {"F64", 8}};
+  static const std::map<std::string, std::size_t> sizes{
+      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2}, {"I16", 2}, {"F16", 2},
+      {"BF16", 2}, {"U32", 4}, {"I32", 4}, {"F32", 4},     {"U64", 8},     {"I64", 8}, {"F64", 8}};
   const auto found = sizes.find(dtype);
   return found == sizes.end() ? 0 : found->second;
 }
@@ -68,11 +68,13 @@ public:
       const bool pointer = file_.read(0, sizeof header_bytes) == "version ";
       throw Error(message(name(), " is not a safetensors file: ",
                           pointer ? "it is a Git LFS pointer, so run git lfs pull"
-                                  : message("its header would take ", header_bytes, " bytes, and the limit is ", detail::most_json_bytes)));
+                                  : message("its header would take ", header_bytes, " bytes, and the limit is ",
+                                            detail::most_json_bytes)));
     }
     const std::size_t data = sizeof header_bytes + header_bytes;
     require(data <= size, name(), " is truncated: it ends inside its header");
-    const detail::Json header = detail::parse_object(file_.read(sizeof header_bytes, header_bytes), "the header of " + name());
+    const detail::Json header =
+        detail::parse_object(file_.read(sizeof header_bytes, header_bytes), "the header of " + name());
     require(header.size() <= detail::most_tensors, name(), " has more than ", detail::most_tensors, " tensors");
     for (const auto& [key, value] : header.items()) {
       if (key != "__metadata__") {
@@ -101,8 +103,8 @@ public:
   void expect_readable(const std::string& tensor) const {
     const std::string& dtype = entry(tensor).dtype;
     const bool floating = dtype == "F64" || dtype == "F32" || dtype == "F16" || dtype == "BF16";
-    require(Floating<T> ? floating : dtype == "I32" || dtype == "I64", name(), ": tensor ", tensor, " is ", dtype, ", but must be ",
-            Floating<T> ? "F32, F16, BF16 or F64" : "I32 or I64");
+    require(Floating<T> ? floating : dtype == "I32" || dtype == "I64", name(), ": tensor ", tensor, " is ", dtype,
+            ", but must be ", Floating<T> ? "F32, F16, BF16 or F64" : "I32 or I64");
   }
 
   /// A tensor's elements, converted to T.
@@ -127,8 +129,8 @@ private:
     entry.bytes = detail::dtype_bytes(entry.dtype);
     require(entry.bytes != 0, fields.source(), " has the unknown dtype ", entry.dtype);
     const detail::Json& shape = fields.at("shape");
-    require(shape.is_array() && shape.size() <= detail::most_dimensions, fields.source(), " must have a shape of at most ",
-            detail::most_dimensions, " dimensions");
+    require(shape.is_array() && shape.size() <= detail::most_dimensions, fields.source(),
+            " must have a shape of at most ", detail::most_dimensions, " dimensions");
     for (const auto& item : shape) {
       const Index extent = entry.shape.emplace_back(fields.as<Index>(item, "shape"));
       require(extent >= 0 && !__builtin_mul_overflow(entry.bytes, extent, &entry.bytes), fields.source(),
@@ -138,8 +140,8 @@ private:
     require(offsets.is_array() && offsets.size() == 2, fields.source(), " must have two data_offsets");
     const auto begin = fields.as<Index>(offsets[0], "data_offsets");
     const auto end = fields.as<Index>(offsets[1], "data_offsets");
-    require(begin >= 0 && end >= begin && static_cast<std::size_t>(end - begin) == entry.bytes, fields.source(), " needs ",
-            entry.bytes, " bytes, but its data_offsets are ", detail::excerpt(offsets));
+    require(begin >= 0 && end >= begin && static_cast<std::size_t>(end - begin) == entry.bytes, fields.source(),
+            " needs ", entry.bytes, " bytes, but its data_offsets are ", detail::excerpt(offsets));
     entry.offset = data + static_cast<std::size_t>(begin);
     return entry;
   }
@@ -151,9 +153,11 @@ private:
     for (const auto& [tensor, entry] : entries_) spans.emplace_back(entry.offset, entry.bytes, &tensor);
     std::sort(spans.begin(), spans.end());
     for (const auto& [offset, bytes, tensor] : spans) {
-      require(offset == next, name(), ": tensor ", *tensor, offset < next ? " overlaps" : " leaves a gap after", " the one before it");
+      require(offset == next, name(), ": tensor ", *tensor, offset < next ? " overlaps" : " leaves a gap after",
+              " the one before it");
       next += bytes;
-      require(next <= size, name(), " is truncated: tensor ", *tensor, " ends at byte ", next, ", but the file has ", size);
+      require(next <= size, name(), " is truncated: tensor ", *tensor, " ends at byte ", next, ", but the file has ",
+              size);
     }
     require(next == size, name(), " has ", size - next, " bytes after its last tensor");
   }
@@ -184,12 +188,14 @@ public:
     using T = typename std::invoke_result_t<Values>::value_type;
     std::size_t bytes = sizeof(T);
     for (const Index extent : shape) bytes *= static_cast<std::size_t>(extent);
-    require(name != "__metadata__" && !header_.contains(name), "a safetensors file cannot have another entry named ", name);
+    require(name != "__metadata__" && !header_.contains(name), "a safetensors file cannot have another entry named ",
+            name);
     header_[name] = {{"dtype", detail::dtype_name<T>()}, {"shape", shape}, {"data_offsets", {bytes_, bytes_ + bytes}}};
     bytes_ += bytes;
     writers_.emplace_back([name, bytes, values = std::move(values)](const detail::File& file) {
       const std::vector<T> elements = values();
-      require(elements.size() * sizeof(T) == bytes, "tensor ", name, " has ", elements.size(), " elements, which its shape does not");
+      require(elements.size() * sizeof(T) == bytes, "tensor ", name, " has ", elements.size(),
+              " elements, which its shape does not");
       file.write(elements.data(), bytes);
     });
   }

@@ -45,7 +45,8 @@ public:
     require(bytes_ > 0, name_, " is empty");
     mapping_ = file.map();
     std::string extension = path.extension().string();
-    std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+    std::ranges::transform(extension, extension.begin(),
+                           [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
     if (extension == ".safetensors") {
       open_safetensors(SafetensorsReader(path));
     } else if (extension == ".npy") {
@@ -77,23 +78,31 @@ private:
     return {reinterpret_cast<const char*>(mapping_.get()) + offset, length};
   }
 
-  detail::IntegerArray rest_from(std::size_t offset, std::size_t width, bool is_signed, std::optional<Index> stated = {}) const {
+  detail::IntegerArray rest_from(std::size_t offset, std::size_t width, bool is_signed,
+                                 std::optional<Index> stated = {}) const {
     const auto count = static_cast<Index>((bytes_ - offset) / width);
     require((bytes_ - offset) % width == 0, name_, " is truncated: it ends inside a token of ", width, " bytes");
-    require(stated.value_or(count) == count, name_, " has ", count, " tokens, but its header says ", stated.value_or(0));
+    require(stated.value_or(count) == count, name_, " has ", count, " tokens, but its header says ",
+            stated.value_or(0));
     return {mapping_.get() + offset, count, width, is_signed};
   }
 
   void open_safetensors(const SafetensorsReader& file) {
     const std::vector<Index>& shape = file.entry("input_ids").shape;
-    require(shape.size() == 1 || shape.size() == 2, name_, ": input_ids is ", detail::shape_text(shape), ", but must be [N] or [rows, T]");
+    require(shape.size() == 1 || shape.size() == 2, name_, ": input_ids is ", detail::shape_text(shape),
+            ", but must be [N] or [rows, T]");
     if (shape.size() == 2) sample_length_ = shape[1];
     for (const auto& [tensor, entry] : file.entries()) {
-      auto* array = tensor == "input_ids" ? &ids_ : tensor == "labels" ? &labels_ : tensor == "position_ids" ? &positions_ : nullptr;
-      require(array != nullptr, name_, " has the tensor ", tensor, ", but only input_ids, labels and position_ids are used",
+      auto* array = tensor == "input_ids"      ? &ids_
+                    : tensor == "labels"       ? &labels_
+                    : tensor == "position_ids" ? &positions_
+                                               : nullptr;
+      require(array != nullptr, name_, " has the tensor ", tensor,
+              ", but only input_ids, labels and position_ids are used",
               tensor == "attention_mask" ? "; pad on the right, and label the padding -100" : "");
       file.expect_readable<Token>(tensor);
-      require(entry.shape == shape, name_, ": ", tensor, " is ", detail::shape_text(entry.shape), ", but input_ids is ", detail::shape_text(shape));
+      require(entry.shape == shape, name_, ": ", tensor, " is ", detail::shape_text(entry.shape), ", but input_ids is ",
+              detail::shape_text(shape));
       const std::size_t width = detail::dtype_bytes(entry.dtype);
       *array = {mapping_.get() + entry.offset, static_cast<Index>(entry.bytes / width), width, true};
     }
@@ -115,7 +124,9 @@ private:
       return header.substr(begin + 1, end - begin - 1);
     };
     const std::string_view type = value("descr", '\'', '\'');
-    const auto one_of = [&](std::size_t at, std::string_view choices) { return choices.find(type[at]) != std::string_view::npos; };
+    const auto one_of = [&](std::size_t at, std::string_view choices) {
+      return choices.find(type[at]) != std::string_view::npos;
+    };
     require(type.size() == 3 && one_of(0, "<|") && one_of(1, "iu") && one_of(2, "1248"), name_, " holds ", type,
             ", but tokens must be little-endian integers");
     const std::string_view shape = value("shape", '(', ')');

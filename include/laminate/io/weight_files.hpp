@@ -47,8 +47,8 @@ private:
     std::map<std::string, const SafetensorsReader*> shards;
     for (const auto& [tensor, value] : json["weight_map"].items()) {
       const auto shard = map.as<std::string>(value, tensor);
-      require(shard.find_first_of(std::string("/\\\0", 3)) == std::string::npos && !shard.empty() && shard != "..", index,
-              " puts ", tensor, " in \"", shard, "\", but a shard must be a file in the same folder");
+      require(shard.find_first_of(std::string("/\\\0", 3)) == std::string::npos && !shard.empty() && shard != "..",
+              index, " puts ", tensor, " in \"", shard, "\", but a shard must be a file in the same folder");
       if (!shards.contains(shard)) shards[shard] = &readers_.emplace_back(folder / shard);
       shards[shard]->entry(tensor);
       owners_[tensor] = shards[shard];
@@ -56,8 +56,8 @@ private:
     for (const SafetensorsReader& reader : readers_) {
       for (const auto& entry : reader.entries()) {
         const auto owner = owners_.find(entry.first);
-        require(owner != owners_.end() && owner->second == &reader, reader.name(), " has the tensor ", entry.first, ", which ", index,
-                " does not put there");
+        require(owner != owners_.end() && owner->second == &reader, reader.name(), " has the tensor ", entry.first,
+                ", which ", index, " does not put there");
       }
     }
   }

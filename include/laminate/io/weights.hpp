@@ -12,7 +12,8 @@ namespace detail {
 /// Throws unless the file has this tensor, in this shape and in a type that can be read.
 inline void expect_tensor(const SafetensorsReader& file, const std::string& name, const std::vector<Index>& shape) {
   const TensorEntry& entry = file.entry(name);
-  require(entry.shape == shape, file.name(), ": ", name, " is ", shape_text(entry.shape), " in the file, but the model expects ", shape_text(shape));
+  require(entry.shape == shape, file.name(), ": ", name, " is ", shape_text(entry.shape),
+          " in the file, but the model expects ", shape_text(shape));
   file.expect_readable<float>(name);
 }
 
@@ -50,7 +51,8 @@ void load_weights(M& model, const WeightFiles& files, std::string_view why_tied 
             " differs from ", source->second, ", but ", why_tied, " ties them");
   }
   for (const WeightInfo& weight : model.weights()) {
-    require(!weight.tied_to.empty() || sources.contains(weight.name), files.name(), " has no tensor named ", weight.name);
+    require(!weight.tied_to.empty() || sources.contains(weight.name), files.name(), " has no tensor named ",
+            weight.name);
   }
   for (const auto& [name, file] : files.owners()) {
     require(known.contains(name), file->name(), " has the tensor ", name, ", which the model does not");
@@ -76,7 +78,8 @@ void save_weights(const M& model, const std::filesystem::path& file) {
 
 /// Writes into a folder that holds no weights yet: model.safetensors, or beyond `shard_bytes` shards and an index.
 template <AnyModel M>
-void save_sharded_weights(const M& model, const std::filesystem::path& folder, std::size_t shard_bytes = 5'000'000'000) {
+void save_sharded_weights(const M& model, const std::filesystem::path& folder,
+                          std::size_t shard_bytes = 5'000'000'000) {
   for (const char* name : {WeightFiles::single_name, WeightFiles::index_name}) {
     require(!std::filesystem::exists(folder / name), (folder / name).string(), " already exists");
   }
@@ -92,7 +95,8 @@ void save_sharded_weights(const M& model, const std::filesystem::path& folder, s
   if (shards.size() == 1) return shards[0].write(folder / WeightFiles::single_name);
 
   const auto name_of = [&](std::size_t shard) {
-    return message("model-", std::setfill('0'), std::setw(5), shard + 1, "-of-", std::setw(5), shards.size(), ".safetensors");
+    return message("model-", std::setfill('0'), std::setw(5), shard + 1, "-of-", std::setw(5), shards.size(),
+                   ".safetensors");
   };
   std::size_t total = 0;
   for (std::size_t shard = 0; shard < shards.size(); ++shard) {

@@ -76,7 +76,8 @@ public:
     auto d_mixed = out_.input_gradient(ctx, dy);
     out_.learn(ctx, saved.mixed, std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
-    ctx.template attention_backward<T>(shape_for(ctx, rows), {saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()});
+    ctx.template attention_backward<T>(shape_for(ctx, rows),
+                                       {saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()});
     d_mixed = saved.mixed = saved.qkv = {};
     if (rotary_) ctx.map("rotary gradient", rows, shape_.value_col(0), Read<T>{d_qkv}, rotation(ctx, d_qkv, -1));
     return qkv_.backward(ctx, std::move(saved.x), std::move(d_qkv));
@@ -85,11 +86,13 @@ public:
 private:
   static detail::AttentionShape shape_from(const Options& options) {
     const Index heads = checked_extent("the number of heads", Heads, options.heads);
-    const Index kv_heads = checked_extent("the number of key/value heads", KvHeads, options.kv_heads == dynamic ? heads : options.kv_heads);
+    const Index kv_heads = checked_extent("the number of key/value heads", KvHeads,
+                                          options.kv_heads == dynamic ? heads : options.kv_heads);
     require(heads % kv_heads == 0, kv_heads, " key/value heads do not divide ", heads, " heads");
-    require(options.head_dim != dynamic || options.width % heads == 0, heads, " heads do not divide a width of ", options.width,
-            "; give head_dim");
-    const Index head_dim = checked_extent("head_dim", dynamic, options.head_dim == dynamic ? options.width / heads : options.head_dim);
+    require(options.head_dim != dynamic || options.width % heads == 0, heads, " heads do not divide a width of ",
+            options.width, "; give head_dim");
+    const Index head_dim =
+        checked_extent("head_dim", dynamic, options.head_dim == dynamic ? options.width / heads : options.head_dim);
     require(heads <= 1 << 14 && head_dim <= 1 << 14, heads, " heads of ", head_dim, " are too many or too wide");
     require(options.window >= 0, "the attention window must not be negative, but is ", options.window);
     if (options.rotary) {
@@ -128,7 +131,10 @@ private:
   template <LayerContext C>
   detail::Rotate<typename C::Element> rotation(C& ctx, const TensorOf<C>& out, int direction) const {
     shape_for(ctx, out.rows());
-    return {{}, detail::rotary_table(ctx, rotary_.value_or(Rotary{}), shape_.head_dim), out.view(), shape_.value_col(0),
+    return {{},
+            detail::rotary_table(ctx, rotary_.value_or(Rotary{}), shape_.head_dim),
+            out.view(),
+            shape_.value_col(0),
             static_cast<typename C::Real>(direction)};
   }
 

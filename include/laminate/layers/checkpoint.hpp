@@ -35,7 +35,8 @@ public:
     // Inside another checkpoint's second forward, the block's losses have been counted: run it plainly.
     const bool discard = recompute_ && ctx.mode() == C::Mode::train;
     if (discard) saved.input = x;
-    auto result = ctx.in_mode(discard ? C::Mode::discard : ctx.mode(), [&] { return ctx.forward(block_, std::move(x)); });
+    auto result =
+        ctx.in_mode(discard ? C::Mode::discard : ctx.mode(), [&] { return ctx.forward(block_, std::move(x)); });
     saved.trace = std::move(result.saved);
     return Forward{std::move(result.output), std::move(saved)};
   }

@@ -49,7 +49,9 @@ public:
   Tensor<Element> tensor(Index rows, Index cols) { return this->template allocate<Element>(rows, cols); }
 
   /// Room for a pointwise result: `input` itself if nobody else holds it, else a fresh tensor of its shape.
-  Tensor<Element> overwrite(const Tensor<Element>& input) { return input.unique() ? input : tensor(input.rows(), input.cols()); }
+  Tensor<Element> overwrite(const Tensor<Element>& input) {
+    return input.unique() ? input : tensor(input.rows(), input.cols());
+  }
 
   /// The product of a and b, through an epilogue.
   template <Form F, Epilogue E>
@@ -89,7 +91,8 @@ public:
     bool tracked = false;
     for_each_tensor(x, [&](const auto& input) { tracked = tracked || (input.tracked() && mode_ != Mode::infer); });
     if constexpr (detail::is_tensor<X>) {
-      require(layer.in() < 0 || layer.in() == x.cols(), "a layer expects width ", layer.in(), ", but its input has width ", x.cols());
+      require(layer.in() < 0 || layer.in() == x.cols(), "a layer expects width ", layer.in(),
+              ", but its input has width ", x.cols());
     }
     const Index reads_before = learning_reads_;
     const bool outer = std::exchange(wants_input_gradient_, tracked);
@@ -183,8 +186,8 @@ template <LayerContext C, Scalar T>
 Tensor<T> add(C& ctx, Tensor<T> a, Tensor<T> b) {
   if (!a || !b) return a ? std::move(a) : std::move(b);
   if constexpr (Floating<T>) {
-    require(a.rows() == b.rows() && a.cols() == b.cols(), "cannot add tensors of [", a.rows(), ", ", a.cols(), "] and [",
-            b.rows(), ", ", b.cols(), "]");
+    require(a.rows() == b.rows() && a.cols() == b.cols(), "cannot add tensors of [", a.rows(), ", ", a.cols(),
+            "] and [", b.rows(), ", ", b.cols(), "]");
     auto sum = a.unique() ? a : ctx.overwrite(b);
     ctx.map("add", a.rows(), a.cols(), Read<T>{a}, StoreSum<T>(sum.view(), b));
     return sum;

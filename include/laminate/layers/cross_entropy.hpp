@@ -18,7 +18,8 @@ struct CountedLabels {
 
   template <int W>
   LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
-    return lanes<W>([&](int i) { return at.col + i < labels.rows && labels(at.col + i, 0) != ignored_label ? R{1} : R{0}; });
+    return lanes<W>(
+        [&](int i) { return at.col + i < labels.rows && labels(at.col + i, 0) != ignored_label ? R{1} : R{0}; });
   }
 };
 
@@ -51,7 +52,8 @@ struct CrossEntropyRows {
     team.each([&](Cell<width> at) {
       const auto values = load(logits, at);
       const auto hit = static_cast<int>(label - at.col);
-      store(gradient, at, lanes<width>([&](int i) { return share * (math::exp(values[i] - log_sum) - (i == hit ? R{1} : R{0})); }));
+      store(gradient, at,
+            lanes<width>([&](int i) { return share * (math::exp(values[i] - log_sum) - (i == hit ? R{1} : R{0})); }));
     });
   }
 };
@@ -73,8 +75,8 @@ struct CrossEntropy {
     const auto losses = ctx.template allocate<typename C::Real>(1, logits.rows());
     auto gradient = ctx.wants_input_gradient() ? ctx.overwrite(logits) : TensorOf<C>{};
     ctx.rows("cross-entropy", logits.rows(), logits.cols(),
-             detail::CrossEntropyRows<typename C::Element>{logits, labels, losses.view(), gradient.view(), ctx.target_count(),
-                                                           ctx.range_check()});
+             detail::CrossEntropyRows<typename C::Element>{logits, labels, losses.view(), gradient.view(),
+                                                           ctx.target_count(), ctx.range_check()});
     ctx.add_loss(1, losses.cols(), Read<typename C::Real>{losses});
     return gradient;
   }

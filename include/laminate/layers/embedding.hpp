@@ -41,9 +41,11 @@ struct Embedding : LayerBase<1, Width> {
 
   explicit Embedding(const Options& options)
       : LayerBase<1, Width>(1, options.width),
-        weight(Parameter::matrix(checked_extent("the vocabulary", Vocabulary, options.vocabulary), options.width, options.init)),
- padding(options.padding) {
-    require(padding.value_or(0) >= 0 && padding.value_or(0) < weight.rows(), "the padding token ", padding.value_or(0), " is outside the vocabulary of ", weight.rows());
+        weight(Parameter::matrix(checked_extent("the vocabulary", Vocabulary, options.vocabulary), options.width,
+                                 options.init)),
+        padding(options.padding) {
+    require(padding.value_or(0) >= 0 && padding.value_or(0) < weight.rows(), "the padding token ", padding.value_or(0),
+            " is outside the vocabulary of ", weight.rows());
   }
 
   void parameters(ParameterVisitor& visitor) { visitor.add("weight", weight); }
@@ -51,8 +53,8 @@ struct Embedding : LayerBase<1, Width> {
   template <LayerContext C>
   auto forward(C& ctx, Tensor<Token> ids) const {
     auto y = ctx.tensor(ids.rows(), this->out());
-    ctx.map("embedding", y.rows(), y.cols(), detail::LookUp<typename C::Element>{ctx.weight(weight), ids, ctx.range_check()},
-            Store(y.view()));
+    ctx.map("embedding", y.rows(), y.cols(),
+            detail::LookUp<typename C::Element>{ctx.weight(weight), ids, ctx.range_check()}, Store(y.view()));
     return Forward{std::move(y), std::move(ids)};
   }
 

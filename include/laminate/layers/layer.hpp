@@ -34,7 +34,8 @@ public:
 
   LayerBase() : LayerBase(In, Out) {}
 
-  LayerBase(Index in, Index out) : in_(checked("the input width", In, in)), out_(checked("the output width", Out, out)) {}
+  LayerBase(Index in, Index out)
+      : in_(checked("the input width", In, in)), out_(checked("the output width", Out, out)) {}
 
   Index in() const { return in_; }
   Index out() const { return out_; }

@@ -14,9 +14,9 @@
 namespace laminate {
 
 template <class L>
-concept Loss = std::copy_constructible<L> &&
-               (std::same_as<typename L::Target, Token> || std::same_as<typename L::Target, float> ||
-                std::same_as<typename L::Target, Nothing>);
+concept Loss =
+    std::copy_constructible<L> && (std::same_as<typename L::Target, Token> || std::same_as<typename L::Target, float> ||
+                                   std::same_as<typename L::Target, Nothing>);
 
 /// The targets of loss L as it receives them. Where it takes none, the tensor is empty.
 template <Loss L, LayerContext C>
@@ -64,7 +64,8 @@ struct Scored : LayerBase<any_width, unknown_width> {
       : loss(function), target(std::move(targets)), prediction_budget(budget) {}
 
   void expect_rows(Index rows) const {
-    require(!target || target.rows() == rows, "there are ", target.rows(), " targets for ", rows, " rows of predictions");
+    require(!target || target.rows() == rows, "there are ", target.rows(), " targets for ", rows,
+            " rows of predictions");
   }
 
   template <LayerContext C>
@@ -103,9 +104,12 @@ struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
       const auto rows_of = [&](const auto& tensor) { return tensor ? tensor.slice_rows(first, count) : tensor; };
       auto prediction = head.project(ctx, rows_of(x));
       prediction.track(dx || ctx.learns(head.weight) || ctx.learns(head.bias));
-      auto trace = ctx.forward(detail::Scored<L, Target>(scored.loss, rows_of(scored.target), 0), std::move(prediction)).saved;
+      auto trace =
+          ctx.forward(detail::Scored<L, Target>(scored.loss, rows_of(scored.target), 0), std::move(prediction)).saved;
       if (!trace.saved) continue;
-      if (dx) ctx.template multiply<Form::ab>("input gradient", *trace.saved, ctx.weight(head.weight), Store(rows_of(dx).view()));
+      if (dx)
+        ctx.template multiply<Form::ab>("input gradient", *trace.saved, ctx.weight(head.weight),
+                                        Store(rows_of(dx).view()));
       head.learn(ctx, rows_of(x), std::move(*trace.saved));
     }
     return Forward{Tensor<T>{}, std::move(dx)};
@@ -120,7 +124,8 @@ private:
   /// Chunks of nearly equal size, in whole tiles of 128 rows where the budget allows.
   template <Floating T>
   Index chunk_rows(Index rows) const {
-    const std::size_t fit = scored.prediction_budget / (static_cast<std::size_t>(padded_stride<T>(head.out())) * sizeof(T));
+    const std::size_t fit =
+        scored.prediction_budget / (static_cast<std::size_t>(padded_stride<T>(head.out())) * sizeof(T));
     if (fit >= static_cast<std::size_t>(rows)) return rows;
     const Index tile = fit >= 128 ? 128 : 1;
     const Index most = std::max<Index>(1, static_cast<Index>(fit) / tile * tile);

@@ -145,8 +145,10 @@ struct Norm : LayerBase<Width, Width> {
     auto statistics = ctx.template allocate<RealOf<T>>(2, x.rows());
     auto y = ctx.tensor(x.rows(), x.cols());
     ctx.rows("norm", x.rows(), x.cols(),
-             detail::NormRows<T, Centred>{
-                 {x, statistics.view()}, ctx.weight(weight), {ctx.weight(bias), Store(y.view())}, static_cast<RealOf<T>>(eps)});
+             detail::NormRows<T, Centred>{{x, statistics.view()},
+                                          ctx.weight(weight),
+                                          {ctx.weight(bias), Store(y.view())},
+                                          static_cast<RealOf<T>>(eps)});
     return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
   }
 
@@ -157,13 +159,15 @@ struct Norm : LayerBase<Width, Width> {
     Tensor<T> dx;
     if (ctx.wants_input_gradient()) {
       dx = ctx.tensor(dy.rows(), dy.cols());
-      ctx.rows("norm gradient", dy.rows(), dy.cols(), detail::NormGradientRows<T, Centred>{input, ctx.weight(weight), dy, dx.view()});
+      ctx.rows("norm gradient", dy.rows(), dy.cols(),
+               detail::NormGradientRows<T, Centred>{input, ctx.weight(weight), dy, dx.view()});
     }
     if (ctx.learns(weight)) {
       ctx.sink().add_dense(weight, ctx.column_sums("norm weight gradient", dy.rows(), dy.cols(),
                                                    detail::NormWeightGradient<T, Centred>{input, dy}));
     }
-    if (ctx.learns(bias)) ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<T>{dy}));
+    if (ctx.learns(bias))
+      ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<T>{dy}));
     return dx;
   }
 };

@@ -45,7 +45,8 @@ private:
     if constexpr (detail::is_tensor<X>) {
       return x;
     } else {
-      static_assert(std::tuple_size_v<X> == sizeof...(Branches), "a Parallel needs one branch for each item of a tuple");
+      static_assert(std::tuple_size_v<X> == sizeof...(Branches),
+                    "a Parallel needs one branch for each item of a tuple");
       return std::move(std::get<I>(x));
     }
   }
@@ -55,7 +56,8 @@ private:
     std::tuple<ForwardOf<Branches, C, decltype(input_of<Is>(x))>...> results;
     ((std::get<Is>(results) = ctx.forward(std::get<Is>(branches_), input_of<Is>(x))), ...);
     auto traces = std::make_tuple(std::move(std::get<Is>(results).saved)...);
-    return Forward{std::make_tuple(std::move(std::get<Is>(results).output)...), Saved<X, decltype(traces)>{std::move(traces)}};
+    return Forward{std::make_tuple(std::move(std::get<Is>(results).output)...),
+                   Saved<X, decltype(traces)>{std::move(traces)}};
   }
 
   template <std::size_t I, LayerContext C, std::movable Traces, Value Y, Value X>

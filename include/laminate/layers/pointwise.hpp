@@ -65,8 +65,8 @@ struct Pointwise : LayerBase<> {
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
     auto dx = dy.unique() ? dy : ctx.overwrite(x);
-    ctx.map("activation gradient", x.rows(), x.cols(), detail::ThroughDerivative<F, typename C::Element>{function, x, dy},
-            Store(dx.view()));
+    ctx.map("activation gradient", x.rows(), x.cols(),
+            detail::ThroughDerivative<F, typename C::Element>{function, x, dy}, Store(dx.view()));
     return dx;
   }
 };
@@ -91,7 +91,8 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
     using T = typename C::Element;
     auto before = ctx.saves() ? ctx.tensor(x.rows(), linear.out()) : Tensor<T>{};
     auto y = ctx.tensor(x.rows(), linear.out());
-    linear.project(ctx, "linear + activation", x, detail::Activate<F, T>{{}, activation.function, before.view(), y.view()});
+    linear.project(ctx, "linear + activation", x,
+                   detail::Activate<F, T>{{}, activation.function, before.view(), y.view()});
     return Forward{std::move(y), Saved<T>{linear.keep(ctx, std::move(x)), std::move(before)}};
   }
 

@@ -28,7 +28,9 @@ struct ElementErrors {
     const auto y = load(prediction, at);
     const auto t = target ? load(target, at) : Pack<R, W>{};
     const R share = share_of<R>(targets) / static_cast<R>(prediction.cols);
-    return lanes<W>([&](int i) { return share * static_cast<R>(Derivative ? function.derivative(y[i], t[i]) : function(y[i], t[i])); });
+    return lanes<W>([&](int i) {
+      return share * static_cast<R>(Derivative ? function.derivative(y[i], t[i]) : function(y[i], t[i]));
+    });
   }
 };
 
@@ -69,12 +71,13 @@ struct PointwiseLoss : LossBase<Target> {
   template <LayerContext C>
   TensorOf<C> score(C& ctx, TensorOf<C> y, const Tensor<typename C::Real>& target) const {
     using T = typename C::Element;
-    require(!target || target.cols() == y.cols(), "the targets have width ", target.cols(), ", but the predictions have width ", y.cols());
+    require(!target || target.cols() == y.cols(), "the targets have width ", target.cols(),
+            ", but the predictions have width ", y.cols());
     ctx.add_loss(y.rows(), y.cols(), detail::ElementErrors<F, T, false>{function, y, target, ctx.target_count()});
     if (!ctx.wants_input_gradient()) return {};
     auto gradient = ctx.overwrite(y);
-    ctx.map("loss gradient", y.rows(), y.cols(), detail::ElementErrors<F, T, true>{function, y, target, ctx.target_count()},
-            Store(gradient.view()));
+    ctx.map("loss gradient", y.rows(), y.cols(),
+            detail::ElementErrors<F, T, true>{function, y, target, ctx.target_count()}, Store(gradient.view()));
     return gradient;
   }
 };

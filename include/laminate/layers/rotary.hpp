@@ -73,13 +73,15 @@ struct FillRotaryTable {
 template <LayerContext C>
 auto rotary_table(C& ctx, const Rotary& rotary, Index head_dim) {
   using R = typename C::Real;
-  const auto key = message("rotary ", std::hexfloat, head_dim, ' ', rotary.theta, ' ', static_cast<int>(rotary.scaling), ' ',
-                           rotary.factor, ' ', rotary.low_turns, ' ', rotary.high_turns, ' ', rotary.original_length);
+  const auto key =
+      message("rotary ", std::hexfloat, head_dim, ' ', rotary.theta, ' ', static_cast<int>(rotary.scaling), ' ',
+              rotary.factor, ' ', rotary.low_turns, ' ', rotary.high_turns, ' ', rotary.original_length);
   return ctx.shared_table(key, [&] {
     const Sequences& sequences = ctx.sequences();
     auto table = ctx.template allocate<R>(sequences.positions ? sequences.positions.rows() : sequences.length,
                                           std::lcm(head_dim, row_padding));
-    ctx.each("rotary table", table.rows(), table.cols() / 2, FillRotaryTable<R>{rotary, head_dim, sequences.positions, table.view()});
+    ctx.each("rotary table", table.rows(), table.cols() / 2,
+             FillRotaryTable<R>{rotary, head_dim, sequences.positions, table.view()});
     return table;
   });
 }
@@ -96,7 +98,9 @@ struct Rotate : EpilogueBase<T> {
   template <int W>
   LAMINATE_HD Pack<R, W> fetch(Cell<W> at) const {
     if (at.col >= rotated) return {};
-    const auto wrapped = [](Index value, Index period) { return static_cast<std::uint32_t>(value) % static_cast<std::uint32_t>(period); };
+    const auto wrapped = [](Index value, Index period) {
+      return static_cast<std::uint32_t>(value) % static_cast<std::uint32_t>(period);
+    };
     return load(table, Cell<W>{wrapped(at.row, table.rows), wrapped(at.col, table.cols)});
   }
 

@@ -95,7 +95,8 @@ public:
       : LayerBase<Width, Width>(options.width, options.width),
         hidden_(checked_extent("the hidden width", Hidden, options.hidden)),
         gate_up_(options.width, 2 * hidden_, options.bias, options.init,
-                 {{"gate_proj", hidden_, [](Index i) { return 2 * i; }}, {"up_proj", hidden_, [](Index i) { return 2 * i + 1; }}}),
+                 {{"gate_proj", hidden_, [](Index i) { return 2 * i; }},
+                  {"up_proj", hidden_, [](Index i) { return 2 * i + 1; }}}),
         down_(hidden_, options.width, options.bias, options.init) {}
 
   void parameters(ParameterVisitor& visitor) {

@@ -49,8 +49,8 @@ private:
       if (hole->second >= bytes && (best == holes_.end() || hole->second < best->second)) best = hole;
     }
     if (best == holes_.end()) {
-      require(bytes <= capacity_ - top_, "a run asked for more memory than its rehearsal: ",
-              "a layer's allocations must depend on shapes alone");
+      require(bytes <= capacity_ - top_,
+              "a run asked for more memory than its rehearsal: ", "a layer's allocations must depend on shapes alone");
       top_ += bytes;
       high_water_ = std::max(high_water_, top_);
       return top_ - bytes;

@@ -46,7 +46,9 @@ class Ledger {
 public:
   /// `free_bytes` says how much more the allocator could give now.
   Ledger(Allocator allocator, std::function<std::size_t()> free_bytes, std::size_t limit)
-      : books_(std::make_shared<Books>(Books{std::move(allocator)})), free_bytes_(std::move(free_bytes)), limit_(limit) {
+      : books_(std::make_shared<Books>(Books{std::move(allocator)})),
+        free_bytes_(std::move(free_bytes)),
+        limit_(limit) {
     require(books_->allocator.allocate && books_->allocator.release, "an Allocator needs both allocate and release");
   }
 

@@ -10,8 +10,8 @@ namespace laminate {
 template <Scalar T>
 std::size_t tensor_bytes(Index rows, Index cols) {
   constexpr Index most = Index{1} << 56;
-  require(rows >= 0 && cols >= 0 && cols < most && (rows == 0 || cols < most / rows), "a tensor of [", rows, ", ",
-          cols, "] is impossible");
+  require(rows >= 0 && cols >= 0 && cols < most && (rows == 0 || cols < most / rows), "a tensor of [", rows, ", ", cols,
+          "] is impossible");
   return round_up(static_cast<std::size_t>(rows * padded_stride<T>(cols)) * sizeof(T), memory_alignment);
 }
 

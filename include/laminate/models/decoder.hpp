@@ -46,8 +46,10 @@ struct DecoderConfig {
 /// "tiny" (bytes), "135m" (SmolLM2's shape), "1b" (Llama 3.2's) or "7b" (Mistral's). Nothing for another name.
 inline std::optional<DecoderConfig> decoder_preset(std::string_view name) {
   if (name == "tiny") return DecoderConfig{.shape = {256, 128, 4, 2, 2, 384}};
-  if (name == "135m") return DecoderConfig{.shape = {49152, 576, 30, 9, 3, 1536}, .rotary = {.theta = 1e5}, .tied = true};
-  if (name == "1b") return DecoderConfig{.shape = {128256, 2048, 16, 32, 8, 8192}, .rotary = {.theta = 5e5}, .tied = true};
+  if (name == "135m")
+    return DecoderConfig{.shape = {49152, 576, 30, 9, 3, 1536}, .rotary = {.theta = 1e5}, .tied = true};
+  if (name == "1b")
+    return DecoderConfig{.shape = {128256, 2048, 16, 32, 8, 8192}, .rotary = {.theta = 5e5}, .tied = true};
   if (name == "7b") return DecoderConfig{.shape = {32768, 4096, 32, 32, 8, 14336}, .rotary = {.theta = 1e6}};
   return std::nullopt;
 }
@@ -64,13 +66,16 @@ using DecoderLayers = Stack<Residual<RmsNorm<S.width>, Attention<S.width, S.head
 template <DecoderShape S = DecoderShape{}>
 struct DecoderBlock : detail::DecoderLayers<S> {
   DecoderBlock(const DecoderConfig& config, Index window)
-      : detail::DecoderLayers<S>(Residual(norm(config), attention(config, window)), Residual(norm(config), feed_forward(config))) {
+      : detail::DecoderLayers<S>(Residual(norm(config), attention(config, window)),
+                                 Residual(norm(config), feed_forward(config))) {
     this->rename({"", ""});
     this->template layer<0>().body().rename({"input_layernorm", "self_attn"});
     this->template layer<1>().body().rename({"post_attention_layernorm", "mlp"});
   }
 
-  static auto norm(const DecoderConfig& config) { return RmsNorm<S.width>({.width = config.shape.width, .eps = config.norm_eps}); }
+  static auto norm(const DecoderConfig& config) {
+    return RmsNorm<S.width>({.width = config.shape.width, .eps = config.norm_eps});
+  }
 
 private:
   static auto attention(const DecoderConfig& config, Index window) {
@@ -99,7 +104,8 @@ template <DecoderShape S>
 using DecoderBlocks = Repeat<S.layers, Checkpoint<DecoderBlock<S>>>;
 
 template <DecoderShape S>
-using DecoderStack = Tied<Embedding<S.vocabulary, S.width>, DecoderBlocks<S>, RmsNorm<S.width>, Linear<S.width, S.vocabulary>>;
+using DecoderStack =
+    Tied<Embedding<S.vocabulary, S.width>, DecoderBlocks<S>, RmsNorm<S.width>, Linear<S.width, S.vocabulary>>;
 
 }  // namespace detail
 
@@ -110,7 +116,8 @@ public:
   Decoder() : Decoder(DecoderConfig{.shape = S}) {}
 
   explicit Decoder(const DecoderConfig& config)
-      : detail::DecoderStack<S>(embedding(config), blocks(config), DecoderBlock<S>::norm(config), head(config)), config_(config) {
+      : detail::DecoderStack<S>(embedding(config), blocks(config), DecoderBlock<S>::norm(config), head(config)),
+        config_(config) {
     this->tied = config.tied;
     this->rename({"model.embed_tokens", "model.layers", "model.norm", "lm_head"});
   }
@@ -126,15 +133,18 @@ private:
   }
 
   static auto head(const DecoderConfig& config) {
-    return Linear<S.width, S.vocabulary>(
-        {.in = config.shape.width, .out = config.shape.vocabulary, .bias = false, .init = Init::normal(config.init_deviation)});
+    return Linear<S.width, S.vocabulary>({.in = config.shape.width,
+                                          .out = config.shape.vocabulary,
+                                          .bias = false,
+                                          .init = Init::normal(config.init_deviation)});
   }
 
   static auto blocks(const DecoderConfig& config) {
     const Index layers = checked_extent("the number of layers", S.layers, config.shape.layers);
-    require(config.windows.empty() || std::ssize(config.windows) == layers, "there are ", config.windows.size(), " windows for ", layers, " layers");
-    require(config.recomputed_layers >= 0 && config.recomputed_layers <= layers, "recomputed_layers is ", config.recomputed_layers,
-            ", but must be from 0 to ", layers);
+    require(config.windows.empty() || std::ssize(config.windows) == layers, "there are ", config.windows.size(),
+            " windows for ", layers, " layers");
+    require(config.recomputed_layers >= 0 && config.recomputed_layers <= layers, "recomputed_layers is ",
+            config.recomputed_layers, ", but must be from 0 to ", layers);
     std::vector<Checkpoint<DecoderBlock<S>>> all;
     for (Index i = 0; i < layers; ++i) {
       const Index window = config.windows.empty() ? 0 : config.windows[static_cast<std::size_t>(i)];

@@ -20,13 +20,15 @@ namespace detail {
 
 template <std::floating_point R>
 Token sample(std::span<const R> logits, double temperature, RandomKey key) {
-  require(std::ranges::all_of(logits, [](R logit) { return std::isfinite(logit); }), "the model's logits are not finite");
+  require(std::ranges::all_of(logits, [](R logit) { return std::isfinite(logit); }),
+          "the model's logits are not finite");
   const auto best = std::ranges::max_element(logits);
   if (temperature == 0) return static_cast<Token>(best - logits.begin());
   std::vector<double> cumulative(logits.size());
   std::transform_inclusive_scan(logits.begin(), logits.end(), cumulative.begin(), std::plus{},
                                 [&](R logit) { return std::exp((logit - *best) / temperature); });
-  return static_cast<Token>(std::ranges::lower_bound(cumulative, key.uniform() * cumulative.back()) - cumulative.begin());
+  return static_cast<Token>(std::ranges::lower_bound(cumulative, key.uniform() * cumulative.back()) -
+                            cumulative.begin());
 }
 
 }  // namespace detail
@@ -36,7 +38,8 @@ Token sample(std::span<const R> logits, double temperature, RandomKey key) {
 template <AnyModel M>
 std::vector<Token> generate(M& model, std::vector<Token> prompt, const GenerateOptions& options = {}) {
   require(!prompt.empty(), "the prompt is empty, but must have a token to continue from");
-  require(options.tokens >= 0 && options.context_length > 0, "tokens must not be negative, and context_length must be positive");
+  require(options.tokens >= 0 && options.context_length > 0,
+          "tokens must not be negative, and context_length must be positive");
   detail::require_non_negative("temperature", options.temperature);
   const auto given = std::ssize(prompt);
   for (Index added = 0; added < options.tokens; ++added) {

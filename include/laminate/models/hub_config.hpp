@@ -29,7 +29,8 @@ inline Index read_size(const Fields& fields, const std::string& key, Index most 
 }
 
 [[noreturn]] inline void refuse_setting(const Fields& fields, const std::string& key, std::string_view supported) {
-  throw Error(message(fields.source(), ": \"", key, "\" is ", excerpt(fields.at(key)), ", which is not supported; ", supported));
+  throw Error(message(fields.source(), ": \"", key, "\" is ", excerpt(fields.at(key)), ", which is not supported; ",
+                      supported));
 }
 
 /// Settings that change the math, and that the decoder does not have.
@@ -42,8 +43,8 @@ inline void refuse_unsupported(const Fields& fields) {
   for (const char* key : {"rope_interleaved", "use_mrope"}) {
     if (fields.get(key, false)) refuse_setting(fields, key, "only false is");
   }
-  for (const char* key : {"quantization_config", "dual_chunk_attention_config", "mrope_section", "attn_logit_softcapping",
-                          "final_logit_softcapping", "attention_chunk_size"}) {
+  for (const char* key : {"quantization_config", "dual_chunk_attention_config", "mrope_section",
+                          "attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"}) {
     if (fields.find(key) != nullptr) refuse_setting(fields, key, "it must be absent");
   }
 }
@@ -51,7 +52,8 @@ inline void refuse_unsupported(const Fields& fields) {
 inline Rotary read_rotary(const Fields& fields, Index context_length) {
   Rotary rotary{.theta = fields.get("rope_theta", 1e4)};
   const char* key = fields.find("rope_scaling") != nullptr ? "rope_scaling" : "rope_parameters";
-  if (fields.find("rope_parameters") != nullptr) rotary.theta = fields.object("rope_parameters").get("rope_theta", rotary.theta);
+  if (fields.find("rope_parameters") != nullptr)
+    rotary.theta = fields.object("rope_parameters").get("rope_theta", rotary.theta);
   if (fields.find(key) == nullptr) return rotary;
 
   const Fields rope = fields.object(key);
@@ -82,13 +84,14 @@ inline std::vector<Index> read_windows(const Fields& fields, const std::string& 
 
   std::vector<Index> windows(static_cast<std::size_t>(layers), window);
   if (const Json* kinds = fields.find("layer_types")) {
-    require(kinds->is_array() && kinds->size() == windows.size(), fields.source(), ": \"layer_types\" must list ", layers, " layers");
+    require(kinds->is_array() && kinds->size() == windows.size(), fields.source(), ": \"layer_types\" must list ",
+            layers, " layers");
     for (std::size_t i = 0; i < windows.size(); ++i) {
       const auto kind = fields.as<std::string>((*kinds)[i], "layer_types");
       require(kind == "full_attention" || kind == "sliding_attention", fields.source(), ": \"layer_types\" has ", kind,
               ", which is not supported; full_attention and sliding_attention are");
-      require(kind == "full_attention" || window > 0, fields.source(), ": \"layer_types\" has sliding_attention, but this ", type,
-              " config has no sliding_window in use");
+      require(kind == "full_attention" || window > 0, fields.source(),
+              ": \"layer_types\" has sliding_attention, but this ", type, " config has no sliding_window in use");
       if (kind == "full_attention") windows[i] = 0;
     }
   } else if (type == "qwen2") {
@@ -122,7 +125,8 @@ inline DecoderConfig read_decoder(const Fields& fields, const std::string& type,
   require(shape.heads % shape.kv_heads == 0, fields.source(), ": \"num_key_value_heads\" (", shape.kv_heads,
           ") must divide \"num_attention_heads\" (", shape.heads, ")");
   config.head_dim = fields.find("head_dim") != nullptr ? read_size(fields, "head_dim") : shape.width / shape.heads;
-  require(config.head_dim > 0 && config.head_dim % 2 == 0, fields.source(), ": \"head_dim\" must be even and positive, but is ", config.head_dim);
+  require(config.head_dim > 0 && config.head_dim % 2 == 0, fields.source(),
+          ": \"head_dim\" must be even and positive, but is ", config.head_dim);
 
   config.windows = read_windows(fields, type, shape.layers);
   config.rotary = read_rotary(fields, context_length);
@@ -144,10 +148,12 @@ inline DecoderConfig read_decoder(const Fields& fields, const std::string& type,
 inline HubConfig parse_hub_config(const Json& json, const std::string& source) {
   const Fields fields(json, source);
   const auto type = fields.get<std::string>("model_type");
-  if (type != "llama" && type != "mistral" && type != "qwen2") refuse_setting(fields, "model_type", "llama, mistral and qwen2 are");
+  if (type != "llama" && type != "mistral" && type != "qwen2")
+    refuse_setting(fields, "model_type", "llama, mistral and qwen2 are");
   refuse_unsupported(fields);
   HubConfig config{.dtype = fields.get("dtype", fields.get<std::string>("torch_dtype", "")), .json = json.dump()};
-  if (fields.find("max_position_embeddings") != nullptr) config.context_length = read_size(fields, "max_position_embeddings", INT32_MAX);
+  if (fields.find("max_position_embeddings") != nullptr)
+    config.context_length = read_size(fields, "max_position_embeddings", INT32_MAX);
   config.decoder = read_decoder(fields, type, config.context_length);
   config.end_tokens = read_end_tokens(fields);
   return config;
@@ -168,8 +174,12 @@ inline Json decoder_json(const DecoderConfig& config) {
   const Index window = config.windows.empty() ? 0 : std::ranges::max(config.windows);
   const bool qwen = config.qkv_bias && !config.out_bias;
   const bool mistral = !qwen && window > 0;
-  Json json{{"model_type", qwen ? "qwen2" : mistral ? "mistral" : "llama"},
-            {"architectures", Json::array({qwen ? "Qwen2ForCausalLM" : mistral ? "MistralForCausalLM" : "LlamaForCausalLM"})},
+  Json json{{"model_type", qwen      ? "qwen2"
+                           : mistral ? "mistral"
+                                     : "llama"},
+            {"architectures", Json::array({qwen      ? "Qwen2ForCausalLM"
+                                           : mistral ? "MistralForCausalLM"
+                                                     : "LlamaForCausalLM"})},
             {"vocab_size", config.shape.vocabulary},
             {"hidden_size", config.shape.width},
             {"num_hidden_layers", config.shape.layers},
@@ -189,7 +199,8 @@ inline Json decoder_json(const DecoderConfig& config) {
   if (window > 0) json["sliding_window"] = window;
   if (qwen) json["use_sliding_window"] = window > 0;
   if (window > 0 && (qwen || std::ranges::min(config.windows) == 0)) {
-    for (const Index own : config.windows) json["layer_types"].push_back(own > 0 ? "sliding_attention" : "full_attention");
+    for (const Index own : config.windows)
+      json["layer_types"].push_back(own > 0 ? "sliding_attention" : "full_attention");
   }
   return json;
 }
@@ -211,12 +222,14 @@ inline Json hub_config_json(const HubConfig& config) {
   };
   Json json = parse_object(config.json, "the config's JSON");
   if (!describes(json)) {
-    for (const char* stale : {"rope_parameters", "rope_scaling", "sliding_window", "use_sliding_window", "layer_types"}) json.erase(stale);
+    for (const char* stale : {"rope_parameters", "rope_scaling", "sliding_window", "use_sliding_window", "layer_types"})
+      json.erase(stale);
     json.update(decoder_json(decoder));
     json["max_position_embeddings"] = config.context_length;
     json["eos_token_id"] = config.end_tokens.empty() ? Json() : Json(config.end_tokens);
     json.emplace("bos_token_id", nullptr);
-    require(describes(json), "no llama, mistral or qwen2 config.json has this decoder's mix of biases, windows and rotary pairs");
+    require(describes(json),
+            "no llama, mistral or qwen2 config.json has this decoder's mix of biases, windows and rotary pairs");
   }
   if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = config.dtype;
   json["dtype"] = config.dtype;

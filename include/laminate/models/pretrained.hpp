@@ -13,7 +13,8 @@ void load_pretrained(M& model, const std::filesystem::path& folder) {
   // Older checkpoints store the rotary frequencies, which follow from the config.
   files.forget([](const std::string& name) { return name.ends_with("rotary_emb.inv_freq"); });
   require(model.net().config().tied || files.contains("lm_head.weight") || !files.contains("model.embed_tokens.weight"),
-          folder.string(), " has no tensor named lm_head.weight, but its config says that tie_word_embeddings is false");
+          folder.string(),
+          " has no tensor named lm_head.weight, but its config says that tie_word_embeddings is false");
   load_weights(model, files, "the config's tie_word_embeddings");
 }
 
@@ -25,8 +26,9 @@ inline void copy_companions(const fs::path& from, const fs::path& to) {
     const std::string name = entry.path().filename().string();
     const auto starts = [&](const char* prefix) { return name.starts_with(prefix); };
     if (name == "additional_chat_templates") fs::copy(entry.path(), to / name, fs::copy_options::recursive);
-    constexpr const char* prefixes[] = {"tokenizer", "vocab.", "merges.", "special_tokens_map.", "added_tokens.",
-                                        "chat_template.", "generation_config.", "tekken."};
+    constexpr const char* prefixes[] = {"tokenizer",           "vocab.",        "merges.",
+                                        "special_tokens_map.", "added_tokens.", "chat_template.",
+                                        "generation_config.",  "tekken."};
     if (!entry.is_regular_file() || std::ranges::none_of(prefixes, starts)) continue;
     const File source = File::open(entry.path());
     write_text(to / name, source.read(0, source.size()));

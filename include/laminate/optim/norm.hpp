@@ -63,7 +63,8 @@ void add_squared_norm_by_gram(Ops& ops, const Gradient<T>& gradient, double* tot
     for (std::size_t j = i; j < pairs.size(); ++j) {
       const auto inputs = gram(pairs[i].x, pairs[j].x);
       const auto outputs = gram(pairs[i].dy, pairs[j].dy);
-      ops.sum("gradient norm", inputs.rows(), inputs.cols(), ScaledProduct<R>{inputs, outputs, i == j ? R{1} : R{2}}, total);
+      ops.sum("gradient norm", inputs.rows(), inputs.cols(), ScaledProduct<R>{inputs, outputs, i == j ? R{1} : R{2}},
+              total);
     }
   }
 }

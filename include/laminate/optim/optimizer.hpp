@@ -33,7 +33,8 @@ struct BeginUpdate {
   LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
     StepReport& report = state->report;
     // A sum of Gram terms that should be zero may round to just below it.
-    const double norm = std::sqrt(totals->squared_norm < 0 && math::is_finite(totals->squared_norm) ? 0 : totals->squared_norm);
+    const double norm =
+        std::sqrt(totals->squared_norm < 0 && math::is_finite(totals->squared_norm) ? 0 : totals->squared_norm);
     report.loss = static_cast<float>(totals->loss);
     report.grad_norm = static_cast<float>(norm);
     report.targets = static_cast<std::int64_t>(totals->targets);
@@ -46,7 +47,8 @@ struct BeginUpdate {
       const Rule& rule = state->rules[group];
       state->groups[group] = {rule.at({math::max<std::int64_t>(report.updates, 1), rule.lr * factor}),
                               static_cast<float>(clip > 0 ? math::min(1.0, clip / (norm + 1e-6)) : 1),
-                              static_cast<std::uint32_t>(key.fork(report.steps).bits()), report.outcome != Outcome::updated};
+                              static_cast<std::uint32_t>(key.fork(report.steps).bits()),
+                              report.outcome != Outcome::updated};
     }
   }
 
@@ -63,7 +65,8 @@ class Optimizer {
 public:
   using Moment = typename P::Moment;
 
-  Optimizer(const Weights<P>& weights, const Rule& rule) : weights_(weights), slots_(static_cast<std::size_t>(weights.size())) {
+  Optimizer(const Weights<P>& weights, const Rule& rule)
+      : weights_(weights), slots_(static_cast<std::size_t>(weights.size())) {
     add_group({}, rule);
   }
 
@@ -117,7 +120,8 @@ public:
   template <Operations Ops>
   void send_rules(Ops& ops) {
     if (!state_) return;
-    for (int group = 0; group < groups(); ++group) ops.each("set rule", 1, 1, Assign<Rule>{&state()->rules[group], rule(group)});
+    for (int group = 0; group < groups(); ++group)
+      ops.each("set rule", 1, 1, Assign<Rule>{&state()->rules[group], rule(group)});
   }
 
   /// In device memory; null until `allocate`.
@@ -147,13 +151,15 @@ public:
 
   template <Operations Ops>
   void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
-    ops.each("begin update", 1, 1, BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
+    ops.each("begin update", 1, 1,
+             BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
   }
 
   template <Operations Ops>
   void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient) const {
     const SlotState& own = slots_[static_cast<std::size_t>(slot)];
-    typename UpdateEpilogue<Rule, P>::Tensors tensors{weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
+    typename UpdateEpilogue<Rule, P>::Tensors tensors{
+        weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
     for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(slot)); ++k) {
       tensors.moments[k] = own.moments[k].view().data;
     }
@@ -185,7 +191,8 @@ private:
   SlotState& state_of(int slot) { return slots_[static_cast<std::size_t>(slot)]; }
 
   OptimizerState<Rule>* state() const {
-    return reinterpret_cast<OptimizerState<Rule>*>(state_ ? static_cast<void*>(state_.view().data) : imaginary_address());
+    return reinterpret_cast<OptimizerState<Rule>*>(state_ ? static_cast<void*>(state_.view().data)
+                                                          : imaginary_address());
   }
 
   Missing missing() const {

@@ -52,7 +52,8 @@ public:
 
   /// Its number in the model. Tied parameters share one.
   int slot() const {
-    require(slot_ >= 0, "a parameter of [", rows_, ", ", cols_, "] is used, but its layer's parameters() does not add it");
+    require(slot_ >= 0, "a parameter of [", rows_, ", ", cols_,
+            "] is used, but its layer's parameters() does not add it");
     return slot_;
   }
 
@@ -96,7 +97,8 @@ public:
     if (parameter.parts().empty()) {
       add_weight(joined(name), parameter, parameter.is_vector() ? parameter.cols() : parameter.rows(), {});
     }
-    for (const Part& part : parameter.parts()) add_weight(joined(part.name + "." + name), parameter, part.size, part.place);
+    for (const Part& part : parameter.parts())
+      add_weight(joined(part.name + "." + name), parameter, part.size, part.place);
   }
 
   /// Declares an inner layer's parameters, under `name` unless that is empty.
@@ -128,9 +130,10 @@ private:
   }
 
   void add_alias(const std::string& name, Parameter& alias, const Parameter& owner) {
-    require(alias.rows() == owner.rows() && alias.cols() == owner.cols(), name, " is [", alias.rows(), ", ", alias.cols(),
-            "], so it cannot be tied to a weight of [", owner.rows(), ", ", owner.cols(), "]");
-    require(owner.parts().empty() && alias.parts().empty(), name, " cannot be tied: a parameter with parts is involved");
+    require(alias.rows() == owner.rows() && alias.cols() == owner.cols(), name, " is [", alias.rows(), ", ",
+            alias.cols(), "], so it cannot be tied to a weight of [", owner.rows(), ", ", owner.cols(), "]");
+    require(owner.parts().empty() && alias.parts().empty(), name,
+            " cannot be tied: a parameter with parts is involved");
     alias.slot_ = owner.slot();
     std::string owner_name;
     for (const WeightInfo& weight : weights_) {

@@ -13,9 +13,9 @@ enum class Outcome : std::uint8_t {
 };
 
 struct StepReport {
-  float loss = 0;       ///< before the update
-  float grad_norm = 0;  ///< before the clip; 0 without clipping
-  double lr = 0;        ///< of the default group
+  float loss = 0;            ///< before the update
+  float grad_norm = 0;       ///< before the clip; 0 without clipping
+  double lr = 0;             ///< of the default group
   std::int64_t targets = 0;  ///< how many rows the loss averaged over
   std::int64_t steps = 0;    ///< taken so far, skipped ones included; the schedule follows these
   std::int64_t updates = 0;  ///< made so far; bias correction follows these

@@ -18,11 +18,12 @@ struct Step {
 ///   at(step)   runs once a step, on the device, and returns the functor that updates one weight:
 ///              `update(weight&, gradient, moments[])`, in float (double for a double model)
 template <class R>
-concept UpdateRule = Functor<R> && (R::moments >= 0) && requires(const R rule, Step step, float weight, float* moments) {
-  { rule.lr } -> std::convertible_to<double>;
-  { rule.at(step) } -> Functor;
-  rule.at(step)(weight, weight, moments);
-};
+concept UpdateRule =
+    Functor<R> && (R::moments >= 0) && requires(const R rule, Step step, float weight, float* moments) {
+      { rule.lr } -> std::convertible_to<double>;
+      { rule.at(step) } -> Functor;
+      rule.at(step)(weight, weight, moments);
+    };
 
 /// What the trainer knows about a rule beyond the concept. Specialise it to say more.
 template <UpdateRule R>

@@ -17,7 +17,9 @@ public:
   Selector(const char* pattern) : Selector(std::string(pattern)) {}
 
   Selector(const std::string& pattern)
-      : Selector(pattern, [pattern](const WeightInfo& weight) { return fnmatch(pattern.c_str(), weight.name.c_str(), 0) == 0; }) {}
+      : Selector(pattern, [pattern](const WeightInfo& weight) {
+          return fnmatch(pattern.c_str(), weight.name.c_str(), 0) == 0;
+        }) {}
 
   /// By a predicate. `description` stands for it in errors.
   Selector(std::string description, std::function<bool(const WeightInfo&)> matches)

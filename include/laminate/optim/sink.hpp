@@ -39,7 +39,8 @@ public:
   }
 
   /// dW[ids[i]] += dy[i], for each row i whose id is not `except`.
-  void add_rows(const Parameter& weight, const Tensor<Token>& ids, const Tensor<T>& dy, std::optional<Token> except = {}) {
+  void add_rows(const Parameter& weight, const Tensor<Token>& ids, const Tensor<T>& dy,
+                std::optional<Token> except = {}) {
     if (frozen(weight)) return;
     check_shape(weight, weight.rows(), dy.cols());
     Gradient gradient{.rows = weight.rows(),
@@ -106,7 +107,10 @@ private:
     if (uses == 1 && (route.mode != SinkMode::materialise || usable_as_sum)) {
       held = std::move(gradient);
     } else if (route.mode == SinkMode::materialise) {
-      if (uses == 1) held = Gradient{.rows = gradient.rows, .cols = gradient.cols, .dense = ops_.template allocate<R>(gradient.rows, gradient.cols)};
+      if (uses == 1)
+        held = Gradient{.rows = gradient.rows,
+                        .cols = gradient.cols,
+                        .dense = ops_.template allocate<R>(gradient.rows, gradient.cols)};
       gradient.add_to(ops_, held.dense.view(), uses == 1);
     } else {
       held.pairs.push_back(std::move(gradient.pairs.front()));

@@ -17,7 +17,8 @@ void for_each_element(const WeightInfo& weight, Index stride, const Visit& visit
   const Index run = vector ? 1 : weight.shape[1];
   for (Index outer = 0; outer < weight.shape[0]; ++outer) {
     const Index stored = (weight.place ? weight.place(outer) : outer) * (vector ? 1 : stride);
-    for (Index i = 0; i < run; ++i) visit(static_cast<std::size_t>(outer * run + i), static_cast<std::size_t>(stored + i));
+    for (Index i = 0; i < run; ++i)
+      visit(static_cast<std::size_t>(outer * run + i), static_cast<std::size_t>(stored + i));
   }
 }
 
@@ -26,7 +27,8 @@ std::vector<To> download(const D& device, const WeightInfo& weight, View<T> tens
   std::vector<T> stored(static_cast<std::size_t>(tensor.rows * tensor.stride));
   device.copy_bytes(stored.data(), tensor.data, stored.size() * sizeof(T));
   std::vector<To> values(static_cast<std::size_t>(weight.size()));
-  for_each_element(weight, tensor.stride, [&](std::size_t own, std::size_t at) { values[own] = convert<To>(stored[at]); });
+  for_each_element(weight, tensor.stride,
+                   [&](std::size_t own, std::size_t at) { values[own] = convert<To>(stored[at]); });
   return values;
 }
 
@@ -36,7 +38,8 @@ void upload(const D& device, const WeightInfo& weight, std::span<const From> val
           " elements, but was given ", values.size());
   std::vector<T> stored(static_cast<std::size_t>(tensor.rows * tensor.stride));
   if (weight.place) device.copy_bytes(stored.data(), tensor.data, stored.size() * sizeof(T));  // the other parts
-  for_each_element(weight, tensor.stride, [&](std::size_t own, std::size_t at) { stored[at] = convert<T>(values[own]); });
+  for_each_element(weight, tensor.stride,
+                   [&](std::size_t own, std::size_t at) { stored[at] = convert<T>(values[own]); });
   device.copy_bytes(tensor.data, stored.data(), stored.size() * sizeof(T));
 }
 

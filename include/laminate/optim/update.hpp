@@ -75,7 +75,9 @@ public:
 
     const RoundingNoise noise(step_.noise_key, at.row, at.col);
     const int first_lane = W == 8 ? 0 : static_cast<int>(at.col % 8);
-    const auto noise_for = [&](int tensor) { return [&, tensor](int lane) { return noise(tensor, first_lane + lane); }; };
+    const auto noise_for = [&](int tensor) {
+      return [&, tensor](int lane) { return noise(tensor, first_lane + lane); };
+    };
     const auto rounded = narrow_stochastically<Element>(weight, noise_for(0));
     store_stored(tensors_.weight, at, rounded);
     if constexpr (P::keeps_copy) store(like_weight(tensors_.copy), at, widen(rounded));

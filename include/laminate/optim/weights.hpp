@@ -74,7 +74,8 @@ public:
   void initialise(Ops& ops, std::uint64_t seed) {
     for (int slot = 0; slot < size(); ++slot) {
       const Parameter& p = (*this)[slot].parameter;
-      ops.map("initialise", p.rows(), p.cols(), InitialValues<typename P::Master>{p.init(), RandomKey(seed).fork(slot), p.cols()},
+      ops.map("initialise", p.rows(), p.cols(),
+              InitialValues<typename P::Master>{p.init(), RandomKey(seed).fork(slot), p.cols()},
               Store((*this)[slot].master.view()));
       refresh_copy(ops, slot);
     }
@@ -85,7 +86,8 @@ public:
   void refresh_copy([[maybe_unused]] Ops& ops, [[maybe_unused]] int slot) {
     if constexpr (P::keeps_copy) {
       const Slot& s = (*this)[slot];
-      ops.map("copy weights", s.master.rows(), s.master.cols(), Read<typename P::Master>{s.master}, Store(s.compute.view()));
+      ops.map("copy weights", s.master.rows(), s.master.cols(), Read<typename P::Master>{s.master},
+              Store(s.compute.view()));
     }
   }
 

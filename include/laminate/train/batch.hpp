@@ -70,7 +70,9 @@ auto stage(Ops& ops, const M& matrices, const char* what) {
   } else {
     // Braces make the order of allocation that of the items.
     return std::apply(
-        [&](const auto&... items) { return std::tuple<decltype(stage<T>(ops, items, what))...>{stage<T>(ops, items, what)...}; },
+        [&](const auto&... items) {
+          return std::tuple<decltype(stage<T>(ops, items, what))...>{stage<T>(ops, items, what)...};
+        },
         matrices);
   }
 }
@@ -90,12 +92,13 @@ template <Operations Ops, Floating T, Matrices M>
 void deliver(Ops& ops, const std::vector<Tensor<T>>& tensors, M&& matrices, const char* what) {
   std::size_t count = 0;
   for_each_matrix(matrices, [&](const auto&) { ++count; });
-  require(count == tensors.size(), "there are ", count, " buffers for ", what, ", which has ", tensors.size(), " tensors");
+  require(count == tensors.size(), "there are ", count, " buffers for ", what, ", which has ", tensors.size(),
+          " tensors");
   auto tensor = tensors.begin();
   for_each_matrix(matrices, [&](auto& matrix) {
     const auto to = buffer(matrix);
-    require(to.rows == tensor->rows() && to.cols == tensor->cols(), "the buffer for ", what, " is [", to.rows, ", ", to.cols,
-            "], but must be [", tensor->rows(), ", ", tensor->cols(), "]");
+    require(to.rows == tensor->rows() && to.cols == tensor->cols(), "the buffer for ", what, " is [", to.rows, ", ",
+            to.cols, "], but must be [", tensor->rows(), ", ", tensor->cols(), "]");
     ops.copy_out(View<const T>(*tensor++), to);
   });
 }
@@ -149,7 +152,8 @@ Index sequence_length(const M& input, const BatchOptions& options) {
   for_each_matrix(input, [&](const auto& matrix) {
     const auto own = read_only(matrix);
     if (Floating<std::remove_pointer_t<decltype(own.data)>> || (options.length > 0 && own.cols == 1)) return;
-    require(length == 0 || length == own.cols, "the batch's sequences have length ", length, ", but tokens were given in rows of ", own.cols);
+    require(length == 0 || length == own.cols, "the batch's sequences have length ", length,
+            ", but tokens were given in rows of ", own.cols);
     length = own.cols;
   });
   return length;
@@ -171,12 +175,14 @@ std::vector<Index> shape_key(const M& input, const T& target, const BatchOptions
 /// `Wanted` is the Target of the loss. Inputs start untracked.
 template <Functor Wanted, LayerContext C, Matrices M, Targets T>
 auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& options) {
-  static_assert(std::same_as<Wanted, Nothing> == std::same_as<T, Nothing>, "give a target if and only if the loss takes one");
+  static_assert(std::same_as<Wanted, Nothing> == std::same_as<T, Nothing>,
+                "give a target if and only if the loss takes one");
   using Target = std::conditional_t<std::same_as<Wanted, Token>, Token, typename C::Real>;
   auto staged = stage<typename C::Element>(ctx, input, "the input");
   Batch<decltype(staged), Target> batch{std::move(staged), {}, {}, 0, options.micro_batches};
   for_each_tensor(batch.input, [&](auto& tensor) {
-    require(batch.rows == 0 || batch.rows == tensor.rows(), "the inputs have ", batch.rows, " and ", tensor.rows(), " rows");
+    require(batch.rows == 0 || batch.rows == tensor.rows(), "the inputs have ", batch.rows, " and ", tensor.rows(),
+            " rows");
     batch.rows = tensor.rows();
     tensor.track(false);
   });
@@ -186,20 +192,23 @@ auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& op
     static_assert(std::same_as<decltype(stage<typename C::Real>(ctx, target, "")), Tensor<Target>>,
                   "a loss takes either integer labels or floating-point targets, and was given the other");
     batch.target = stage<typename C::Real>(ctx, target, "the target");
-    require(batch.target.rows() == batch.rows, "there are ", batch.target.rows(), " targets for ", batch.rows, " rows of input");
+    require(batch.target.rows() == batch.rows, "there are ", batch.target.rows(), " targets for ", batch.rows,
+            " rows of input");
   }
 
   const Index length = batch.sequences.length = sequence_length(input, options);
   const Index sequences = batch.rows / std::max<Index>(length, 1);
-  require(length == 0 || sequences * length == batch.rows, batch.rows, " rows do not make whole sequences of length ", length);
+  require(length == 0 || sequences * length == batch.rows, batch.rows, " rows do not make whole sequences of length ",
+          length);
   require(options.micro_batches >= 1 && options.micro_batches <= sequences, "micro_batches is ", options.micro_batches,
           ", but must be from 1 to the batch's ", sequences, length > 0 ? " sequences" : " rows");
   if (const auto positions = options.positions; positions.rows != 0 || positions.data != nullptr) {
-    require(positions.rows == sequences && positions.cols == length, "the positions are [", positions.rows, ", ", positions.cols,
-            "], but the batch has ", sequences, " sequences of length ", length);
+    require(positions.rows == sequences && positions.cols == length, "the positions are [", positions.rows, ", ",
+            positions.cols, "], but the batch has ", sequences, " sequences of length ", length);
     batch.sequences.positions = stage_buffer<float>(ctx, positions, "the positions");
     batch.sequences.starts = ctx.template allocate<Token>(batch.rows, 1);
-    ctx.each("document starts", sequences, 1, FindDocumentStarts{batch.sequences.positions, batch.sequences.starts.view(), length});
+    ctx.each("document starts", sequences, 1,
+             FindDocumentStarts{batch.sequences.positions, batch.sequences.starts.view(), length});
   }
   return batch;
 }

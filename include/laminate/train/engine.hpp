@@ -31,7 +31,10 @@ public:
   Plan rehearse(const Body& body) const {
     Ctx ctx(device_, std::make_shared<Arena>(), weights_, note());
     body(ctx);
-    return {.parameter_bytes = weights_.bytes(), .working_bytes = ctx.arena().high_water(), .weights = {}, .launches = ctx.launches()};
+    return {.parameter_bytes = weights_.bytes(),
+            .working_bytes = ctx.arena().high_water(),
+            .weights = {},
+            .launches = ctx.launches()};
   }
 
   /// What the device would hold after `reserve(working_bytes)`.

@@ -50,7 +50,8 @@ GradientError check_gradients(M& model, Input input, const BatchOptions& options
   };
 
   GradientError worst;
-  const auto compare = [&](const std::string& name, std::vector<double>& values, const std::vector<double>& claimed, const auto& commit) {
+  const auto compare = [&](const std::string& name, std::vector<double>& values, const std::vector<double>& claimed,
+                           const auto& commit) {
     for (std::size_t i = 0; i < values.size(); ++i, ++worst.checked) {
       const double original = values[i];
       const auto objective_at = [&](double value) {
@@ -77,7 +78,8 @@ GradientError check_gradients(M& model, Input input, const BatchOptions& options
     compare(weight.name, values, gradients.get(weight.name), [&] { model.set(weight.name, values); });
   }
   std::vector<const std::vector<double>*> claims;
-  detail::for_each_matrix(detail::floating_only(input_gradient), [&](const auto& matrix) { claims.push_back(&matrix.values); });
+  detail::for_each_matrix(detail::floating_only(input_gradient),
+                          [&](const auto& matrix) { claims.push_back(&matrix.values); });
   std::size_t next = 0;
   detail::for_each_matrix(detail::floating_only(input), [&](auto& matrix) {
     compare(message("input ", next), matrix.values, *claims[next], [] {});

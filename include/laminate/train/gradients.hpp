@@ -47,7 +47,8 @@ public:
   void clear() {
     auto ops = model_.engine().operations();
     ops.each("clear totals", 1, 1, detail::Assign<detail::Totals>{totals(), {}});
-    for (const auto& sum : sums_) ops.map("clear gradients", sum.rows(), sum.cols(), Constant<Real>{0}, Store(sum.view()));
+    for (const auto& sum : sums_)
+      ops.map("clear gradients", sum.rows(), sum.cols(), Constant<Real>{0}, Store(sum.view()));
   }
 
   /// Adds the gradients of a loss on one batch.
@@ -58,7 +59,8 @@ public:
 
   /// The same, and writes the gradient of each floating-point input to `input_gradient`.
   template <Loss L, Matrices Input, Targets Target, Matrices Output>
-  void add(const L& loss, const Input& input, const Target& target, const BatchOptions& options, Output&& input_gradient) {
+  void add(const L& loss, const Input& input, const Target& target, const BatchOptions& options,
+           Output&& input_gradient) {
     constexpr bool wanted = !std::same_as<std::remove_cvref_t<Output>, std::tuple<>>;
     require(!wanted || options.micro_batches == 1, "an input gradient cannot be combined with micro_batches");
     model_.engine().run([&](Ctx& ctx) {
@@ -66,7 +68,8 @@ public:
       if (wanted) track(batch.input);
       open(ctx);
       detail::count_targets(ctx, loss, batch);
-      const auto dx = detail::sweep(ctx, Ctx::Mode::train, model_.net(), loss, batch, model_.options().prediction_budget);
+      const auto dx =
+          detail::sweep(ctx, Ctx::Mode::train, model_.net(), loss, batch, model_.options().prediction_budget);
       keep_totals(ctx);
       if (wanted) detail::deliver(ctx, detail::flatten<Element>(dx), input_gradient, "the input gradient");
     });
@@ -104,7 +107,8 @@ public:
   void backward(const Input& output_gradient, Output&& input_gradient = {}) {
     require(pass_.ctx != nullptr, "backward needs a forward before it, and can follow it only once");
     const Pass pass = std::exchange(pass_, {});
-    const auto dx = pass.back(detail::flatten<Element>(detail::stage<Element>(*pass.ctx, output_gradient, "the output gradient")));
+    const auto dx =
+        pass.back(detail::flatten<Element>(detail::stage<Element>(*pass.ctx, output_gradient, "the output gradient")));
     if constexpr (!std::same_as<std::remove_cvref_t<Output>, std::tuple<>>) {
       detail::deliver(*pass.ctx, dx, input_gradient, "the input gradient");
     }
@@ -163,7 +167,9 @@ private:
   }
 
   void open(Ctx& ctx) const {
-    ctx.sink().open([this, &ctx](int slot, const detail::Gradient<Element>& gradient) { gradient.add_to(ctx, sum_of(slot), false); });
+    ctx.sink().open([this, &ctx](int slot, const detail::Gradient<Element>& gradient) {
+      gradient.add_to(ctx, sum_of(slot), false);
+    });
   }
 
   /// Backward from a forward's result, with its types hidden. The output itself is let go.
@@ -178,8 +184,8 @@ private:
       for_each_tensor(dy, [&](Tensor<Element>& tensor) {
         const auto [rows, cols] = shapes[next];
         tensor = std::move(given[next++]);
-        require(tensor.rows() == rows && tensor.cols() == cols, "the output gradient is [", tensor.rows(), ", ", tensor.cols(),
-                "], but the output is [", rows, ", ", cols, "]");
+        require(tensor.rows() == rows && tensor.cols() == cols, "the output gradient is [", tensor.rows(), ", ",
+                tensor.cols(), "], but the output is [", rows, ", ", cols, "]");
       });
       const auto dx = ctx.backward(model_.net(), std::move(*trace), std::move(dy));
       return detail::flatten<Element>(dx);

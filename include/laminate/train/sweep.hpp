@@ -10,7 +10,7 @@ namespace laminate {
 
 /// A loss over some rows.
 struct Score {
-  double loss = 0;  ///< the mean
+  double loss = 0;    ///< the mean
   Index targets = 0;  ///< how many rows it is the mean of
 };
 
@@ -46,7 +46,8 @@ void clear_totals(C& ctx) {
 /// Runs every micro-batch forward, and in Mode::train backward into the sink, adding to the context's totals.
 /// Returns the last micro-batch's input gradient.
 template <LayerContext C, Layer Net, Loss L, Value X, Scalar Target>
-X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batch<X, Target>& batch, std::size_t prediction_budget) {
+X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batch<X, Target>& batch,
+        std::size_t prediction_budget) {
   X dx;
   for (Index index = 0; index < batch.micro_batches; ++index) {
     auto part = batch.part(index);

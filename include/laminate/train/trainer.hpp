@@ -25,7 +25,11 @@ template <AnyModel M, Loss L, UpdateRule Rule>
 class Trainer {
 public:
   Trainer(M& model, L loss, const Rule& rule, const TrainerOptions& options = {})
-      : model_(model), loss_(std::move(loss)), options_(options), optimizer_(model.engine().weights(), rule), seed_(model.options().seed) {
+      : model_(model),
+        loss_(std::move(loss)),
+        options_(options),
+        optimizer_(model.engine().weights(), rule),
+        seed_(model.options().seed) {
     options.schedule.check();
     detail::require_non_negative("clip", options.clip);
     require(options.backward_passes >= 0 && options.backward_passes <= (clips() ? 2 : 1), "backward_passes is ",
@@ -159,7 +163,8 @@ private:
   bool clips() const { return options_.clip > 0; }
 
   bool holds(int backward_passes) const {
-    return (clips() && backward_passes == 1) || options_.sink == SinkMode::defer || options_.sink == SinkMode::materialise;
+    return (clips() && backward_passes == 1) || options_.sink == SinkMode::defer ||
+           options_.sink == SinkMode::materialise;
   }
 
   void send_rules() {
@@ -233,7 +238,9 @@ private:
     require(!program.plan.weights.empty(), "there is nothing to train: no weight that is not frozen gets a gradient");
   }
 
-  std::size_t held_with(const Plan& plan) const { return engine().held_with(plan.working_bytes) + optimizer_.missing_bytes(); }
+  std::size_t held_with(const Plan& plan) const {
+    return engine().held_with(plan.working_bytes) + optimizer_.missing_bytes();
+  }
 
   /// The program for this shape, moved to the front of the cache.
   template <Matrices Input, Targets Target>

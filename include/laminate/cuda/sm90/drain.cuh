@@ -29,9 +29,10 @@ public:
     if constexpr (Mode & 2) {
       if (lane() % 4 == 0) {
 #pragma unroll 1
-      for (int part = 1; part < parts; ++part)
+        for (int part = 1; part < parts; ++part)
 #pragma unroll
-        for (int i = 0; i < cells; ++i) if (inside(cell(part, i))) lab_prefetch(epilogue_, cell(part, i));
+          for (int i = 0; i < cells; ++i)
+            if (inside(cell(part, i))) lab_prefetch(epilogue_, cell(part, i));
       }
     }
 #endif
@@ -82,7 +83,9 @@ private:
   }
 
   /// Where four floats of a part lie. The swizzle spares both sides any bank conflict.
-  __device__ static int offset(int row, int quad) { return row * part_cols + 4 * (quad ^ (row % 4 * 2) ^ (quad / 8 % 2)); }
+  __device__ static int offset(int row, int quad) {
+    return row * part_cols + 4 * (quad ^ (row % 4 * 2) ^ (quad / 8 % 2));
+  }
 
   __device__ static void stage(const float (&sums)[Slabs][Cols / 2], int part, float* staging) {
     const int band = part / across;
@@ -98,7 +101,8 @@ private:
     Pack<float, 4> quads[width / 4];
 #pragma unroll
     for (int q = 0; q < width / 4; ++q) {
-      quads[q] = *reinterpret_cast<const Pack<float, 4>*>(staging + offset(2 * i + lane() / 16, lane() % 16 * (width / 4) + q));
+      quads[q] = *reinterpret_cast<const Pack<float, 4>*>(staging +
+                                                          offset(2 * i + lane() / 16, lane() % 16 * (width / 4) + q));
     }
     return lanes<width>([&](int j) { return quads[j / 4][j % 4]; });
   }

@@ -30,7 +30,8 @@ inline constexpr int tile_rows = Tile::slabs * box_rows * (Tile::alternate ? 1 :
 
 /// The ring, each warp's staging, the barriers, and slack to align the ring to its swizzle pattern.
 template <Tiling Tile>
-inline constexpr int shared_bytes = Tile::stages * ((tile_rows<Tile> + Tile::cols) * box_row_bytes + 16) + 8 * drain_bytes + 1024;
+inline constexpr int shared_bytes =
+    Tile::stages * ((tile_rows<Tile> + Tile::cols) * box_row_bytes + 16) + 8 * drain_bytes + 1024;
 
 /// How many products one launch can sum.
 inline constexpr int most_terms = 8;
@@ -53,7 +54,9 @@ public:
   static constexpr bool b_along_depth = F == Form::abt;
 
   __device__ GemmBlock(const GemmProblem& problem, std::byte* shared)
-      : problem_(problem), shared_(shared + (1024 - shared_address(shared) % 1024) % 1024), ring_(shared_address(shared_)) {}
+      : problem_(problem),
+        shared_(shared + (1024 - shared_address(shared) % 1024) % 1024),
+        ring_(shared_address(shared_)) {}
 
   __device__ void init_barriers() const {
     if (threadIdx.x == 0) {
@@ -99,7 +102,8 @@ public:
 
     for (int tile = first_tile() + (turns - 1) * group * tile_step(); tile < tiles(); tile += turns * tile_step()) {
       const Corner corner = corner_of(tile);
-      Drain<E, Tile::slabs, Tile::cols, Tile::mode> drain(epilogue, corner.row + slab * box_rows, corner.col, problem_.rows, problem_.cols);
+      Drain<E, Tile::slabs, Tile::cols, Tile::mode> drain(epilogue, corner.row + slab * box_rows, corner.col,
+                                                          problem_.rows, problem_.cols);
       float sums[Tile::slabs][Tile::cols / 2];
       // A barrier's parity tells only adjacent laps apart, so a warpgroup may not look before its turn.
       if (Tile::alternate && tile != first_tile()) named_wait<2 * warpgroup_size>(1 + group);
@@ -146,7 +150,8 @@ private:
 #pragma unroll
     for (int box = 0; box < a_boxes; ++box) {
       const int row = corner.row + box * box_rows;
-      copy_box(to + box * box_bytes, problem_.a[term], a_along_depth ? row : depth, a_along_depth ? depth : row, barrier);
+      copy_box(to + box * box_bytes, problem_.a[term], a_along_depth ? row : depth, a_along_depth ? depth : row,
+               barrier);
     }
 #pragma unroll
     for (int i = 0; i < b_boxes / Tile::cluster; ++i) {
@@ -172,7 +177,8 @@ private:
   }
 
   /// Starts all of a tile's products. Returns the last stage, which is still being read.
-  __device__ std::uint32_t multiply(float (&sums)[Tile::slabs][Tile::cols / 2], int slab, RingCursor<Tile::stages>& cursor) const {
+  __device__ std::uint32_t multiply(float (&sums)[Tile::slabs][Tile::cols / 2], int slab,
+                                    RingCursor<Tile::stages>& cursor) const {
     std::uint32_t previous = 0;
 #pragma unroll 1
     for (int slice = 0; slice < problem_.stages; ++slice, cursor.advance()) {
@@ -249,7 +255,8 @@ void gemm(cudaStream_t stream, int multiprocessors, const Product<F, T>& product
   launch.attrs = &cluster;
   launch.numAttrs = Tile::cluster > 1 ? 1 : 0;
   const auto kernel = gemm_kernel<F, T, Tile, E>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes<Tile>), "a Hopper product");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes<Tile>),
+        "a Hopper product");
   check(cudaLaunchKernelEx(&launch, kernel, problem, epilogue), "a Hopper product");
 }
 

@@ -78,9 +78,7 @@ struct RingCursor {
 /// Makes freshly initialised barriers visible to the copy engine and to the cluster.
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
+__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 /// Named barrier `id` joins `Threads` threads, of which some wait and the others only signal.
 template <int Threads>
@@ -95,10 +93,11 @@ __device__ void named_signal(int id) {
 
 /// Starts copying the box whose corner is (row, col). Its bytes count towards `barrier`.
 __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& map, int row, int col, Barrier barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
-                   "r"(to),
-               "l"(&map), "r"(col), "r"(row), "r"(barrier.address)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          to),
+      "l"(&map), "r"(col), "r"(row), "r"(barrier.address)
+      : "memory");
 }
 
 /// The same, into the same place in each of a cluster's `Blocks` blocks.

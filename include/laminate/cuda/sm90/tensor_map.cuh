@@ -37,8 +37,8 @@ CUtensorMap tensor_map(View<const T> view) {
       encode(&map, sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, 2,
              const_cast<T*>(view.data), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "TMA refused a matrix of [", view.rows, ", ", view.cols, "] with stride ", view.stride,
-          " (driver error ", static_cast<int>(status), ")");
+  require(status == CUDA_SUCCESS, "TMA refused a matrix of [", view.rows, ", ", view.cols, "] with stride ",
+          view.stride, " (driver error ", static_cast<int>(status), ")");
   return map;
 }
 
