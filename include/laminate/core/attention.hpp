@@ -28,8 +28,24 @@ struct AttentionShape {
 
   /// The earliest row that the query in `row` sees. It never decreases with `row`.
   LAMINATE_HD Index first_key(Index row) const {
-    const Index document = row - row % length + (starts != nullptr ? starts[row] : 0);
+    const Index document = sequence_start(row) + (starts != nullptr ? starts[row] : 0);
     return window > 0 ? math::max(document, row - window + 1) : document;
+  }
+
+  /// One past the last query that sees the key in `row`. It never decreases with `row`.
+  LAMINATE_HD Index query_end(Index row) const {
+    Index end = sequence_start(row) + length;
+    if (window > 0) end = math::min(end, row + math::min(window, length));
+    for (Index sees = row; starts != nullptr && sees + 1 < end;) {
+      const Index middle = (sees + end) / 2;
+      (first_key(middle) <= row ? sees : end) = middle;
+    }
+    return end;
+  }
+
+  /// A batch has fewer than 2³¹ rows, and a GPU divides far faster in 32 bits.
+  LAMINATE_HD Index sequence_start(Index row) const {
+    return row - static_cast<std::uint32_t>(row) % static_cast<std::uint32_t>(length);
   }
 };
 

@@ -30,6 +30,18 @@ concept Epilogue = Functor<E> && Floating<typename E::Element> &&
                      epilogue.finish(at, values, epilogue.fetch(at));
                    };
 
+/// An epilogue that does nothing but change the cells of `planes` tensors of its Element, each shaped like the
+/// result. Knowing that, the Hopper product moves them itself, far ahead of the arithmetic.
+///   plane(k)                    tensor k; an empty view reads as zeros, and is not written
+///   rewrite(at, values, cells)  changes the `Stored` cells, one from each plane
+template <class E>
+concept Rewriter =
+    Epilogue<E> && (E::planes > 0) &&
+    requires(const E epilogue, Pack<RealOf<typename E::Element>, 2> values, Stored<typename E::Element, 2> (&cells)[E::planes]) {
+      { epilogue.plane(0) } -> std::same_as<View<typename E::Element>>;
+      epilogue.rewrite(Cell<2>{}, values, cells);
+    };
+
 /// Gives an epilogue that writes T the `begin` and `fetch` that do nothing.
 template <Floating T>
 struct EpilogueBase {

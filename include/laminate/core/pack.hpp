@@ -91,12 +91,16 @@ template <Floating T, int W, std::invocable<int> Noise>
 LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, const Noise& noise) {
   if constexpr (sizeof(T) == 2) {
     return lanes<W / 2>([&](int i) {
-      const std::uint32_t low = detail::nudged(pack[2 * i], noise(2 * i));
-      const std::uint32_t high = detail::nudged(pack[2 * i + 1], noise(2 * i + 1));
 #ifdef __CUDA_ARCH__
-      return __byte_perm(low, high, 0x7632);
+      // A GPU's arithmetic makes just one NaN, 0x7fffffff, which is also the only value that noise wraps around.
+      const auto nudged = [&](int lane) {
+        const std::uint32_t bits = detail::bits_of(pack[lane]);
+        return max(static_cast<int>(bits + noise(lane)), static_cast<int>(bits));
+      };
+      return __byte_perm(nudged(2 * i), nudged(2 * i + 1), 0x7632);
 #else
-      return (low >> 16U) | (high & 0xffff0000U);
+      const auto nudged = [&](int lane) { return detail::nudged(pack[lane], noise(lane)); };
+      return (nudged(2 * i) >> 16U) | (nudged(2 * i + 1) & 0xffff0000U);
 #endif
     });
   } else {

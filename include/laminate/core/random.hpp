@@ -43,18 +43,17 @@ private:
 
 namespace detail {
 
-/// The noise that stochastically rounds the eight elements of a row from a column divisible by eight.
-/// One 32-bit hash serves the weight and all its moments: multiplying by an odd number keeps a uniform
-/// value uniform, which is all that unbiased rounding asks.
+/// The noise that stochastically rounds one row of a weight and its moments. One hash serves it all: an odd
+/// multiple of a uniform value, plus anything, is still uniform, which is all that unbiased rounding asks.
 class RoundingNoise {
 public:
-  LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row, std::int64_t col)
-      : hash_(mix(key + static_cast<std::uint32_t>(row) * 0x9e3779b1U +
-                  (static_cast<std::uint32_t>(col) / 8U) * 0x85ebca77U)) {}
+  LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row)
+      : hash_(mix(key + static_cast<std::uint32_t>(row) * 0x9e3779b1U)) {}
 
-  /// Sixteen uniform bits for element `lane` of the eight, in tensor number `tensor`.
-  LAMINATE_HD std::uint32_t operator()(int tensor, int lane) const {
-    return (hash_ * (mix(static_cast<std::uint32_t>(tensor * 8 + lane + 1)) | 1U)) >> 16U;
+  /// Sixteen uniform bits for column `col` of tensor number `tensor`.
+  LAMINATE_HD std::uint32_t operator()(int tensor, std::int64_t col) const {
+    const auto odd = [](int index) { return mix(static_cast<std::uint32_t>(index)) | 1U; };
+    return (hash_ * odd(2 * tensor + 1) + static_cast<std::uint32_t>(col) * odd(2 * tensor + 2)) >> 16U;
   }
 
 private:

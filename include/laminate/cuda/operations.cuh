@@ -1,7 +1,7 @@
 #pragma once
 
 #include <laminate/core/buffer.hpp>
-#include <laminate/cuda/attention.cuh>
+#include <laminate/cuda/attention/plain.cuh>
 #include <laminate/cuda/device.cuh>
 #include <laminate/cuda/graph.cuh>
 #include <laminate/cuda/product.cuh>

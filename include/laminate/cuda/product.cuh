@@ -3,7 +3,7 @@
 /// shapes and the card, never at a clock, so a rehearsal chooses as the run does.
 
 #include <laminate/cuda/blas.cuh>
-#include <laminate/cuda/sm90/gemm.cuh>
+#include <laminate/cuda/sm90/tilings.cuh>
 #include <laminate/cuda/transpose.cuh>
 #include <laminate/memory/queue.hpp>
 #include <vector>
@@ -88,7 +88,7 @@ private:
       on_hopper(Product<Form::abt, T>{terms}, epilogue);
     } else {
       submit(name_, Path::hopper,
-             [&] { sm90::gemm<sm90::Alternating>(setup_.stream, setup_.multiprocessors, product, epilogue); });
+             [&] { sm90::product(setup_.stream, setup_.multiprocessors, product, epilogue); });
     }
   }
 

@@ -59,6 +59,37 @@ public:
 
   template <int W>
   LAMINATE_HD void finish(Cell<W> at, const Pack<R, W>& gradient, const Fetched<W>& fetched) const {
+    const Fetched<W> next = updated(at, gradient, fetched);
+    store_stored(tensors_.weight, at, next.weight);
+    if constexpr (P::keeps_copy) store(like_weight(tensors_.copy), at, widen(next.weight));
+    LAMINATE_UNROLL
+    for (int k = 0; k < Rule::moments; ++k) {
+      if (tensors_.moments[k] != nullptr) store_stored(like_weight(tensors_.moments[k]), at, next.moments[k]);
+    }
+  }
+
+  /// With one element type throughout, this is also a Rewriter of the weight and its moments.
+  static constexpr int planes = std::same_as<Element, Moment> && !P::keeps_copy ? 1 + Rule::moments : 0;
+
+  View<Element> plane(int k) const {
+    if (k == 0) return tensors_.weight;
+    return tensors_.moments[k - 1] != nullptr ? like_weight(tensors_.moments[k - 1]) : View<Element>{};
+  }
+
+  template <int W>
+  LAMINATE_HD void rewrite(Cell<W> at, const Pack<R, W>& gradient, Stored<Element, W> (&cells)[1 + Rule::moments]) const {
+    Fetched<W> fetched{cells[0], {}};
+    LAMINATE_UNROLL
+    for (int k = 0; k < Rule::moments; ++k) fetched.moments[k] = cells[k + 1];
+    const Fetched<W> next = updated(at, gradient, fetched);
+    cells[0] = next.weight;
+    LAMINATE_UNROLL
+    for (int k = 0; k < Rule::moments; ++k) cells[k + 1] = next.moments[k];
+  }
+
+private:
+  template <int W>
+  LAMINATE_HD Fetched<W> updated(Cell<W> at, const Pack<R, W>& gradient, const Fetched<W>& fetched) const {
     Pack<R, W> weight = widen(fetched.weight);
     Pack<R, W> moments[slots];
     LAMINATE_UNROLL
@@ -73,24 +104,14 @@ public:
       for (int k = 0; k < slots; ++k) moments[k][i] = state[k];
     }
 
-    const RoundingNoise noise(step_.noise_key, at.row, at.col);
-    const int first_lane = W == 8 ? 0 : static_cast<int>(at.col % 8);
-    const auto noise_for = [&](int tensor) {
-      return [&, tensor](int lane) { return noise(tensor, first_lane + lane); };
-    };
-    const auto rounded = narrow_stochastically<Element>(weight, noise_for(0));
-    store_stored(tensors_.weight, at, rounded);
-    if constexpr (P::keeps_copy) store(like_weight(tensors_.copy), at, widen(rounded));
+    const RoundingNoise noise(step_.noise_key, at.row);
+    const auto noise_for = [&](int tensor) { return [&, tensor](int lane) { return noise(tensor, at.col + lane); }; };
+    Fetched<W> next{narrow_stochastically<Element>(weight, noise_for(0)), {}};
     LAMINATE_UNROLL
-    for (int k = 0; k < Rule::moments; ++k) {
-      if (tensors_.moments[k] == nullptr) continue;
-      store_stored(like_weight(tensors_.moments[k]), at, narrow_stochastically<Moment>(moments[k], noise_for(k + 1)));
-    }
+    for (int k = 0; k < slots; ++k) next.moments[k] = narrow_stochastically<Moment>(moments[k], noise_for(k + 1));
+    return next;
   }
 
-#ifndef LAMINATE_LAB
-private:
-#endif
   template <Floating T>
   LAMINATE_HD View<T> like_weight(T* data) const {
     return {data, tensors_.weight.rows, tensors_.weight.cols, tensors_.weight.stride};

@@ -5,17 +5,21 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <laminate/cuda/shared.cuh>
 
 namespace laminate::detail::sm90 {
 
+using gpu::block_memory;
+using gpu::shared_address;
+
 inline constexpr int warpgroup_size = 128;
+inline constexpr int most_shared_bytes = 227 * 1024;
 
-__device__ inline std::uint32_t shared_address(const void* pointer) {
-  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
-}
+/// A value that is the same in every lane, in a form that lets the compiler keep it in a uniform register.
+__device__ inline int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0); }
 
-/// This warp's number in its block, in a form that the compiler knows to be the same in every lane.
-__device__ inline int uniform_warp() { return __shfl_sync(0xffffffffU, static_cast<int>(threadIdx.x / 32), 0); }
+/// This warp's number in its block.
+__device__ inline int uniform_warp() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
 /// True in one lane of the warp. Code behind it may use the uniform registers that TMA instructions need.
 __device__ inline bool elect_one() {
@@ -33,6 +37,12 @@ struct Barrier {
   }
 
   __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+  /// One arrival for the whole warp, once all its lanes are here.
+  __device__ void arrive_as_warp() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
 
   /// Arrives on the same barrier in block `rank` of the cluster.
   __device__ void arrive_in(unsigned rank) const {
@@ -53,6 +63,28 @@ struct Barrier {
         "  @!done bra again; }" ::"r"(address),
         "r"(parity)
         : "memory");
+  }
+};
+
+/// The two barriers of one buffer, at `address` and 8 bytes on.
+struct Handover {
+  std::uint32_t address;
+
+  __device__ Barrier full() const { return {address}; }
+  __device__ Barrier empty() const { return {address + 8}; }
+  __device__ Handover operator[](std::uint32_t index) const { return {address + 16 * index}; }
+
+  /// It takes `writers` arrivals to fill the buffer, and `readers` to give it back.
+  __device__ void init(int readers, int writers = 1) const {
+    full().init(writers);
+    empty().init(readers);
+  }
+
+  /// For the filling thread: waits until the buffer is free on this lap, and announces `bytes`.
+  __device__ Barrier claim(std::uint32_t parity, int bytes) const {
+    empty().wait(parity ^ 1U);
+    full().arrive_expecting(bytes);
+    return full();
   }
 };
 
@@ -78,7 +110,8 @@ struct RingCursor {
 /// Makes freshly initialised barriers visible to the copy engine and to the cluster.
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+/// It orders no memory accesses.
+__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 /// Named barrier `id` joins `Threads` threads, of which some wait and the others only signal.
 template <int Threads>
@@ -90,6 +123,13 @@ template <int Threads>
 __device__ void named_signal(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");
 }
+
+/// Lets two warpgroups take turns, on named barriers `Id` and `Id` + 1.
+template <int Id>
+struct Turns {
+  __device__ static void wait(int group) { named_wait<2 * warpgroup_size>(Id + group); }
+  __device__ static void pass(int group) { named_signal<2 * warpgroup_size>(Id + 1 - group); }
+};
 
 /// Starts copying the box whose corner is (row, col). Its bytes count towards `barrier`.
 __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& map, int row, int col, Barrier barrier) {
@@ -109,6 +149,35 @@ __device__ void broadcast_box(std::uint32_t to, const CUtensorMap& map, int row,
       "l"(&map), "r"(col), "r"(row), "r"(barrier.address), "h"(static_cast<std::uint16_t>((1U << Blocks) - 1))
       : "memory");
 }
+
+/// Starts copying contiguous bytes, a multiple of 16.
+__device__ inline void copy_bytes(std::uint32_t to, const void* from, int bytes, Barrier barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier.address)
+               : "memory");
+}
+
+/// Each thread that has written shared memory calls this before TMA or wgmma may read it.
+__device__ inline void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Starts copying a box out of shared memory.
+__device__ inline void store_box(const CUtensorMap& map, int row, int col, std::uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(col),
+               "r"(row), "r"(from)
+               : "memory");
+}
+
+/// Starts adding contiguous floats in shared memory to those at `to`, atomically.
+__device__ inline void add_floats(float* to, std::uint32_t from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until this thread's committed stores have read their shared memory.
+__device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// A warpgroup that only copies gives its registers to those that multiply.
 template <int Registers>

@@ -1,0 +1,149 @@
+#pragma once
+/// Flash attention for sm_80 and later. A block owns 64 rows of one head and streams the other side past them.
+/// Backward does so twice, for the queries and for the keys, so that nothing is added out of order.
+
+#include <laminate/cuda/attention/head_tile.cuh>
+#include <laminate/cuda/attention/statistics.cuh>
+#include <laminate/cuda/launch.cuh>
+
+namespace laminate::detail::gpu {
+
+/// The keys and values that a block's queries see, in its tiles 0 to 3.
+template <int HeadDim>
+struct KeyStream {
+  using Tile = HeadTile<HeadDim>;
+  const AttentionShape& shape;
+  int head = static_cast<int>(blockIdx.x % shape.heads);
+  /// The last queries have the most keys, so they start first.
+  int top = static_cast<int>((gridDim.x - 1 - blockIdx.x) / shape.heads) * Tile::rows;
+
+  /// Calls `use(masked scores, keys, values)` on each tile of keys.
+  template <std::invocable<float (&)[Tile::rows / 2], Tile, Tile> Use>
+  __device__ void each(View<const bf16> qkv, const Use& use) const {
+    const Tile queries(4);
+    queries.fetch(qkv, top, shape.query_col(head));
+    const Mask mask = Mask::of_queries(shape, top + Tile::warp_top());
+    const auto fetch = [&](int step, int buffer) {
+      Tile(buffer).fetch(qkv, top - step * Tile::rows, shape.key_col(head / shape.group()));
+      Tile(2 + buffer).fetch(qkv, top - step * Tile::rows, shape.value_col(head / shape.group()));
+    };
+    const int steps = top / Tile::rows - static_cast<int>(shape.first_key(top)) / Tile::rows + 1;
+    double_buffered(steps, fetch, [&](int step, int buffer) {
+      float scores[Tile::rows / 2];
+      queries.dot(Tile(buffer), scores);
+      mask.apply(scores, top - step * Tile::rows);
+      use(scores, Tile(buffer), Tile(2 + buffer));
+    });
+  }
+};
+
+template <int HeadDim>
+__global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
+    flash_kernel(AttentionShape shape, View<const bf16> qkv, View<bf16> out, View<float> log_sums) {
+  using Tile = HeadTile<HeadDim>;
+  const KeyStream<HeadDim> stream{shape};
+  RunningSoftmax softmax(shape);
+  float mixed[HeadDim / 2] = {};
+  stream.each(qkv, [&](float(&scores)[Tile::rows / 2], Tile /*keys*/, Tile values) {
+    softmax.absorb(scores);
+    softmax.fade(mixed);
+    values.mix(scores, mixed);
+  });
+  softmax.finish(mixed, log_sums, stream.head, stream.top + Tile::warp_top());
+  Tile::write(mixed, 1, out, stream.top, shape.query_col(stream.head));
+}
+
+template <int HeadDim>
+__global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
+    flash_dq_kernel(AttentionShape shape, AttentionGradient<bf16> io, QueryStatistics statistics) {
+  using Tile = HeadTile<HeadDim>;
+  const KeyStream<HeadDim> stream{shape};
+  const Tile d_out(5);
+  d_out.fetch(io.d_out, stream.top, shape.query_col(stream.head));
+  const auto own = [&](const float* all) { return lanes<2>([&](int half) { return all[stream.top + Tile::warp_top() + fragment_row(half)]; }); };
+  const auto log_sum = own(statistics.log_sums(stream.head));
+  const auto expected = own(statistics.expectations(stream.head));
+  const float scale = shape.scale<float>();
+  float dq[HeadDim / 2] = {};
+  stream.each(io.qkv, [&](float(&scores)[Tile::rows / 2], Tile keys, Tile values) {
+    float gradient[Tile::rows / 2];
+    d_out.dot(values, gradient);
+#pragma unroll
+    for (int i = 0; i < Tile::rows / 2; ++i) {
+      gradient[i] = exp2_fast(fmaf(scores[i], scale * log2_e, -log_sum[half_of(i)])) * (gradient[i] - expected[half_of(i)]);
+    }
+    keys.mix(gradient, dq);
+  });
+  Tile::write(dq, scale, io.d_qkv, stream.top, shape.query_col(stream.head));
+}
+
+/// Six tiles, then two buffers of both statistics.
+template <int HeadDim>
+inline constexpr int flash_backward_bytes = 6 * HeadTile<HeadDim>::bytes + 4 * HeadTile<HeadDim>::rows * sizeof(float);
+
+template <int HeadDim>
+__global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
+    flash_dkv_kernel(AttentionShape shape, AttentionGradient<bf16> io, QueryStatistics statistics) {
+  using Tile = HeadTile<HeadDim>;
+  constexpr int rows = Tile::rows;
+  const int kv_head = static_cast<int>(blockIdx.x % shape.kv_heads);
+  const int top = static_cast<int>(blockIdx.x / shape.kv_heads) * rows;
+  const Tile keys(4);
+  const Tile values(5);
+  keys.fetch(io.qkv, top, shape.key_col(kv_head));
+  values.fetch(io.qkv, top, shape.value_col(kv_head));
+  const Mask mask = Mask::of_keys(shape, top + Tile::warp_top());
+  const int tiles = ceil_div(static_cast<int>(shape.query_end(math::min<Index>(top + rows, shape.rows) - 1)) - top, rows);
+  const auto first_query = [&](int step) { return top + step / shape.group() * rows; };
+  const auto staged = [](int buffer) { return reinterpret_cast<float*>(block_memory() + 6 * Tile::bytes) + buffer * 2 * rows; };
+  const auto fetch = [&](int step, int buffer) {
+    const int head = kv_head * shape.group() + step % shape.group();
+    Tile(buffer).fetch(io.qkv, first_query(step), shape.query_col(head));
+    Tile(2 + buffer).fetch(io.d_out, first_query(step), shape.query_col(head));
+    if (const int i = 4 * static_cast<int>(threadIdx.x); i < 2 * rows) {
+      const float* all = i < rows ? statistics.log_sums(head) : statistics.expectations(head);
+      copy_async(shared_address(staged(buffer) + i), all + first_query(step) + i % rows);
+    }
+  };
+  const float scale = shape.scale<float>();
+  float dk[HeadDim / 2] = {};
+  float dv[HeadDim / 2] = {};
+  double_buffered(tiles * shape.group(), fetch, [&](int step, int buffer) {
+    const Tile queries(buffer);
+    const Tile d_out(2 + buffer);
+    float scores[rows / 2];
+    keys.dot(queries, scores);
+    mask.apply(scores, first_query(step));
+    to_probabilities(scores, staged(buffer), scale * log2_e);
+    d_out.mix(scores, dv);
+    float gradient[rows / 2];
+    values.dot(d_out, gradient);
+    to_score_gradient(gradient, scores, staged(buffer) + rows);
+    queries.mix(gradient, dk);
+  });
+  Tile::write(dk, scale, io.d_qkv, top, shape.key_col(kv_head));
+  Tile::write(dv, 1, io.d_qkv, top, shape.value_col(kv_head));
+}
+
+template <int HeadDim, int SharedBytes>
+LaunchShape flash_launch(cudaStream_t stream, const AttentionShape& shape, int heads) {
+  static_assert(SharedBytes <= portable_shared_bytes);
+  using Tile = HeadTile<HeadDim>;
+  return {stream, dim3(ceil_div<Index>(shape.rows, Tile::rows) * heads), dim3(Tile::threads), SharedBytes};
+}
+
+template <int HeadDim>
+void flash_attention(cudaStream_t stream, const AttentionShape& shape, View<const bf16> qkv, View<bf16> out, View<float> log_sums) {
+  constexpr int bytes = 5 * HeadTile<HeadDim>::bytes;
+  launch_kernel(flash_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, qkv, out, log_sums);
+}
+
+template <int HeadDim>
+void flash_attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<bf16>& io, QueryStatistics statistics) {
+  constexpr int bytes = flash_backward_bytes<HeadDim>;
+  query_statistics<HeadDim>(stream, shape, io, statistics);
+  launch_kernel(flash_dkv_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.kv_heads), shape, io, statistics);
+  launch_kernel(flash_dq_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, io, statistics);
+}
+
+}  // namespace laminate::detail::gpu

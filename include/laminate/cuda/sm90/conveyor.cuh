@@ -1,0 +1,153 @@
+#pragma once
+/// Takes the accumulators of the Hopper product to a Rewriter, such as the update.
+
+#include <laminate/core/functor.hpp>
+#include <laminate/cuda/fragment.cuh>
+#include <laminate/cuda/sm90/pipeline.cuh>
+#include <laminate/cuda/sm90/tiles.cuh>
+
+namespace laminate::detail::sm90 {
+
+/// One thread carries the planes through a ring of `Slots` chunks in shared memory, each a box of every plane:
+/// in, past whichever warpgroup has that chunk's sums, and out again. Memory therefore stays busy whatever the
+/// warpgroups are doing, and they need neither addresses nor bounds.
+template <Rewriter E, Tiling Tile, int Slots>
+  requires(Tile::alternate)
+class Conveyor {
+  using T = typename E::Element;
+  static constexpr int chunk_bytes = E::planes * box_bytes;
+
+public:
+  using Function = E;
+  static constexpr int shared_bytes = Slots * (chunk_bytes + 16);
+
+  struct Setup {
+    CUtensorMap maps[E::planes]{};
+    bool present[E::planes]{};
+    int bytes = 0;
+
+    explicit Setup(const E& epilogue) {
+      for (int k = 0; k < E::planes; ++k) {
+        present[k] = static_cast<bool>(epilogue.plane(k));
+        if (!present[k]) continue;
+        maps[k] = tensor_map<T>(epilogue.plane(k));
+        bytes += box_bytes;
+      }
+    }
+  };
+
+  __device__ Conveyor(const Setup& setup, const E& epilogue, const TileWalk<Tile>& walk, std::byte* shared)
+      : setup_(setup), epilogue_(epilogue), walk_(walk), shared_(shared), slots_{shared_address(shared) + Slots * chunk_bytes} {}
+
+  __device__ void init() const {
+    for (int slot = 0; slot < Slots; ++slot) slots_[slot].init(4);
+  }
+
+  /// The work of the carrying thread.
+  __device__ void serve() const {
+    const int total = ceil_div(walk_.count() - walk_.first(), walk_.step()) * chunks;
+    for (int n = 0; n < min(total, Slots); ++n) bring(n, n);
+    RingCursor<Slots> cursor;
+    for (int n = 0; n < total; ++n, cursor.advance()) {
+      const Corner at = corner_of(n);
+      slots_[cursor.stage].empty().wait(cursor.parity);
+      for_each_box(cursor.stage, [&](const CUtensorMap& map, std::uint32_t box) { store_box(map, at.row, at.col, box); });
+      commit_stores();
+      wait_for_stores();
+      if (n + Slots < total) bring(n + Slots, cursor.stage);
+    }
+  }
+
+  __device__ void open(Corner corner) { corner_ = corner; }
+
+  __device__ void finish(float (&sums)[Tile::slabs][Tile::cols / 2], int group, int tile) {
+    if (tile != walk_.first()) Turns<3>::wait(group);
+    if (tile == walk_.first() + walk_.step()) cursor_.skip(chunks);
+    // Registers cannot be indexed, and four copies of a long rule would not stay in the instruction cache.
+    // So the first quarter of the sums is the one at work, and the others move up.
+    const auto sum = [&](int i) -> float& { return sums[i / (Tile::cols / 2)][i % (Tile::cols / 2)]; };
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll 1
+      for (int quarter = 2 * half; quarter < 2 * half + 2; ++quarter) {
+#pragma unroll
+        for (int i = 0; i < chunks / 4; ++i) rewrite(quarter * (chunks / 4) + i, &sum(i * box_cols<T> / 2));
+#pragma unroll
+        for (int i = 0; i < 32; ++i) sum(i) = sum(i + 32);
+      }
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sum(i) = sum(i + 64);
+    }
+    if (tile + walk_.step() < walk_.count()) Turns<3>::pass(group);
+    cursor_.skip(chunks);
+  }
+
+private:
+  static constexpr int across = Tile::cols / box_cols<T>;
+  static constexpr int chunks = Tile::slabs * across;  // in a tile
+
+  __device__ static Corner within(Corner tile, unsigned chunk) {
+    return {tile.row + static_cast<int>(chunk / across) * box_rows, tile.col + static_cast<int>(chunk % across) * box_cols<T>};
+  }
+
+  /// Of this block's chunk number `n`.
+  __device__ Corner corner_of(int n) const { return within(walk_.corner(walk_.first() + n / chunks * walk_.step()), n % chunks); }
+
+  template <std::invocable<const CUtensorMap&, std::uint32_t> Visit>
+  __device__ void for_each_box(std::uint32_t slot, const Visit& visit) const {
+#pragma unroll
+    for (int k = 0; k < E::planes; ++k) {
+      if (setup_.present[k]) visit(setup_.maps[k], shared_address(shared_) + slot * chunk_bytes + k * box_bytes);
+    }
+  }
+
+  __device__ void bring(int n, std::uint32_t slot) const {
+    const Corner at = corner_of(n);
+    const Barrier full = slots_[slot].full();
+    full.arrive_expecting(setup_.bytes);
+    for_each_box(slot, [&](const CUtensorMap& map, std::uint32_t box) { copy_box(box, map, at.row, at.col, full); });
+  }
+
+  /// Runs the epilogue on one chunk, in the layout of the sums.
+  __device__ void rewrite(int chunk, const float* sums) {
+    constexpr int batch = 8;  // pairs whose reads start together
+    const Corner at = within(corner_, chunk);
+    const int top = static_cast<int>(threadIdx.x / 32 % 4) * 16;
+    const auto col = [&](int pair) { return gpu::fragment_col() + pair / 2 * 8; };
+    const auto cell = [&](int pair, int k) -> Stored<T, 2>& {
+      const unsigned byte = col(pair) * sizeof(T);
+      return *reinterpret_cast<Stored<T, 2>*>(shared_ + cursor_.stage * chunk_bytes + gpu::swizzled(gpu::fragment_row(0), byte / 16) +
+                                              byte % 16 + (top + pair % 2 * 8) * box_row_bytes + k * box_bytes);
+    };
+    slots_[cursor_.stage].full().wait(cursor_.parity);
+#pragma unroll
+    for (int first = 0; first < box_cols<T> / 4; first += batch) {
+      Stored<T, 2> cells[batch][E::planes];
+#pragma unroll
+      for (int i = 0; i < batch * E::planes; ++i) {
+        const int k = i % E::planes;
+        cells[i / E::planes][k] = k == 0 || setup_.present[k] ? cell(first + i / E::planes, k) : Stored<T, 2>{};
+      }
+#pragma unroll
+      for (int pair = first; pair < first + batch; ++pair) {
+        const Cell<2> where{at.row + top + gpu::fragment_row(pair % 2), at.col + col(pair)};
+        epilogue_.rewrite(where, Pack<float, 2>{sums[2 * pair], sums[2 * pair + 1]}, cells[pair - first]);
+#pragma unroll
+        for (int k = 0; k < E::planes; ++k) cell(pair, k) = cells[pair - first][k];
+      }
+    }
+    fence_shared_writes();
+    slots_[cursor_.stage].empty().arrive_as_warp();
+    cursor_.advance();
+  }
+
+  const Setup& setup_;
+  const E& epilogue_;
+  const TileWalk<Tile>& walk_;
+  std::byte* shared_;
+  Handover slots_;
+  RingCursor<Slots> cursor_;
+  Corner corner_{};
+};
+
+}  // namespace laminate::detail::sm90
