@@ -56,7 +56,9 @@ class ChatTemplate:
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if not source:
             refuse(f"{vocabulary.folder} has no chat template")
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().astimezone().strftime}
         # transformers' own block for marking assistant text. `answer_span` finds that text without it.
@@ -65,7 +67,9 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], *, ask: bool = False, tools: object = None) -> str:
         try:
-            return self.template.render(messages=messages, add_generation_prompt=ask, tools=tools, **self.vocabulary.special)
+            return self.template.render(
+                messages=messages, add_generation_prompt=ask, tools=tools, **self.vocabulary.special
+            )
         except (TemplateError, TypeError) as error:
             refuse(f"the chat template failed: {error}")
 

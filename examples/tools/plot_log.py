@@ -9,7 +9,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-PANELS = {"loss": ["loss", "eval_loss"], "learning rate": ["lr"], "gradient norm": ["grad_norm"], "tokens/s": ["tokens_per_s"]}
+PANELS = {
+    "loss": ["loss", "eval_loss"],
+    "learning rate": ["lr"],
+    "gradient norm": ["grad_norm"],
+    "tokens/s": ["tokens_per_s"],
+}
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -41,7 +46,11 @@ def main() -> None:
     for index, (title, keys) in enumerate(PANELS.items(), 1):
         axes = figure.add_subplot(2, 2, index, title=title, xlabel="step")
         for key in keys:
-            points = [(e["step"], e[key]) for e in entries if e.get(key) is not None and (key == "eval_loss" or "skipped" not in e)]
+            points = [
+                (e["step"], e[key])
+                for e in entries
+                if e.get(key) is not None and (key == "eval_loss" or "skipped" not in e)
+            ]
             if points:
                 axes.plot(*zip(*points, strict=True), "o-" if key == "eval_loss" else "-", label=key, linewidth=1)
         if len(axes.lines) > 1:

@@ -72,7 +72,9 @@ def tokenize(args: argparse.Namespace) -> None:
 def chats(template: ChatTemplate, path: Path) -> Iterator[tuple[str, list[int], list[int]]]:
     for place, record in records(path, "messages", list):
         for message in record["messages"]:
-            has_text = isinstance(message, dict) and (isinstance(message.get("content"), str) or "tool_calls" in message)
+            has_text = isinstance(message, dict) and (
+                isinstance(message.get("content"), str) or "tool_calls" in message
+            )
             if not has_text or not isinstance(message.get("role"), str):
                 refuse(f'{place}: each message must have a "role" and a "content", both strings')
         try:
@@ -141,7 +143,9 @@ def parser() -> argparse.ArgumentParser:
     rows = verbs.add_parser("chat", help='JSON Lines with "messages" to rows that train on the assistant\'s turns')
     rows.add_argument("--seq", type=int, default=512, help="predictions in each row (512)")
     rows.add_argument("--no-pack", action="store_true", help="give each chat a row of its own")
-    sample = verbs.add_parser("generate", help="continue a prompt; other options go to `laminate generate`", allow_abbrev=False)
+    sample = verbs.add_parser(
+        "generate", help="continue a prompt; other options go to `laminate generate`", allow_abbrev=False
+    )
     sample.add_argument("--prompt", required=True)
     sample.add_argument("--chat", action="store_true", help="put the prompt in the chat template, and print the answer")
     sample.add_argument("--laminate", default=Path(__file__).resolve().parents[2] / "build/examples/laminate")

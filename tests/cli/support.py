@@ -33,7 +33,11 @@ def read_tensors(path):
     header, body = read_header(path)
     header.pop("__metadata__", None)
     return {
-        name: (e["dtype"], e["shape"], [v for (v,) in struct.iter_unpack(CODES[e["dtype"]], body[slice(*e["data_offsets"])])])
+        name: (
+            e["dtype"],
+            e["shape"],
+            [v for (v,) in struct.iter_unpack(CODES[e["dtype"]], body[slice(*e["data_offsets"])])],
+        )
         for name, e in header.items()
     }
 
@@ -50,7 +54,8 @@ def write_tensors(path, tensors):
 
 def write_rows(path, **columns):
     return write_tensors(
-        path, {name: ("I32", [len(rows), len(rows[0])], [v for row in rows for v in row]) for name, rows in columns.items()}
+        path,
+        {name: ("I32", [len(rows), len(rows[0])], [v for row in rows for v in row]) for name, rows in columns.items()},
     )
 
 

@@ -111,8 +111,12 @@ class Files(Case):
 
     def test_data_that_the_model_cannot_take(self):
         path = self.folder / "d.safetensors"
-        self.refuse([path, "token 23", "index 4"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2, 3], [4, 23, 5]]))
-        self.refuse([path, "label -1"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2]], labels=[[1, -1]]))
+        self.refuse(
+            [path, "token 23", "index 4"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2, 3], [4, 23, 5]])
+        )
+        self.refuse(
+            [path, "label -1"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2]], labels=[[1, -1]])
+        )
         self.refuse([path, "input_ids"], "eval", model=LLAMA, data=write_rows(path, labels=[[1, 2]]))
         self.refuse(["token 23"], "generate", model=LLAMA, ids="1,23")
         (self.folder / "words.txt").write_text("some words " * 9)
@@ -122,7 +126,13 @@ class Files(Case):
 
     def test_nonsense_options_are_named(self):
         nonsense = [("lr", "nan"), ("lr", -1), ("batch", 0), ("steps", "1e3x"), ("betas", "0.9,1"), ("clip", "inf")]
-        nonsense += [("memory_limit", "lots"), ("momentum", 0.9), ("eval_every", 5), ("dtype", "fp16"), ("recompute", 3)]
+        nonsense += [
+            ("memory_limit", "lots"),
+            ("momentum", 0.9),
+            ("eval_every", 5),
+            ("dtype", "fp16"),
+            ("recompute", 3),
+        ]
         for name, value in nonsense:
             options = {"model": LLAMA, "data": DATA, "out": self.folder / "run", name: value}
             self.refuse(["--" + name.replace("_", "-")], "train", **options)

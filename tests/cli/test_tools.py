@@ -38,7 +38,9 @@ class Tools(Case):
         tokenizer.add_special_tokens(["<s>", "<end>"])
         folder = self.copy_of("llama")
         tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": {"content": "<end>"}}))
+        (folder / "tokenizer_config.json").write_text(
+            json.dumps({"chat_template": template, "eos_token": {"content": "<end>"}})
+        )
         return folder
 
     def tool(self, script, *words):
@@ -69,7 +71,11 @@ class Tools(Case):
             self.assertEqual(self.score(model=model, data=self.folder / "out.safetensors")["tokens"], 10)
 
     def test_truncated_and_bad_samples_are_reported(self):
-        lines = [chat("user:a", "assistant:b"), chat("user:a", "assistant:b c d a b"), chat("user:a a a a a a a", "assistant:b")]
+        lines = [
+            chat("user:a", "assistant:b"),
+            chat("user:a", "assistant:b c d a b"),
+            chat("user:a a a a a a a", "assistant:b"),
+        ]
         result, tensors = self.convert("chat", "in.jsonl", "\n".join(lines), self.model(), "--seq", 8)
         self.assertEqual(self.trained_words(tensors), "b <end> b c d")
         self.assertRegex(result.stderr, r"truncated 1 .*in.jsonl:2")
@@ -80,7 +86,9 @@ class Tools(Case):
 
     def test_generation_stops_at_the_end_token(self):
         model = self.model()
-        ids = self.succeed("generate", model=model, ids="6,7", tokens=200, temperature=5, device="cpu").stdout.split(",")
+        ids = self.succeed("generate", model=model, ids="6,7", tokens=200, temperature=5, device="cpu").stdout.split(
+            ","
+        )
         words = [WORDS[i] for i in map(int, ids[: ids.index("2")]) if i < len(WORDS) and i != 1]
         options = ["--tokens", 200, "--temperature", 5, "--device", "cpu"]
         result = self.tool("text.py", "generate", "--model", model, "--laminate", PROGRAM, "--prompt", "a b", *options)

@@ -72,7 +72,9 @@ class Training(Case):
         in_order, shuffled = [*range(1, 12)], taken(batch=1, epochs=2)
         self.assertEqual(taken(batch=1, steps=14, no_shuffle=True), [*in_order, 1, 2, 3])
         self.assertEqual([sorted(shuffled[:11]), sorted(shuffled[11:])], [in_order] * 2)
-        self.assertEqual(len({tuple(order) for order in (shuffled[:11], shuffled[11:], taken(batch=1, seed=1), in_order)}), 4)
+        self.assertEqual(
+            len({tuple(order) for order in (shuffled[:11], shuffled[11:], taken(batch=1, seed=1), in_order)}), 4
+        )
         self.assertEqual(taken(batch=2, accumulate=2, epochs=1, no_shuffle=True), [10, 26, 30])
 
     def test_schedules(self):
@@ -117,7 +119,9 @@ class Training(Case):
     def test_the_tiny_preset_learns_bytes_with_its_defaults(self):
         text = self.folder / "text.txt"
         text.write_text("the quick brown fox jumps over the lazy dog\n" * 100)
-        result = self.succeed("train", model="tiny", data=text, out=self.folder / "run", steps=80, batch=4, seq=48, dtype=None)
+        result = self.succeed(
+            "train", model="tiny", data=text, out=self.folder / "run", steps=80, batch=4, seq=48, dtype=None
+        )
         self.assertLess(log_of(self.folder / "run")[-1]["loss"], 0.3)
         self.assertRegex(result.stderr, r"step 80/80 +loss \S+ +\d+ tokens/s +\S+ MB +0:00:00 left")
         self.assertIn("brown fox", result.stdout)

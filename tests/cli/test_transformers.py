@@ -53,13 +53,17 @@ class AgainstTransformers(Case):
             options = {"model": DECODERS / variant, "ids": "5,6,7", "tokens": 8, "temperature": 0}
             self.assertEqual(self.succeed("generate", **options).stdout, ",".join(added) + "\n")
             options["model"] = self.copy_of(variant, eos_token_id=[int(added[2])])
-            self.assertEqual(self.succeed("generate", **options).stdout.split()[0].split(","), added[: added.index(added[2]) + 1])
+            self.assertEqual(
+                self.succeed("generate", **options).stdout.split()[0].split(","), added[: added.index(added[2]) + 1]
+            )
 
         in_parallel(check, zip(VARIANTS))
 
     def test_an_export_scores_as_the_run_did(self):
         def check(variant, dtype):
-            run = self.train(model=DECODERS / variant, data=DATA, steps=2, batch=3, eval_data=DATA, lr=0.01, dtype=dtype)
+            run = self.train(
+                model=DECODERS / variant, data=DATA, steps=2, batch=3, eval_data=DATA, lr=0.01, dtype=dtype
+            )
             score = self.score(model=run / "model", data=DATA, batch=3, dtype=dtype)
             self.assertEqual(score["loss"], log_of(run)[-1]["eval_loss"])
             self.assertLess(score["loss"], expected(variant, "eval")[0])
