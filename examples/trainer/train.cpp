@@ -54,9 +54,14 @@ Notes settings_of(const Options& options, const Job& job) {
   return notes;
 }
 
+const Dataset& data_of(const Job& job) {
+  if (!job.data) throw Error("--data is empty, but must name a file");
+  return *job.data;
+}
+
 class Run {
 public:
-  explicit Run(const Options& options) : options_(options), folder_(options), job_(options), data_(job_.data.value()) {
+  explicit Run(const Options& options) : options_(options), folder_(options), job_(options), data_(data_of(job_)) {
     notes_ = identity_of(options, job_, data_);
     if (folder_.resumes()) adopt(read_checkpoint_info(folder_.checkpoint()));
     notes_.merge(settings_of(options, job_));

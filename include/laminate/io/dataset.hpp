@@ -31,8 +31,8 @@ namespace detail {
 /// Where a random permutation of 0 … count − 1 sends `index`, in no memory: a Feistel network over the next
 /// power of four, applied until the result is in range.
 inline Index permuted(Index index, Index count, RandomKey key) {
-  const auto half =
-      static_cast<unsigned>(std::max<int>(std::bit_width(static_cast<std::uint64_t>(count - 1)) + 1, 4) / 2);
+  const auto bits = static_cast<unsigned>(std::bit_width(static_cast<std::uint64_t>(count - 1)));
+  const unsigned half = std::max(bits + 1, 4U) / 2;
   const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
   auto value = static_cast<std::uint64_t>(index);
   do {

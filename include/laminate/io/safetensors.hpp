@@ -151,7 +151,7 @@ private:
     std::vector<std::tuple<std::size_t, std::size_t, const std::string*>> spans;
     spans.reserve(entries_.size());
     for (const auto& [tensor, entry] : entries_) spans.emplace_back(entry.offset, entry.bytes, &tensor);
-    std::sort(spans.begin(), spans.end());
+    std::ranges::sort(spans);
     for (const auto& [offset, bytes, tensor] : spans) {
       require(offset == next, name(), ": tensor ", *tensor, offset < next ? " overlaps" : " leaves a gap after",
               " the one before it");

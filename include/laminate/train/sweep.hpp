@@ -16,16 +16,15 @@ struct Score {
 
 namespace detail {
 
+/// Only for decltype: the Stack that a type derives from.
 template <Layer... Layers>
-const Stack<Layers...>& as_stack(const Stack<Layers...>& stack) {
-  return stack;
-}
+Stack<Layers...> as_stack(const Stack<Layers...>& stack);
 
 /// A Stack, or a type derived from one that keeps its forward.
 template <class Net, class C, class X>
 concept RunsAsStack = requires(const Net& net) {
   requires std::same_as<decltype(&Net::template forward<C, X>),
-                        decltype(&std::remove_cvref_t<decltype(as_stack(net))>::template forward<C, X>)>;
+                        decltype(&decltype(as_stack(net))::template forward<C, X>)>;
 };
 
 /// The net with `last` appended. The layers of a Stack are laid out flat, so that its head meets `last`.
