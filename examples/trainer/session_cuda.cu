@@ -7,6 +7,7 @@ namespace laminate::cli {
 std::unique_ptr<Session> open_cuda_session(const SessionSettings& settings) {
   return open_typed_session<Cuda>({.memory_limit = settings.memory_limit,
                                    .kernels = settings.portable ? Kernels::portable : Kernels::best,
+                                   .deterministic = settings.deterministic,
                                    .tf32 = settings.tf32,
                                    .plan_only = settings.plan_only},
                                   settings);
