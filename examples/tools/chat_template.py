@@ -2,7 +2,6 @@
 
 import json
 from datetime import datetime
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +15,11 @@ Message = dict[str, Any]
 
 def refuse(reason: str) -> NoReturn:
     raise ValueError(reason)
+
+
+def shared_start(a: str, b: str) -> int:
+    """How many characters agree before the first that does not."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class Vocabulary:
@@ -80,8 +84,8 @@ class ChatTemplate:
         """
         stand_in = {"role": "assistant", "content": "\ue000"}
         other = self.render([*messages[:turn], stand_in, *messages[turn + 1 :]], tools=tools)
-        begin = len(commonprefix([whole, other]))
-        return begin, len(whole) - len(commonprefix([whole[begin:][::-1], other[begin:][::-1]]))
+        begin = shared_start(whole, other)
+        return begin, len(whole) - shared_start(whole[begin:][::-1], other[begin:][::-1])
 
     def encode(self, messages: list[Message], tools: object = None) -> tuple[list[int], list[int]]:
         """A chat's tokens, and labels that count only each assistant turn and the token that ends it."""

@@ -16,6 +16,9 @@ from jinja2 import TemplateError
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+# Most templates render any role, so a misspelt "assistant" would silently go untrained.
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
 
 def lines_of(path: Path) -> Iterator[str]:
     with path.open("rb") as start:
@@ -32,6 +35,8 @@ def records(path: Path, key: str, kind: type) -> Iterator[tuple[str, dict[str, A
     for number, line in enumerate(lines_of(path), 1):
         if not line.strip():
             continue
+        if line.lstrip().startswith("["):
+            refuse(f"{path}:{number} starts a JSON array, but JSON Lines has one object on each line and no brackets")
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
@@ -77,6 +82,8 @@ def chats(template: ChatTemplate, path: Path) -> Iterator[tuple[str, list[int], 
             )
             if not has_text or not isinstance(message.get("role"), str):
                 refuse(f'{place}: each message must have a "role" and a "content", both strings')
+            if message["role"] not in ROLES:
+                refuse(f"{place}: the role {message['role']!r} is not one of {', '.join(ROLES)}")
         try:
             yield place, *template.encode(record["messages"], record.get("tools"))
         except ValueError as error:

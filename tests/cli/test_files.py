@@ -39,6 +39,11 @@ class Files(Case):
         (model / "config.json").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n\r\n").encode())
         self.assertEqual(self.score(model=model, data=DATA), self.score(model=LLAMA, data=DATA))
 
+    def test_a_syntax_error_in_a_config_is_placed(self):
+        config = self.folder / "config.json"
+        config.write_text('{\n  "model_type": "llama",\n}')
+        self.refuse([config, "is not valid JSON: parse error at line 3"], "eval", model=config, data=DATA)
+
     def test_a_bare_config_gives_fresh_weights(self):
         score = self.score(model=LLAMA / "config.json", data=DATA)
         self.assertAlmostEqual(score["loss"], 3.135, delta=0.05)  # ln 23

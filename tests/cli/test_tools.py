@@ -84,6 +84,16 @@ class Tools(Case):
         self.assertEqual((result.returncode, tensors), (1, None))
         self.assertIn("in.jsonl:2", result.stderr)
 
+    def test_a_misspelt_role_and_a_json_array_are_refused(self):
+        good = chat("user:a", "assistant:b")
+        for content, piece in [
+            (good + "\n" + chat("user:a", "assistant:b", "user:c", "Assistant:d"), "in.jsonl:2: the role 'Assistant'"),
+            (f"[\n{good},\n{good}\n]", "in.jsonl:1 starts a JSON array"),
+        ]:
+            result, tensors = self.convert("chat", "in.jsonl", content, self.model())
+            self.assertEqual((result.returncode, tensors), (1, None))
+            self.assertIn(piece, result.stderr)
+
     def test_generation_stops_at_the_end_token(self):
         model = self.model()
         ids = self.succeed("generate", model=model, ids="6,7", tokens=200, temperature=5, device="cpu").stdout.split(

@@ -38,7 +38,8 @@ inline Json parse_object(std::string_view text, const std::string& source) {
     require(json.is_object(), source, " must hold a JSON object");
     return json;
   } catch (const Json::exception& error) {
-    throw Error(message(source, " is not valid JSON: ", std::string_view(error.what()).substr(0, 200)));
+    const std::string_view what = error.what();  // "[json.exception.parse_error.101] parse error at line 3, …"
+    throw Error(message(source, " is not valid JSON: ", what.substr(what.find(' ') + 1, 200)));
   }
 }
 
