@@ -7,7 +7,7 @@ string(REPLACE "-O3" "-O0" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}
 
 add_library(test_support STATIC support/reference.cpp support/layer_cases.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_definitions(test_support PRIVATE LAMINATE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_compile_definitions(test_support PUBLIC LAMINATE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(test_support PUBLIC laminate_program laminate_headers GTest::gtest_main PRIVATE laminate::cpu)
 
 function(add_test_program name back_end)
@@ -17,9 +17,9 @@ function(add_test_program name back_end)
 endfunction()
 
 # Each of these is compiled twice, and runs on the CPU and on both GPU paths.
-set(on_every_back_end reference_test.cpp trainer_test.cpp)
+set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_test.cpp)
 
-add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp)
+add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp decoder_test.cpp)
 
 if(LAMINATE_HAS_CUDA)
   laminate_as_cuda(wrappers ${on_every_back_end})
@@ -36,3 +36,7 @@ foreach(source IN LISTS wrong_programs)
            COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/include -DSOURCE=${source}
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/must_not_compile/check.cmake)
 endforeach()
+
+if(TARGET laminate)
+  add_subdirectory(cli)
+endif()

@@ -88,9 +88,11 @@ def execute(words, **settings):
 
 
 class Case(unittest.TestCase):
+    needs_device = True
+
     @classmethod
     def setUpClass(cls):
-        if DEVICE == "cuda":
+        if cls.needs_device and DEVICE == "cuda":
             probe = execute(command("eval", model=DECODERS / "llama", data=DATA))
             if "no usable GPU" in probe.stderr:
                 raise unittest.SkipTest("there is no GPU")

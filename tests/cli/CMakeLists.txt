@@ -1,0 +1,25 @@
+# Runs each test_*.py against the `laminate` program, once for each device that it was built for.
+
+find_package(Python3 3.10 COMPONENTS Interpreter)
+if(NOT Python3_FOUND)
+  message(WARNING "Laminate: the tests of the laminate command need Python 3.10, and are left out")
+  return()
+endif()
+
+function(add_command_test module device)
+  set(name Command.${module}/${device})
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest -v ${module}
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "LAMINATE=$<TARGET_FILE:laminate>;LAMINATE_DEVICE=${device};OMP_WAIT_POLICY=passive"
+    SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=")
+endfunction()
+
+file(GLOB scripts CONFIGURE_DEPENDS test_*.py)
+foreach(script IN LISTS scripts)
+  cmake_path(GET script STEM module)
+  add_command_test(${module} cpu)
+  if(LAMINATE_HAS_CUDA AND NOT module STREQUAL "test_tools")
+    add_command_test(${module} cuda)
+  endif()
+endforeach()
