@@ -1,0 +1,67 @@
+"""The real SmolLM2-135M-Instruct against transformers, in fp32: before a short fine-tune, and after its export.
+
+usage: smollm2.py LAMINATE TEXT [cpu|cuda]      TEXT has at least 100 kB of prose. The model comes from the hub.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEXT_TOOL = Path(__file__).parents[2] / "examples" / "tools" / "text.py"
+LENGTH, STEPS = 256, 16
+TRAINED, HELD_OUT = slice(-100_000, -10_000), slice(-5_000, None)
+
+
+def run(*words):
+    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def tokenized(model, text, path):
+    path.write_text(text)
+    run(sys.executable, TEXT_TOOL, "tokenize", "--model", model, "--out", path.with_suffix(".safetensors"), path)
+    return path.with_suffix(".safetensors")
+
+
+def transformers_loss(model, text, data):
+    # AutoTokenizer would rebuild this tokenizer as that of GPT-2, without the split of digits in its tokenizer.json.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    ids = torch.tensor([*tokenizer(text).input_ids, tokenizer.eos_token_id])
+    assert ids.tolist() == load_file(data)["input_ids"].tolist(), "the tokens differ"
+    rows = ids.unfold(0, LENGTH + 1, LENGTH)
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(rows, labels=rows).loss.item()
+
+
+def main(folder, program, text_file, device="cpu"):
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    text = Path(text_file).read_text()
+    trained = tokenized(model, text[TRAINED], folder / "trained.txt")
+    held_out = tokenized(model, text[HELD_OUT], folder / "held_out.txt")
+    options = ["--model", model, "--seq", LENGTH, "--batch", 1, "--dtype", "fp32", "--device", device]
+
+    def compare(when, ours, weights):
+        theirs = transformers_loss(weights, text[HELD_OUT], held_out)
+        print(f"held-out loss {when}: Laminate {ours:.6f}, transformers {theirs:.6f}, gap {abs(ours - theirs):.1e}")
+        assert abs(ours - theirs) < 1e-3
+
+    before = json.loads(run(program, "eval", *options, "--data", held_out))["loss"]
+    compare("as published", before, model)
+    out = folder / "run"
+    run(program, "train", *options, "--data", trained, "--eval-data", held_out, "--steps", STEPS, "--out", out)
+    after = json.loads((out / "log.jsonl").read_text().splitlines()[-1])["eval_loss"]
+    compare(f"after {STEPS} steps", after, out / "model")
+    assert after < before
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *sys.argv[1:])
