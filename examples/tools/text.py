@@ -16,6 +16,9 @@ from jinja2 import TemplateError
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+# Most templates render any role, so a misspelt "assistant" would silently go untrained.
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
 
 def lines_of(path: Path) -> Iterator[str]:
     with path.open("rb") as start:
@@ -32,6 +35,8 @@ def records(path: Path, key: str, kind: type) -> Iterator[tuple[str, dict[str, A
     for number, line in enumerate(lines_of(path), 1):
         if not line.strip():
             continue
+        if line.lstrip().startswith("["):
+            refuse(f"{path}:{number} starts a JSON array, but JSON Lines has one object on each line and no brackets")
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
@@ -72,9 +77,13 @@ def tokenize(args: argparse.Namespace) -> None:
 def chats(template: ChatTemplate, path: Path) -> Iterator[tuple[str, list[int], list[int]]]:
     for place, record in records(path, "messages", list):
         for message in record["messages"]:
-            has_text = isinstance(message, dict) and (isinstance(message.get("content"), str) or "tool_calls" in message)
+            has_text = isinstance(message, dict) and (
+                isinstance(message.get("content"), str) or "tool_calls" in message
+            )
             if not has_text or not isinstance(message.get("role"), str):
                 refuse(f'{place}: each message must have a "role" and a "content", both strings')
+            if message["role"] not in ROLES:
+                refuse(f"{place}: the role {message['role']!r} is not one of {', '.join(ROLES)}")
         try:
             yield place, *template.encode(record["messages"], record.get("tools"))
         except ValueError as error:
@@ -141,7 +150,9 @@ def parser() -> argparse.ArgumentParser:
     rows = verbs.add_parser("chat", help='JSON Lines with "messages" to rows that train on the assistant\'s turns')
     rows.add_argument("--seq", type=int, default=512, help="predictions in each row (512)")
     rows.add_argument("--no-pack", action="store_true", help="give each chat a row of its own")
-    sample = verbs.add_parser("generate", help="continue a prompt; other options go to `laminate generate`", allow_abbrev=False)
+    sample = verbs.add_parser(
+        "generate", help="continue a prompt; other options go to `laminate generate`", allow_abbrev=False
+    )
     sample.add_argument("--prompt", required=True)
     sample.add_argument("--chat", action="store_true", help="put the prompt in the chat template, and print the answer")
     sample.add_argument("--laminate", default=Path(__file__).resolve().parents[2] / "build/examples/laminate")

@@ -39,6 +39,11 @@ class Files(Case):
         (model / "config.json").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n\r\n").encode())
         self.assertEqual(self.score(model=model, data=DATA), self.score(model=LLAMA, data=DATA))
 
+    def test_a_syntax_error_in_a_config_is_placed(self):
+        config = self.folder / "config.json"
+        config.write_text('{\n  "model_type": "llama",\n}')
+        self.refuse([config, "is not valid JSON: parse error at line 3"], "eval", model=config, data=DATA)
+
     def test_a_bare_config_gives_fresh_weights(self):
         score = self.score(model=LLAMA / "config.json", data=DATA)
         self.assertAlmostEqual(score["loss"], 3.135, delta=0.05)  # ln 23
@@ -111,8 +116,12 @@ class Files(Case):
 
     def test_data_that_the_model_cannot_take(self):
         path = self.folder / "d.safetensors"
-        self.refuse([path, "token 23", "index 4"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2, 3], [4, 23, 5]]))
-        self.refuse([path, "label -1"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2]], labels=[[1, -1]]))
+        self.refuse(
+            [path, "token 23", "index 4"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2, 3], [4, 23, 5]])
+        )
+        self.refuse(
+            [path, "label -1"], "eval", model=LLAMA, data=write_rows(path, input_ids=[[1, 2]], labels=[[1, -1]])
+        )
         self.refuse([path, "input_ids"], "eval", model=LLAMA, data=write_rows(path, labels=[[1, 2]]))
         self.refuse(["token 23"], "generate", model=LLAMA, ids="1,23")
         (self.folder / "words.txt").write_text("some words " * 9)
@@ -122,7 +131,13 @@ class Files(Case):
 
     def test_nonsense_options_are_named(self):
         nonsense = [("lr", "nan"), ("lr", -1), ("batch", 0), ("steps", "1e3x"), ("betas", "0.9,1"), ("clip", "inf")]
-        nonsense += [("memory_limit", "lots"), ("momentum", 0.9), ("eval_every", 5), ("dtype", "fp16"), ("recompute", 3)]
+        nonsense += [
+            ("memory_limit", "lots"),
+            ("momentum", 0.9),
+            ("eval_every", 5),
+            ("dtype", "fp16"),
+            ("recompute", 3),
+        ]
         for name, value in nonsense:
             options = {"model": LLAMA, "data": DATA, "out": self.folder / "run", name: value}
             self.refuse(["--" + name.replace("_", "-")], "train", **options)
