@@ -1,8 +1,10 @@
 laminate_require(benchmark)
+laminate_require(CLI11)
 
-# A scenario has NAME.cpp, with main and its CPU cases, and NAME.cu, with its GPU cases.
+# A scenario has NAME.cpp, with main and its CPU cases, and NAME.cu, with its GPU cases. Further sources follow
+# its name.
 function(add_scenario name)
-  add_executable(${name} ${name}.cpp)
+  add_executable(${name} ${name}.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE laminate_program laminate::cpu benchmark::benchmark)
   if(LAMINATE_HAS_CUDA)
     add_library(${name}_cuda OBJECT ${name}.cu)
@@ -13,3 +15,5 @@ function(add_scenario name)
 endfunction()
 
 add_scenario(linear_stack)
+add_scenario(decoder decoder_cpu.cpp)
+target_link_libraries(decoder PRIVATE CLI11::CLI11)

@@ -1,12 +1,13 @@
 #pragma once
-/// What all benchmarks share: the timing protocol, the memory counters and skipping.
+/// What all benchmarks share: random data, the timing protocol and the memory counters.
 
 #include <benchmark/benchmark.h>
 #include <unistd.h>
 
 #include <fstream>
 #include <laminate/laminate.hpp>
-#include <string>
+
+#include "cases.hpp"
 
 namespace laminate::bench {
 
@@ -53,11 +54,18 @@ struct FillRandom {
   }
 };
 
-/// Random data on the model's device. It counts towards peak_bytes, as PyTorch's inputs do.
-template <Scalar T, AnyModel M>
-Tensor<T> random_tensor(M& model, Index rows, Index cols, std::uint64_t seed, Index limit = 0) {
-  Tensor<T> tensor(model.device().memory().allocate("the benchmark's data", tensor_bytes<T>(rows, cols)), rows, cols);
-  model.engine().operations().each("random data", rows, cols, FillRandom<T>{tensor.view(), RandomKey(seed), limit});
+/// A tensor outside any arena. It counts towards peak_bytes, as PyTorch's inputs do.
+template <Scalar T, Device D>
+Tensor<T> data_tensor(D& device, Index rows, Index cols) {
+  return {device.memory().allocate("the benchmark's data", tensor_bytes<T>(rows, cols)), rows, cols};
+}
+
+template <Scalar T, Device D>
+Tensor<T> random_tensor(D& device, Index rows, Index cols, std::uint64_t seed, Index limit = 0) {
+  auto tensor = data_tensor<T>(device, rows, cols);
+  if (device.plans_only()) return tensor;
+  typename D::Operations ops(device, std::make_shared<detail::Arena>(Allocation{}, 0));
+  ops.each("random data", rows, cols, FillRandom<T>{tensor.view(), RandomKey(seed), limit});
   return tensor;
 }
 
@@ -71,30 +79,19 @@ double time_ms(D& device, const Step& step) {
   return clock.ms(1);
 }
 
-/// Warms up, times `step` on the device, and reports the memory counters.
+/// Warms up, times `step` on the device, and reports the memory counters. Returns the mean, in milliseconds.
 template <Device D, std::invocable Step>
-void measure(benchmark::State& state, Bench<D>& bench, const Step& step) {
+double measure(benchmark::State& state, Bench<D>& bench, const Step& step) {
   for (int warm_up = 0; warm_up < 2; ++warm_up) time_ms(bench.device, step);
-  for ([[maybe_unused]] auto iteration : state) state.SetIterationTime(time_ms(bench.device, step) / 1e3);
+  double total_ms = 0;
+  for ([[maybe_unused]] auto iteration : state) {
+    const double ms = time_ms(bench.device, step);
+    state.SetIterationTime(ms / 1e3);
+    total_ms += ms;
+  }
   state.counters["peak_bytes"] = static_cast<double>(bench.device.memory().peak_bytes());
   state.counters["reserved_bytes"] = static_cast<double>(bench.reserved_bytes());
-}
-
-/// Registers a case that runs a fixed number of steps, so that its model is built once. An Error skips it
-/// with its message: no GPU, too little memory, or a wrong result.
-template <std::invocable<benchmark::State&> Body>
-void add_case(const std::string& name, int steps, Body body) {
-  const auto guarded = [body](benchmark::State& state) {
-    try {
-      body(state);
-    } catch (const Error& error) {
-      state.SkipWithError(error.what());
-    }
-  };
-  benchmark::RegisterBenchmark(name.c_str(), guarded)
-      ->UseManualTime()
-      ->Unit(benchmark::kMillisecond)
-      ->Iterations(steps);
+  return total_ms / static_cast<double>(state.iterations());
 }
 
 }  // namespace laminate::bench

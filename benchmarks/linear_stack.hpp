@@ -29,7 +29,7 @@ public:
       : bench(options),
         model_(bench.device, net(width)),
         trainer_(model_, Mean{}, rule, {.sink = sink}),
-        input_(random_tensor<T>(model_, batch, width, 1)) {
+        input_(random_tensor<T>(bench.device, batch, width, 1)) {
     check_first_step();
   }
 

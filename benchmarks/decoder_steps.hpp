@@ -1,0 +1,257 @@
+#pragma once
+/// The steps that the decoder benchmark times, each with its check, on either device.
+
+#include <laminate/models/pretrained.hpp>
+
+#include "decoder_case.hpp"
+#include "harness.hpp"
+
+namespace laminate::bench {
+
+/// A decoder, and one batch of random tokens and labels.
+template <Floating T, Device D>
+struct DecoderFixture {
+  using M = Model<Decoder<>, T, D>;
+
+  DecoderFixture(D& device, const DecoderCase& task)
+      : model(device, net(task)),
+        tokens(random_tensor<Token>(device, task.batch, task.length, 1, task.model.config.shape.vocabulary)),
+        labels(random_tensor<Token>(device, task.batch, task.length, 2, task.model.config.shape.vocabulary)) {}
+
+  static Decoder<> net(const DecoderCase& task) {
+    DecoderConfig config = task.model.config;
+    config.recomputed_layers = task.work == Work::ckpt ? config.shape.layers : 0;
+    return Decoder<>(config);
+  }
+
+  /// Throws unless a step's loss is that of plain evaluation, up to rounding.
+  void check_loss(double loss, double evaluated) const {
+    require(std::abs(loss - evaluated) <= (sizeof(T) == 2 ? 5e-3 : 1e-5) * evaluated, "the step is wrong: its loss is ",
+            loss, ", but evaluation gives ", evaluated);
+  }
+
+  double evaluate() { return model.evaluate(CrossEntropy{}, tokens.view(), labels.view()).loss; }
+
+  M model;
+  Tensor<Token> tokens;
+  Tensor<Token> labels;
+};
+
+/// Work::adamw and Work::clip.
+template <Floating T, Device D>
+class TrainingStep : public DecoderFixture<T, D> {
+public:
+  TrainingStep(D& device, const DecoderCase& task)
+      : DecoderFixture<T, D>(device, task),
+        trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5},
+                 {.clip = task.work == Work::clip ? 1.0 : 0.0, .backward_passes = 1}) {}
+
+  /// What running adds to the weights and the data.
+  std::size_t further_bytes() {
+    const Plan plan = trainer_.plan(this->tokens.view(), this->labels.view());
+    return plan.optimizer_bytes + plan.working_bytes;
+  }
+
+  void run() { trainer_.step(this->tokens.view(), this->labels.view()); }
+
+  /// The loss on one batch must soon fall. Returns the first.
+  double check() {
+    trainer_.prepare(this->tokens.view(), this->labels.view());
+    const double first = this->evaluate();
+    this->check_loss(updated().loss, first);
+    double last = 0;
+    for (int step = 0; step < 3; ++step) {
+      last = updated().loss;
+      if (last < first - 1e-4) return first;
+    }
+    throw Error(message("the step is wrong: three updates took the loss on one batch from ", first, " to ", last));
+  }
+
+private:
+  StepReport updated() {
+    run();
+    const StepReport report = trainer_.report();
+    require(report.outcome == Outcome::updated && (trainer_.options().clip == 0 || report.grad_norm > 0),
+            "the step is wrong: it made no update, with a loss of ", report.loss, " and a norm of ", report.grad_norm);
+    return report;
+  }
+
+  Trainer<typename DecoderFixture<T, D>::M, CrossEntropy, AdamW> trainer_;
+};
+
+/// Source: a tensor's squares.
+template <Floating T>
+struct Squares {
+  using Element = T;
+  View<const T> in;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    const auto values = load(in, at);
+    return lanes<W>([&](int i) { return values[i] * values[i]; });
+  }
+};
+
+/// Epilogue: x += distance × values. It rounds stochastically, or bf16 would lose so small a move.
+template <Floating T>
+struct MoveAlong : EpilogueBase<T> {
+  View<T> x;
+  RealOf<T> distance;
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
+    const auto before = load(x, at);
+    const auto after = lanes<W>([&](int i) { return before[i] + distance * values[i]; });
+    const detail::RoundingNoise noise(1, at.row, at.col);
+    store_stored(x, at, narrow_stochastically<T>(after, [&](int lane) { return noise(0, lane); }));
+  }
+};
+
+/// Work::forward, Work::frozen and Work::ckpt, replayed as a Trainer's step is.
+template <Floating T, Device D>
+class FrozenStep : public DecoderFixture<T, D> {
+public:
+  FrozenStep(D& device, const DecoderCase& task)
+      : DecoderFixture<T, D>(device, task),
+        body_(after_embedding(this->model.net())),
+        mode_(task.work == Work::forward ? Mode::infer : Mode::train) {
+    this->model.freeze("*");
+    working_bytes_ = engine().rehearse([&](Ctx& ctx) { replay(ctx); }).working_bytes;
+  }
+
+  std::size_t further_bytes() const { return working_bytes_; }
+
+  void run() { replay(*engine().context(working_bytes_)); }
+
+  /// The input gradient must predict how the loss changes. Returns the loss.
+  double check() {
+    engine().reserve(working_bytes_);
+    const double loss = this->evaluate();
+    if (mode_ == Mode::train) check_gradient();
+    // Last, since the graph holds the addresses of an arena that the runs above may replace.
+    const auto ctx = engine().context(working_bytes_);
+    replay(*ctx);
+    this->check_loss(totals(*ctx).loss, loss);
+    return loss;
+  }
+
+private:
+  using Ctx = typename DecoderFixture<T, D>::M::Ctx;
+  using Mode = typename Ctx::Mode;
+  using TokenBatch = detail::Batch<Tensor<Token>, Token>;
+
+  static auto after_embedding(const Decoder<>& net) {
+    static_assert(Decoder<>::size == 4, "a decoder is expected to be an embedding, blocks, a norm and a head");
+    return Stack(net.layer<1>(), net.layer<2>(), net.layer<3>());
+  }
+
+  auto& engine() { return this->model.engine(); }
+
+  TokenBatch stage(Ctx& ctx) const {
+    return detail::stage_batch<Token>(ctx, this->tokens.view(), this->labels.view(), {});
+  }
+
+  Tensor<T> embed(Ctx& ctx, const TokenBatch& batch) const {
+    detail::count_targets(ctx, CrossEntropy{}, batch);
+    return ctx.forward(this->model.net().template layer<0>(), batch.input).output;
+  }
+
+  /// From the embeddings to the loss. In Mode::train it returns their gradient.
+  Tensor<T> sweep(Ctx& ctx, Mode mode, const TokenBatch& batch, Tensor<T> x) const {
+    x.track(true);
+    const detail::Batch<Tensor<T>, Token> embedded{std::move(x), batch.target, batch.sequences, batch.rows};
+    return detail::sweep(ctx, mode, body_, CrossEntropy{}, embedded, this->model.options().prediction_budget);
+  }
+
+  void replay(Ctx& ctx) {
+    const TokenBatch batch = stage(ctx);
+    ctx.repeat(replay_, [&] { sweep(ctx, mode_, batch, embed(ctx, batch)); });
+  }
+
+  detail::Totals totals(const Ctx& ctx) const {
+    detail::Totals copy{};
+    if (!ctx.rehearsing()) this->model.device().copy_bytes(&copy, ctx.totals(), sizeof copy);
+    return copy;
+  }
+
+  /// Moves the embeddings each way along their gradient, as far as should change the loss by `change`.
+  /// Returns the central difference as a multiple of that.
+  double slope_ratio(double change) {
+    double ratio = 0;
+    engine().run([&](Ctx& ctx) {
+      const TokenBatch batch = stage(ctx);
+      const Tensor<T> dx = sweep(ctx, Mode::train, batch, embed(ctx, batch));
+      ctx.sum("squared norm", dx.rows(), dx.cols(), Squares<T>{dx}, &ctx.totals()->squared_norm);
+      const double squared_norm = totals(ctx).squared_norm;
+      require(ctx.rehearsing() || (squared_norm > 0 && std::isfinite(squared_norm)),
+              "the step is wrong: the input gradient's squared norm is ", squared_norm);
+      const auto loss_at = [&](double offset) {
+        auto x = embed(ctx, batch);
+        const auto distance = static_cast<RealOf<T>>(ctx.rehearsing() ? 0 : offset / squared_norm);
+        ctx.map("move", x.rows(), x.cols(), Read<T>{dx}, MoveAlong<T>{{}, x.view(), distance});
+        sweep(ctx, Mode::infer, batch, std::move(x));
+        return totals(ctx).loss;
+      };
+      const double above = loss_at(change);
+      ratio = (above - loss_at(-change)) / (2 * change);
+    });
+    return ratio;
+  }
+
+  /// A long move stands clear of rounding, and a short one of curvature, which pretrained weights have more of.
+  void check_gradient() {
+    std::string ratios;
+    for (const double change : {0.05, 0.01, 0.002}) {
+      const double ratio = slope_ratio(change);
+      if (std::abs(ratio - 1) < (sizeof(T) == 2 ? 0.4 : 0.1)) return;
+      ratios += message(' ', ratio);
+    }
+    throw Error("the step is wrong: the loss changed by these multiples of what the input gradient predicts:" + ratios);
+  }
+
+  decltype(after_embedding(std::declval<const Decoder<>&>())) body_;
+  Mode mode_;
+  std::size_t working_bytes_ = 0;
+  typename Ctx::Replay replay_{};
+};
+
+template <class S>
+concept DecoderStep = requires(S& step) {
+  { step.further_bytes() } -> std::same_as<std::size_t>;
+  { step.check() } -> std::same_as<double>;
+  step.run();
+};
+
+/// Plans the case first, so that one that does not fit is refused with its whole size before it takes any memory.
+template <DecoderStep Step, Device D>
+Measurement run_step(benchmark::State& state, const DecoderCase& task, typename D::Options options) {
+  const std::size_t needed = [&] {
+    auto planning = options;
+    planning.plan_only = true;
+    D device(planning);
+    Step step(device, task);
+    return device.memory().held_bytes() + step.further_bytes();
+  }();
+  if (needed > task.memory_limit) throw OutOfMemory("this case", needed, task.memory_limit);
+  options.memory_limit = task.memory_limit;
+  Bench<D> bench(options);
+  bench.device.memory().require_room("this case", needed);
+
+  Step step(bench.device, task);
+  if (!task.model.folder.empty()) load_pretrained(step.model, task.model.folder);
+  const double loss = step.check();
+  // No model predicts random labels better than a uniform guess does, beyond the luck of a small batch.
+  const double chance = std::log(static_cast<double>(task.model.config.shape.vocabulary));
+  require(loss > chance - 1, "the step is wrong: its loss on random labels is ", loss, ", and chance gives ", chance);
+  const double ms = measure(state, bench, [&] { step.run(); });
+  state.counters["first_loss"] = loss;
+  return {ms, bench.device.memory().peak_bytes()};
+}
+
+template <Floating T, Device D>
+Measurement run_decoder(benchmark::State& state, const DecoderCase& task, const typename D::Options& options) {
+  if (trains(task.work)) return run_step<TrainingStep<T, D>, D>(state, task, options);
+  return run_step<FrozenStep<T, D>, D>(state, task, options);
+}
+
+}  // namespace laminate::bench
