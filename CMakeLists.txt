@@ -6,6 +6,7 @@ option(LAMINATE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LAMINATE_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(LAMINATE_WARNINGS_AS_ERRORS "Fail our own programs' build on a warning" OFF)
 set(LAMINATE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever nvcc is found")
+set(LAMINATE_CUDNN AUTO CACHE STRING "Offer laminate::cudnn: ON, OFF, or AUTO for wherever it is found")
 set(LAMINATE_CPU_ARCH native CACHE STRING "The -march of our own programs; empty for the compiler's default")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -42,7 +43,8 @@ if(LAMINATE_HAS_CUDA)
   else() # CMake learned it in 3.25.2
     target_compile_options(laminate_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
   endif()
-  target_link_libraries(laminate_cuda INTERFACE laminate_headers CUDA::cublasLt)
+  target_link_libraries(laminate_cuda INTERFACE laminate_headers CUDA::cublasLt ${CMAKE_DL_LIBS})
+  include(cmake/Cudnn.cmake)
 endif()
 
 if(LAMINATE_BUILD_EXAMPLES OR LAMINATE_BUILD_TESTS OR LAMINATE_BUILD_BENCHMARKS)

@@ -139,6 +139,14 @@ public:
     launch("attention backward", [&] { detail::cpu::attention_backward(shape, tensors); });
   }
 
+  /// `epilogue` may change the gradient on its way to `tensors.d_qkv`, where it must store it.
+  template <Floating T, Epilogue E>
+  void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors,
+                          const E& epilogue) {
+    attention_backward(shape, tensors);
+    map("attention backward", shape.rows, tensors.d_qkv.cols, Read<T>{tensors.d_qkv}, epilogue);
+  }
+
   /// Copies an application's buffer into a view of the same shape, converting the elements.
   template <Scalar From, Scalar To>
   void copy_in(Buffer<const From> from, View<To> to) {

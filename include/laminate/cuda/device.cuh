@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <laminate/cuda/attention/vendor.hpp>
 #include <laminate/cuda/card.cuh>
 #include <laminate/memory/queue.hpp>
 #include <optional>
@@ -17,7 +18,7 @@ enum class Kernels : std::uint8_t {
 
 /// Whose kernels run Attention.
 enum class AttentionBackEnd : std::uint8_t {
-  automatic,  ///< by the rule in docs/performance.md
+  automatic,  ///< by the rule in docs/kernels.md
   own,
   cudnn,  ///< an error where the build has no cuDNN, or cuDNN cannot take the problem
 };
@@ -36,6 +37,10 @@ struct CudaOptions {
 };
 
 class CudaOperations;
+
+namespace detail::gpu {
+class CudaQueue;
+}  // namespace detail::gpu
 
 /// The CUDA back end, on the GPU that is current when it is made. That GPU must be current whenever it is
 /// used. Calls queue work on the stream, and wait only to hand a value to the host.
@@ -74,6 +79,7 @@ public:
     require(options.kernels != Kernels::hopper || card_.runs_hopper_kernels, "the Hopper kernels cannot run: ",
             card_.capability == 90 ? "configure with -DCMAKE_CUDA_ARCHITECTURES=90a" : card_.name + " is no Hopper");
     if (options.plan_only) return;
+    if (options.attention == AttentionBackEnd::cudnn) cudnn_ = detail::gpu::make_cudnn_attention(options.deterministic);
     if (!options.stream) own_stream_ = detail::gpu::make_stream(cudaStreamDefault);
     capture_stream_ = detail::gpu::make_stream(cudaStreamNonBlocking);
     cublasLtHandle_t blas = nullptr;
@@ -123,7 +129,7 @@ public:
   }
 
 private:
-  friend class CudaOperations;
+  friend class detail::gpu::CudaQueue;
 
   static Ledger ledger_for(const Options& options) {
     const auto unknown = [] { return no_limit; };
@@ -157,6 +163,7 @@ private:
   detail::gpu::OwnedStream own_stream_;
   detail::gpu::OwnedStream capture_stream_;  // the application's stream may be one that cannot be captured
   detail::gpu::Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
+  std::unique_ptr<detail::gpu::VendorAttention> cudnn_;
 };
 
 }  // namespace laminate

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <laminate/core/buffer.hpp>
-#include <laminate/cuda/attention/plain.cuh>
-#include <laminate/cuda/device.cuh>
-#include <laminate/cuda/graph.cuh>
+#include <laminate/cuda/attention/runner.cuh>
 #include <laminate/cuda/product.cuh>
 #include <laminate/cuda/reduce.cuh>
 #include <laminate/cuda/sum_by_id.cuh>
@@ -12,27 +10,11 @@
 namespace laminate {
 
 /// The operations that layers are written over, on CUDA. Their contracts are on CpuOperations.
-class CudaOperations : public Queue {
+class CudaOperations : public detail::gpu::CudaQueue {
 public:
   using Replay = detail::gpu::Graph;
 
-  CudaOperations(Cuda& device, std::shared_ptr<detail::Arena> arena)
-      : Queue(std::move(arena)), device_(device), stream_(device.stream()) {
-    if (!device.options().poison) return;
-    poison_with(
-        [this](std::byte* data, std::size_t bytes) { check(cudaMemsetAsync(data, 0xff, bytes, stream_), "poison"); });
-  }
-
-  CudaOperations(const CudaOperations&) = delete;
-  CudaOperations& operator=(const CudaOperations&) = delete;
-
-  template <std::invocable<cudaStream_t> Work>
-  void launch(std::string_view name, const Work& work) {
-    submit(name, Path::portable, [&] {
-      work(stream_);
-      check(cudaGetLastError(), name);
-    });
-  }
+  using CudaQueue::CudaQueue;
 
   template <Functor F>
   void each(std::string_view name, Index rows, Index cols, const F& functor) {
@@ -68,9 +50,7 @@ public:
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
     const detail::Product<F, T> problem{terms};
     problem.check();
-    const detail::gpu::ProductRunner::Setup setup{stream_, device_.blas_.get(), device_.card().multiprocessors,
-                                                  device_.hopper(), device_.options().tf32};
-    detail::gpu::ProductRunner(*this, setup, name).run(problem, epilogue);
+    detail::gpu::ProductRunner(*this, name).run(problem, epilogue);
   }
 
   template <Floating T>
@@ -80,14 +60,17 @@ public:
 
   template <Floating T>
   void attention(const detail::AttentionShape& shape, View<const T> qkv, View<T> out, View<float> log_sums) {
-    launch("attention", [&](cudaStream_t stream) { detail::gpu::attention(stream, shape, qkv, out, log_sums); });
+    detail::gpu::AttentionRunner(*this, shape).forward(qkv, out, log_sums);
   }
 
   template <Floating T>
   void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors) {
-    const auto scratch = allocate<float>(shape.heads, shape.rows);
-    launch("attention backward",
-           [&](cudaStream_t stream) { detail::gpu::attention_backward(stream, shape, tensors, scratch.view()); });
+    attention_backward(shape, tensors, Store(tensors.d_qkv));
+  }
+
+  template <Floating T, Epilogue E>
+  void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors, const E& epilogue) {
+    detail::gpu::AttentionRunner(*this, shape).backward(tensors, epilogue);
   }
 
   template <Scalar From, Scalar To>
@@ -112,20 +95,16 @@ public:
         return detail::gpu::each(stream, to.rows, to.cols, detail::CopyElement<From, To>{buffer(from), to});
       }
       std::vector<From> staged(from.rows * from.stride);
-      device_.copy_bytes(staged.data(), from.data, staged.size() * sizeof(From));
+      device().copy_bytes(staged.data(), from.data, staged.size() * sizeof(From));
       detail::copy_on_host(Buffer<const From>{staged.data(), from.rows, from.cols, from.stride}, to);
     });
   }
 
   template <std::invocable Body>
   void repeat(Replay& graph, const Body& body) {
-    if (rehearsing() || !device_.options().graphs || device_.capturing()) return body();
-    if (!graph) {
-      stream_ = device_.capture_stream_.get();
-      graph.capture(stream_, body);
-      stream_ = device_.stream();
-    }
-    graph.launch(stream_);
+    if (rehearsing() || !device().options().graphs || device().capturing()) return body();
+    if (!graph) capture(graph, body);
+    graph.launch(device().stream());
   }
 
 private:
@@ -140,12 +119,9 @@ private:
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, data), "looking at a buffer");
     const bool found = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
-    require(found || !device_.capturing(), "inside a graph capture, every buffer must be in device memory");
+    require(found || !device().capturing(), "inside a graph capture, every buffer must be in device memory");
     return found;
   }
-
-  Cuda& device_;
-  cudaStream_t stream_;
 };
 
 }  // namespace laminate

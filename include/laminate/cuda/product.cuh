@@ -5,7 +5,7 @@
 #include <laminate/cuda/blas.cuh>
 #include <laminate/cuda/sm90/tilings.cuh>
 #include <laminate/cuda/transpose.cuh>
-#include <laminate/memory/queue.hpp>
+#include <laminate/cuda/queue.cuh>
 #include <vector>
 
 namespace laminate::detail::gpu {
@@ -32,15 +32,7 @@ struct Shifted {
 
 class ProductRunner {
 public:
-  struct Setup {
-    cudaStream_t stream;
-    cublasLtHandle_t blas;
-    int multiprocessors;
-    bool hopper;
-    bool tf32;
-  };
-
-  ProductRunner(Queue& queue, const Setup& setup, std::string_view name) : queue_(queue), setup_(setup), name_(name) {}
+  ProductRunner(CudaQueue& queue, std::string_view name) : queue_(queue), name_(name) {}
 
   template <Form F, Floating T, Epilogue E>
   void run(const Product<F, T>& product, const E& epilogue) {
@@ -68,10 +60,10 @@ private:
 
   template <Form F, Floating T>
   bool suits_hopper(const Product<F, T>& product) const {
-    if (!setup_.hopper || (sizeof(T) == 4 && !setup_.tf32) || product.terms.size() > sm90::most_terms) return false;
+    if (!queue_.device().hopper() || (sizeof(T) == 4 && !queue_.device().options().tf32) || product.terms.size() > sm90::most_terms) return false;
     // A few deep tiles would leave most of the card idle. cuBLASLt splits their depth.
     const Index tiles = ceil_div<Index>(product.rows(), 128) * ceil_div<Index>(product.cols(), 128);
-    return product.depth() <= 4096 || 2 * tiles >= setup_.multiprocessors;
+    return product.depth() <= 4096 || 2 * tiles >= multiprocessors();
   }
 
   template <Form F, Floating T, Epilogue E>
@@ -81,14 +73,14 @@ private:
       std::vector<Factors<T>> terms;
       const auto transposed = [&](View<const T> view) {
         copies.push_back(queue_.allocate<T>(view.cols, view.rows));
-        submit("transpose", Path::portable, [&] { transpose(setup_.stream, view, copies.back().view()); });
+        queue_.run("transpose", Path::portable, [&](cudaStream_t stream) { transpose(stream, view, copies.back().view()); });
         return copies.back().view();
       };
       for (const auto& term : product.terms) terms.push_back({transposed(term.a), transposed(term.b)});
       on_hopper(Product<Form::abt, T>{terms}, epilogue);
     } else {
-      submit(name_, Path::hopper,
-             [&] { sm90::product(setup_.stream, setup_.multiprocessors, product, epilogue); });
+      queue_.run(name_, Path::hopper,
+             [&](cudaStream_t stream) { sm90::product(stream, multiprocessors(), product, epilogue); });
     }
   }
 
@@ -96,9 +88,8 @@ private:
   void through_blas(const Product<F, T>& product, View<Out> out, View<const Out> addend, Path path) {
     const std::size_t bytes = blas_workspace_bytes(out.rows, out.cols);
     const Allocation workspace = queue_.allocate_bytes(bytes);
-    const Blas blas{setup_.blas, setup_.stream, setup_.tf32, workspace.get(), bytes};
-    for (const auto& term : product.terms) {
-      submit(name_, path, [&] { blas_product<F>(blas, term, out, addend); });
+        for (const auto& term : product.terms) {
+      queue_.run(name_, path, [&](cudaStream_t stream) { blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.get(), bytes}, term, out, addend); });
       addend = out;
     }
   }
@@ -122,22 +113,15 @@ private:
           terms[i] = product.block_of(product.terms[i], row, block.rows, col, block.cols);
         }
         through_blas(Product<F, T>{terms}, block, {}, Path::portable);
-        submit(name_, Path::portable,
-               [&] { map(setup_.stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col}); });
+        queue_.run(name_, Path::portable,
+               [&](cudaStream_t stream) { map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col}); });
       }
     }
   }
 
-  template <std::invocable Work>
-  void submit(std::string_view name, Path path, const Work& work) {
-    queue_.submit(name, path, [&] {
-      work();
-      check(cudaGetLastError(), name);
-    });
-  }
+  int multiprocessors() const { return queue_.device().card().multiprocessors; }
 
-  Queue& queue_;
-  Setup setup_;
+  CudaQueue& queue_;
   std::string_view name_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <laminate/core/attention.hpp>
-#include <laminate/layers/projection.hpp>
+#include <laminate/layers/pre_norm.hpp>
 #include <laminate/layers/rotary.hpp>
 
 namespace laminate {
@@ -51,7 +51,7 @@ public:
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x) const {
+  auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
     using T = typename C::Element;
     const Index rows = x.rows();
     Saved<T> saved;
@@ -65,22 +65,33 @@ public:
     saved.mixed = ctx.tensor(rows, out_.weight.cols());
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
     ctx.template attention<T>(shape_for(ctx, rows), saved.qkv, saved.mixed.view(), saved.log_sums.view());
-    auto y = out_.project(ctx, saved.mixed);
+    auto y = out_.project(ctx, saved.mixed, ending);
     return Forward{std::move(y), std::move(saved)};
   }
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+    auto gradient = back_to_opening(ctx, saved, std::move(dy));
+    return qkv_.backward(ctx, std::move(saved.x), std::move(gradient));
+  }
+
+  const Projection& opening() const { return qkv_; }
+
+  template <LayerContext C>
+  TensorOf<C> back_to_opening(C& ctx, Saved<typename C::Element>& saved, TensorOf<C> dy) const {
     using T = typename C::Element;
     const Index rows = dy.rows();
     auto d_mixed = out_.input_gradient(ctx, dy);
     out_.learn(ctx, saved.mixed, std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
-    ctx.template attention_backward<T>(shape_for(ctx, rows),
-                                       {saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()});
-    d_mixed = saved.mixed = saved.qkv = {};
-    if (rotary_) ctx.map("rotary gradient", rows, shape_.value_col(0), Read<T>{d_qkv}, rotation(ctx, d_qkv, -1));
-    return qkv_.backward(ctx, std::move(saved.x), std::move(d_qkv));
+    const detail::AttentionGradient<T> tensors{saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()};
+    if (rotary_) {
+      ctx.attention_backward(shape_for(ctx, rows), tensors, rotation(ctx, d_qkv, -1));
+    } else {
+      ctx.attention_backward(shape_for(ctx, rows), tensors);
+    }
+    saved.mixed = saved.qkv = {};
+    return d_qkv;
   }
 
 private:
@@ -143,5 +154,8 @@ private:
   Projection qkv_;
   Projection out_;
 };
+
+template <Index Width, Index Heads, Index KvHeads>
+inline constexpr bool detail::opens_with_projection<Attention<Width, Heads, KvHeads>> = true;
 
 }  // namespace laminate

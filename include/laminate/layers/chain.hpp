@@ -143,10 +143,12 @@ class Chain : public LayerBase<any_width, unknown_width> {
     const Chain& chain;
     C& ctx;
     Traces& traces;
+    Ending<C>& ending;
 
     template <Value X>
     auto operator()(X x) const {
-      auto result = ctx.forward(Stage<S>::of(chain), std::move(x));
+      const auto scope = ctx.within(*item<stages.first[S]>(chain.layers_));  // a fusion has no name of its own
+      auto result = ctx.forward(Stage<S>::of(chain), std::move(x), S + 1 == stages.count ? std::move(ending) : Ending<C>{});
       item<S>(traces) = std::move(result.saved);
       return std::move(result.output);
     }
@@ -157,37 +159,39 @@ class Chain : public LayerBase<any_width, unknown_width> {
     const Chain& chain;
     C& ctx;
     Traces& traces;
+    TensorOf<C>& addend;
 
     template <Value Y>
     auto operator()(Y dy) const {
-      return ctx.backward(Stage<S>::of(chain), std::move(item<S>(traces)), std::move(dy));
+      const auto scope = ctx.within(*item<stages.first[S]>(chain.layers_));
+      return ctx.backward(Stage<S>::of(chain), std::move(item<S>(traces)), std::move(dy), S == 0 ? std::move(addend) : TensorOf<C>{});
     }
   };
 
   template <LayerContext C, Value X, std::size_t... Ss>
-  auto forward_stages(C& ctx, X x, std::index_sequence<Ss...> /*stages*/) const {
+  auto forward_stages(C& ctx, X x, Ending<C>& ending, std::index_sequence<Ss...> /*stages*/) const {
     using Traces = Items<typename Flow<C, X, Ss>::Result::Saved...>;
     Traces traces;
-    auto y = (Piped<X>{std::move(x)} >> ... >> StepForward<C, Ss, Traces>{*this, ctx, traces}).value;
+    auto y = (Piped<X>{std::move(x)} >> ... >> StepForward<C, Ss, Traces>{*this, ctx, traces, ending}).value;
     return Forward{std::move(y), std::move(traces)};
   }
 
   template <LayerContext C, std::movable Traces, Value Y, std::size_t... Ss>
-  auto backward_stages(C& ctx, Traces& traces, Y dy, std::index_sequence<Ss...> /*stages*/) const {
-    return (Piped<Y>{std::move(dy)} >> ... >> StepBackward<C, stages.count - 1 - Ss, Traces>{*this, ctx, traces}).value;
+  auto backward_stages(C& ctx, Traces& traces, Y dy, TensorOf<C>& addend, std::index_sequence<Ss...> /*stages*/) const {
+    return (Piped<Y>{std::move(dy)} >> ... >> StepBackward<C, stages.count - 1 - Ss, Traces>{*this, ctx, traces, addend}).value;
   }
 
 public:
   explicit Chain(const Layers&... layers) : layers_{{&layers}...} {}
 
   template <LayerContext C, Value X>
-  auto forward(C& ctx, X x) const {
-    return forward_stages(ctx, std::move(x), std::make_index_sequence<stages.count>{});
+  auto forward(C& ctx, X x, Ending<C> ending) const {
+    return forward_stages(ctx, std::move(x), ending, std::make_index_sequence<stages.count>{});
   }
 
   template <LayerContext C, std::movable Traces, Value Y>
-  auto backward(C& ctx, Traces traces, Y dy) const {
-    return backward_stages(ctx, traces, std::move(dy), std::make_index_sequence<stages.count>{});
+  auto backward(C& ctx, Traces traces, Y dy, TensorOf<C> addend) const {
+    return backward_stages(ctx, traces, std::move(dy), addend, std::make_index_sequence<stages.count>{});
   }
 
 private:

@@ -23,6 +23,26 @@ struct Trace {
   bool wants_input_gradient = false;
 };
 
+template <Scalar T>
+void require_addable(const Tensor<T>& a, const Tensor<T>& b) {
+  require(a.rows() == b.rows() && a.cols() == b.cols(), "cannot add tensors of [", a.rows(), ", ", a.cols(), "] and [",
+          b.rows(), ", ", b.cols(), "]");
+}
+
+/// a + b, where either may be empty. It overwrites whichever nobody else holds.
+template <LayerContext C, Scalar T>
+Tensor<T> add(C& ctx, Tensor<T> a, Tensor<T> b) {
+  if (!a || !b) return a ? std::move(a) : std::move(b);
+  if constexpr (Floating<T>) {
+    require_addable(a, b);
+    auto sum = a.unique() ? a : ctx.overwrite(b);
+    ctx.map("add", a.rows(), a.cols(), Read<T>{a}, StoreSum<T>(sum.view(), b));
+    return sum;
+  } else {
+    throw Error("cannot add tensors of tokens");
+  }
+}
+
 /// All that a layer may touch while it runs: the device's operations, its weights, and the gradient sink.
 template <Device D, PrecisionPolicy P>
 class Context : public D::Operations {
@@ -88,6 +108,12 @@ public:
   /// Runs a layer forward. The result's `saved` is the Trace to give to `backward`.
   template <HasWidths L, Value X>
   auto forward(const L& layer, X x) {
+    return forward(layer, std::move(x), Ending<Context>{});
+  }
+
+  template <HasWidths L, Value X, std::same_as<Context> Self>
+  auto forward(const L& layer, X x, Ending<Self> ending) {
+    const auto scope = within(layer);
     bool tracked = false;
     for_each_tensor(x, [&](const auto& input) { tracked = tracked || (input.tracked() && mode_ != Mode::infer); });
     if constexpr (detail::is_tensor<X>) {
@@ -96,7 +122,15 @@ public:
     }
     const Index reads_before = learning_reads_;
     const bool outer = std::exchange(wants_input_gradient_, tracked);
-    auto result = layer.forward(*this, std::move(x));
+    auto result = [&] {
+      if constexpr (TakesEnding<L, Self, X>) {
+        return layer.forward(*this, std::move(x), std::move(ending));
+      } else {
+        auto plain = layer.forward(*this, std::move(x));
+        if (ending.wanted) add_to(plain.output, std::move(ending.addend));
+        return plain;
+      }
+    }();
     wants_input_gradient_ = outer;
 
     // Backward must come here if it goes further, or if the layer has read a weight that learns.
@@ -107,14 +141,29 @@ public:
     return Forward{std::move(result.output), std::move(trace)};
   }
 
-  /// Runs a layer backward. The result is empty if the layer's input was not tracked.
+  /// Runs a layer backward, and adds `addend`, if there is one. The result is empty if the layer's input was
+  /// not tracked.
   template <HasWidths L, std::movable Saved, Value X, Value Y>
-  X backward(const L& layer, Trace<Saved, X> trace, Y dy) {
+  X backward(const L& layer, Trace<Saved, X> trace, Y dy, Tensor<Element> addend = {}) {
     if (!trace.saved) return {};
+    if (!trace.wants_input_gradient) addend = {};
+    const auto scope = within(layer);
     const bool outer = std::exchange(wants_input_gradient_, trace.wants_input_gradient);
-    X dx = layer.backward(*this, std::move(*trace.saved), std::move(dy));
+    X dx;
+    if constexpr (TakesAddend<L, Context, Saved, Y>) {
+      dx = layer.backward(*this, std::move(*trace.saved), std::move(dy), std::move(addend));
+    } else {
+      dx = layer.backward(*this, std::move(*trace.saved), std::move(dy));
+      add_to(dx, std::move(addend));
+    }
     wants_input_gradient_ = outer;
     return trace.wants_input_gradient ? std::move(dx) : X{};
+  }
+
+  /// While the result lives, operations carry this layer's name in plans and profiles.
+  template <HasWidths L>
+  [[nodiscard]] auto within(const L& layer) {
+    return this->scope(weights_.layer_names().find(layer));
   }
 
   /// Runs `body` in another mode.
@@ -155,6 +204,15 @@ public:
   detail::Totals* totals() const { return reinterpret_cast<detail::Totals*>(totals_.get()); }
 
 private:
+  template <Value V>
+  void add_to(V& value, Tensor<Element> addend) {
+    if constexpr (std::same_as<V, Tensor<Element>>) {
+      value = add(*this, std::move(value), std::move(addend));
+    } else {
+      require(!addend, "a Residual's layers must take and return one floating-point tensor");
+    }
+  }
+
   const typename detail::Weights<P>::Slot& read(const Parameter& parameter) {
     const auto& slot = weights_[parameter.slot()];
     require(!sink_.finished_with(parameter), slot.name, " is read after its gradient went to the sink, which may ",
@@ -180,20 +238,5 @@ using ForwardOf = decltype(std::declval<C&>().forward(std::declval<const L&>(), 
 
 template <HasWidths L, LayerContext C, Value X>
 using TraceOf = typename ForwardOf<L, C, X>::Saved;
-
-/// a + b, where either may be empty. It overwrites whichever nobody else holds.
-template <LayerContext C, Scalar T>
-Tensor<T> add(C& ctx, Tensor<T> a, Tensor<T> b) {
-  if (!a || !b) return a ? std::move(a) : std::move(b);
-  if constexpr (Floating<T>) {
-    require(a.rows() == b.rows() && a.cols() == b.cols(), "cannot add tensors of [", a.rows(), ", ", a.cols(),
-            "] and [", b.rows(), ", ", b.cols(), "]");
-    auto sum = a.unique() ? a : ctx.overwrite(b);
-    ctx.map("add", a.rows(), a.cols(), Read<T>{a}, StoreSum<T>(sum.view(), b));
-    return sum;
-  } else {
-    throw Error("cannot add tensors of tokens");
-  }
-}
 
 }  // namespace laminate

@@ -7,6 +7,9 @@
 ///   auto forward(C& ctx, X x) const          returns Forward{y, saved}
 ///   X backward(C& ctx, Saved saved, Y dy) const   returns dx, and hands its weights' gradients to ctx.sink()
 ///
+/// Either may take one more argument, to save a pass over memory: `forward` an Ending, and `backward` a tensor
+/// to add to dx, which may be empty. For a layer that does not, the context adds them.
+///
 /// X and Y are tensors of [rows, width], or std::tuples of them. Run inner layers through ctx.forward and
 /// ctx.backward. What a layer allocates and launches may depend on shapes, but not on values.
 
@@ -111,6 +114,21 @@ concept LayerContext = Floating<typename C::Element> && requires(C& context) { c
 /// The activations of context C.
 template <LayerContext C>
 using TensorOf = Tensor<typename C::Element>;
+
+/// What becomes of a layer's output.
+template <LayerContext C>
+struct Ending {
+  TensorOf<C> addend{};  ///< unless it is empty, the layer returns y + addend: a Residual's input
+  bool wanted = true;    ///< if false, the layer may return an empty y: a Checkpoint only needs what it saves
+};
+
+template <class L, class C, class X>
+concept TakesEnding = requires(const L& layer, C& ctx, X x, Ending<C> ending) { layer.forward(ctx, x, ending); };
+
+template <class L, class C, class Saved, class Y>
+concept TakesAddend = requires(const L& layer, C& ctx, Saved saved, Y dy, TensorOf<C> addend) {
+  layer.backward(ctx, std::move(saved), dy, addend);
+};
 
 /// The specialisations of this trait fuse two neighbours in a stack. Each has `enabled = true`, widths,
 /// `forward` and `backward`, and is made from references to the two. The parameters stay with their layers.

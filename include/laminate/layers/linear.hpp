@@ -22,8 +22,8 @@ struct Linear : Projection, LayerBase<In, Out> {
   using Projection::parameters;
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x) const {
-    auto y = project(ctx, x);
+  auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
+    auto y = project(ctx, x, ending);
     return Forward{std::move(y), keep(ctx, std::move(x))};
   }
 

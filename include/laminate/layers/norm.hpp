@@ -69,6 +69,8 @@ struct NormGradientRows {
   View<const T> weight;
   View<const T> dy;
   View<T> dx;
+  View<const T> addend;     ///< to dx, unless it is empty
+  AddBias<Store<T>> again;  ///< receives the norm's output once more, unless its view is empty
 
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team) const {
@@ -84,7 +86,9 @@ struct NormGradientRows {
     team.each([&](At at) {
       const auto g = weighted(at);
       const auto unit = input(at);
-      store(dx, at, lanes<Group::width>([&](int i) { return scale * (g[i] - shift - unit[i] * slope); }));
+      const auto other = addend ? load(addend, at) : Pack<R, Group::width>{};
+      store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
+      if (again.next.out) again.finish(at, scaled_by(weight, at, unit), Nothing{});
     });
   }
 };
@@ -152,15 +156,17 @@ struct Norm : LayerBase<Width, Width> {
     return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
   }
 
+  /// If dx is wanted, the pass that forms it also writes y to `again`, unless that is empty.
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy, const TensorOf<C>& addend = {},
+                       View<typename C::Element> again = {}) const {
     using T = typename C::Element;
     const detail::Normalised<T, Centred> input{saved.x, saved.statistics.view()};
     Tensor<T> dx;
     if (ctx.wants_input_gradient()) {
       dx = ctx.tensor(dy.rows(), dy.cols());
       ctx.rows("norm gradient", dy.rows(), dy.cols(),
-               detail::NormGradientRows<T, Centred>{input, ctx.weight(weight), dy, dx.view()});
+               detail::NormGradientRows<T, Centred>{input, ctx.weight(weight), dy, dx.view(), addend, {ctx.weight(bias), Store(again)}});
     }
     if (ctx.learns(weight)) {
       ctx.sink().add_dense(weight, ctx.column_sums("norm weight gradient", dy.rows(), dy.cols(),

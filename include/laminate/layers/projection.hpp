@@ -30,12 +30,20 @@ struct Projection {
   }
 
   template <LayerContext C>
-  TensorOf<C> project(C& ctx, const TensorOf<C>& x) const {
+  TensorOf<C> project(C& ctx, const TensorOf<C>& x, const Ending<C>& ending = {}) const {
+    const auto w = ctx.weight(weight);  // even if y is not wanted, since reading a weight asks for a backward pass
+    const auto b = ctx.weight(bias);
+    if (!ending.wanted) return {};
     auto y = ctx.tensor(x.rows(), weight.rows());
-    if (bias) {
-      project(ctx, "linear + bias", x, Store(y.view()));
+    const auto run = [&]<Epilogue E>(std::string_view plain, std::string_view biased, const E& store) {
+      if (!b) return ctx.template multiply<Form::abt>(plain, x, w, store);
+      project(ctx, biased, x, store);
+    };
+    if (ending.addend) {
+      require_addable(y, ending.addend);
+      run("linear + residual", "linear + bias + residual", StoreSum<typename C::Element>(y.view(), ending.addend));
     } else {
-      ctx.template multiply<Form::abt>("linear", x, ctx.weight(weight), Store(y.view()));
+      run("linear", "linear + bias", Store(y.view()));
     }
     return y;
   }

@@ -5,6 +5,7 @@
 namespace laminate {
 
 /// y = x + layers(x). Its parameters are named as those of a Stack of the layers.
+/// The sum is formed by the last layer's product, and its gradient's by the first layer, where they can.
 template <Layer... Layers>
 class Residual {
   using Body = Stack<Layers...>;
@@ -30,15 +31,14 @@ public:
   void parameters(ParameterVisitor& visitor) { body_.parameters(visitor); }
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x) const {
-    auto inner = ctx.forward(body_, x);
-    return Forward{add(ctx, std::move(inner.output), std::move(x)), std::move(inner.saved)};
+  auto forward(C& ctx, TensorOf<C> x, Ending<C> ending = {}) const {
+    ending.addend = add(ctx, x, std::move(ending.addend));
+    return ctx.forward(body_, std::move(x), std::move(ending));
   }
 
   template <LayerContext C, std::movable Saved>
   TensorOf<C> backward(C& ctx, Saved saved, TensorOf<C> dy) const {
-    auto dx = ctx.backward(body_, std::move(saved), dy);
-    return ctx.wants_input_gradient() ? add(ctx, std::move(dx), std::move(dy)) : TensorOf<C>{};
+    return ctx.backward(body_, std::move(saved), dy, dy);
   }
 
 private:

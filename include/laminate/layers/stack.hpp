@@ -52,13 +52,13 @@ public:
   }
 
   template <LayerContext C, Value X>
-  auto forward(C& ctx, X x) const {
-    return followed_by().forward(ctx, std::move(x));
+  auto forward(C& ctx, X x, Ending<C> ending = {}) const {
+    return followed_by().forward(ctx, std::move(x), std::move(ending));
   }
 
   template <LayerContext C, std::movable Saved, Value Y>
-  auto backward(C& ctx, Saved saved, Y dy) const {
-    return followed_by().backward(ctx, std::move(saved), std::move(dy));
+  auto backward(C& ctx, Saved saved, Y dy, TensorOf<C> addend = {}) const {
+    return followed_by().backward(ctx, std::move(saved), std::move(dy), std::move(addend));
   }
 
   /// These layers and then `more`, as one layer that refers to them all. The last may fuse with what follows.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <laminate/layers/activations.hpp>
-#include <laminate/layers/projection.hpp>
+#include <laminate/layers/pre_norm.hpp>
 
 namespace laminate {
 
@@ -18,6 +18,7 @@ struct Gate : EpilogueBase<T> {
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
     const auto stored = narrow<T>(values);
     if (both) store_stored(both, at, stored);
+    if (!hidden) return;
     const auto rounded = widen(stored);
     store(hidden, Cell<W / 2>{at.row, at.col / 2},
           lanes<W / 2>([&](int i) { return SiluFunction{}(rounded[2 * i]) * rounded[2 * i + 1]; }));
@@ -105,23 +106,31 @@ public:
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x) const {
+  auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
     using T = typename C::Element;
     auto both = ctx.saves() ? ctx.tensor(x.rows(), 2 * hidden_) : Tensor<T>{};
-    const auto hidden = ctx.tensor(x.rows(), hidden_);
+    const auto hidden = ending.wanted ? ctx.tensor(x.rows(), hidden_) : Tensor<T>{};
     gate_up_.project(ctx, "linear + swiglu", x, detail::Gate<T>{{}, both.view(), hidden.view()});
     x = gate_up_.keep(ctx, std::move(x));
-    return Forward{down_.project(ctx, hidden), Saved<T>{std::move(x), std::move(both)}};
+    return Forward{down_.project(ctx, hidden, ending), Saved<T>{std::move(x), std::move(both)}};
   }
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+    auto gradient = back_to_opening(ctx, saved, std::move(dy));
+    return gate_up_.backward(ctx, std::move(saved.x), std::move(gradient));
+  }
+
+  const Projection& opening() const { return gate_up_; }
+
+  template <LayerContext C>
+  TensorOf<C> back_to_opening(C& ctx, Saved<typename C::Element>& saved, TensorOf<C> dy) const {
     using T = typename C::Element;
     auto hidden = ctx.learns(down_.weight) ? ctx.tensor(dy.rows(), hidden_) : Tensor<T>{};
     ctx.template multiply<Form::ab>("input gradient + swiglu gradient", dy, ctx.weight(down_.weight),
                                     detail::GateGradient<T>{{}, saved.both.view(), hidden.view()});
     down_.learn(ctx, std::move(hidden), std::move(dy));
-    return gate_up_.backward(ctx, std::move(saved.x), std::move(saved.both));
+    return std::move(saved.both);
   }
 
 private:
@@ -129,5 +138,8 @@ private:
   Projection gate_up_;
   Projection down_;
 };
+
+template <Index Width, Index Hidden>
+inline constexpr bool detail::opens_with_projection<SwiGlu<Width, Hidden>> = true;
 
 }  // namespace laminate

@@ -21,6 +21,7 @@ enum class Path : std::uint8_t {
 struct Launch {
   std::string_view name;
   Path path;
+  std::string layer{};  ///< or for an update, the weight; empty outside the net
 };
 
 /// What the gradient sink does with a weight's gradient.

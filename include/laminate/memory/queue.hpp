@@ -33,11 +33,30 @@ public:
   template <std::invocable Work>
   void submit(std::string_view name, Path path, const Work& work) {
     if (rehearsing()) {
-      launches_.push_back({name, path});
+      launches_.push_back({name, path, std::string(layer_)});
     } else {
       work();
     }
   }
+
+  /// Gives operations the name of a layer for as long as it lives.
+  class Scope {
+  public:
+    Scope(Queue& queue, std::string_view layer) : queue_(queue), outer_(queue.layer_) {
+      if (!layer.empty()) queue.layer_ = layer;
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { queue_.layer_ = outer_; }
+
+  private:
+    Queue& queue_;
+    std::string_view outer_;
+  };
+
+  /// An empty name leaves the present one.
+  [[nodiscard]] Scope scope(std::string_view layer) { return {*this, layer}; }
+  std::string_view layer() const { return layer_; }
 
   /// What a rehearsal has noted.
   const std::vector<Launch>& launches() const { return launches_; }
@@ -50,6 +69,7 @@ protected:
 private:
   std::shared_ptr<detail::Arena> arena_;
   std::vector<Launch> launches_;
+  std::string_view layer_;
   std::function<void(std::byte*, std::size_t)> poison_;
 };
 

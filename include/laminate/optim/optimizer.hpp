@@ -163,6 +163,7 @@ public:
     for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(slot)); ++k) {
       tensors.moments[k] = own.moments[k].view().data;
     }
+    const auto scope = ops.scope(weights_[slot].name);
     gradient.into(ops, "update", UpdateEpilogue<Rule, P>(tensors, &state()->groups[own.group], slot));
   }
 

@@ -84,6 +84,32 @@ struct WeightInfo {
   Index size() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
 };
 
+namespace detail {
+
+/// The names of a net's layers. A layer may share its address with one inside it, but not its type too.
+class LayerNames {
+public:
+  template <std::destructible L>
+  void add(const L& layer, const std::string& name) {
+    names_[{&layer, &tag<L>}] = name;
+  }
+
+  /// Empty for a layer that is not part of the net.
+  template <std::destructible L>
+  std::string_view find(const L& layer) const {
+    const auto found = names_.find({&layer, &tag<L>});
+    return found == names_.end() ? std::string_view() : found->second;
+  }
+
+private:
+  template <std::destructible L>
+  static constexpr char tag = 0;
+
+  std::map<std::pair<const void*, const void*>, std::string> names_;
+};
+
+}  // namespace detail
+
 /// Walks a net once, as its Model is made, naming and numbering the parameters.
 class ParameterVisitor {
 public:
@@ -106,6 +132,7 @@ public:
     requires requires(Inner& layer, ParameterVisitor& visitor) { layer.parameters(visitor); }
   void child(const std::string& name, Inner& layer) {
     std::string outer = std::exchange(prefix_, joined(name));
+    layer_names_.add(layer, prefix_);
     layer.parameters(*this);
     prefix_ = std::move(outer);
   }
@@ -116,6 +143,7 @@ public:
   /// By slot.
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<WeightInfo>& weights() const { return weights_; }
+  const detail::LayerNames& layer_names() const { return layer_names_; }
 
 private:
   std::string joined(const std::string& name) const {
@@ -148,6 +176,7 @@ private:
   std::map<std::string, int> slots_by_name_;
   std::vector<Parameter> parameters_;
   std::vector<WeightInfo> weights_;
+  detail::LayerNames layer_names_;
 };
 
 }  // namespace laminate

@@ -40,7 +40,7 @@ public:
     bool frozen = false;
   };
 
-  Weights(const ParameterVisitor& declared, Ledger& ledger) : infos_(declared.weights()) {
+  Weights(const ParameterVisitor& declared, Ledger& ledger) : infos_(declared.weights()), layer_names_(declared.layer_names()) {
     std::vector<std::pair<std::size_t, std::size_t>> offsets;
     for (const Parameter& p : declared.parameters()) {
       const std::size_t master = layout_.add<typename P::Master>(p.rows(), p.cols());
@@ -63,6 +63,7 @@ public:
   Slot& operator[](int slot) { return slots_[static_cast<std::size_t>(slot)]; }
   const Slot& operator[](int slot) const { return slots_[static_cast<std::size_t>(slot)]; }
   const std::vector<WeightInfo>& infos() const { return infos_; }
+  const LayerNames& layer_names() const { return layer_names_; }
 
   const WeightInfo& find(const std::string& name) const {
     const auto found = index_.find(name);
@@ -93,6 +94,7 @@ public:
 
 private:
   std::vector<WeightInfo> infos_;
+  LayerNames layer_names_;
   std::unordered_map<std::string, std::size_t> index_;
   Layout layout_;
   std::vector<Slot> slots_;

@@ -1,0 +1,109 @@
+#pragma once
+/// Chooses whose kernels run attention. docs/kernels.md gives the rule, and the measurements behind it.
+
+#include <laminate/cuda/attention/plain.cuh>
+#include <laminate/cuda/attention/portable.cuh>
+#include <laminate/cuda/queue.cuh>
+#include <laminate/cuda/sm90/flash_backward.cuh>
+#include <laminate/cuda/sm90/flash_forward.cuh>
+
+namespace laminate::detail::gpu {
+
+class AttentionRunner {
+public:
+  AttentionRunner(CudaQueue& queue, const AttentionShape& shape) : queue_(queue), device_(queue.device()), shape_(shape) {}
+
+  template <Floating T>
+  void forward(View<const T> qkv, View<T> out, View<float> log_sums) {
+    check_vendor<T>();
+    if constexpr (std::same_as<T, bf16>) {
+      if (on_vendor()) return with_vendor("attention", 0, [&](const Call& call) { queue_.cudnn().forward(call, qkv, out, log_sums); });
+      if (shape_.head_dim == 64) return flash_forward<64>(qkv, out, log_sums);
+      if (shape_.head_dim == 128) return flash_forward<128>(qkv, out, log_sums);
+    }
+    queue_.launch("plain attention", [&](cudaStream_t stream) { attention(stream, shape_, qkv, out, log_sums); });
+  }
+
+  template <Floating T, Epilogue E>
+  void backward(const AttentionGradient<T>& io, const E& epilogue) {
+    check_vendor<T>();
+    if constexpr (std::same_as<T, bf16>) {
+      if (on_vendor()) {
+        // Room for fp32 sums of dq, dk and dv for every query head.
+        with_vendor(backward_name, 3 * shape_.head_dim + 4, [&](const Call& call) { queue_.cudnn().backward(call, io); });
+        return finish(io, epilogue);
+      }
+      if (shape_.head_dim == 64) return flash_backward<64>(io, epilogue);
+      if (shape_.head_dim == 128) return flash_backward<128>(io, epilogue);
+    }
+    const auto scratch = queue_.allocate<float>(shape_.heads, shape_.rows);
+    queue_.launch("plain attention backward", [&](cudaStream_t stream) { attention_backward(stream, shape_, io, scratch.view()); });
+    finish(io, epilogue);
+  }
+
+private:
+  using Call = VendorAttention::Call;
+  static constexpr std::string_view backward_name = "attention backward";
+
+  bool on_vendor() const { return device_.options().attention == AttentionBackEnd::cudnn; }
+  Index padded_rows() const { return round_up(shape_.rows, attention_tile); }
+
+  template <Floating T>
+  void check_vendor() const {
+    if (!on_vendor()) return;
+    require(std::same_as<T, bf16>, "cuDNN attention needs bf16 activations");
+    require(shape_.starts == nullptr, "cuDNN attention does not take packed documents");
+    require(shape_.head_dim % 8 == 0, "cuDNN attention needs a head_dim that is a multiple of 8, but it is ", shape_.head_dim);
+  }
+
+  /// The workspace has `floats` for each query and head, and a little more.
+  template <std::invocable<const Call&> Work>
+  void with_vendor(std::string_view name, Index floats, const Work& work) {
+    const Index rows = shape_.rows / shape_.length * round_up(shape_.length, attention_tile);
+    const auto bytes = static_cast<std::size_t>(rows * shape_.heads * floats) * sizeof(float) + (1U << 20U);
+    const Allocation workspace = queue_.allocate_bytes(bytes);
+    queue_.run(name, Path::vendor, [&](cudaStream_t stream) { work({stream, shape_, workspace.get(), bytes}); });
+  }
+
+  template <int HeadDim>
+  void flash_forward(View<const bf16> qkv, View<bf16> out, View<float> log_sums) {
+    if (!device_.hopper()) {
+      return queue_.launch("attention", [&](cudaStream_t stream) { flash_attention<HeadDim>(stream, shape_, qkv, out, log_sums); });
+    }
+    const auto counter = queue_.allocate<unsigned>(1, 1);
+    queue_.run("attention", Path::hopper, [&](cudaStream_t stream) {
+      sm90::flash_attention<HeadDim>(stream, device_.card().multiprocessors, shape_, qkv, out, log_sums, counter.view().data);
+    });
+  }
+
+  template <int HeadDim, Epilogue E>
+  void flash_backward(const AttentionGradient<bf16>& io, const E& epilogue) {
+    const auto table = queue_.allocate<float>(Index{2} * shape_.heads, padded_rows());
+    const QueryStatistics statistics{table.view()};
+    if (!device_.hopper() || device_.options().deterministic) {
+      queue_.launch(backward_name, [&](cudaStream_t stream) { flash_attention_backward<HeadDim>(stream, shape_, io, statistics); });
+      return finish(io, epilogue);
+    }
+    const auto scratch = queue_.allocate<float>(padded_rows(), io.qkv.cols);
+    const auto counter = queue_.allocate<unsigned>(1, 1);
+    const sm90::GradientSums sums{scratch.view().data, padded_rows(), shape_.value_col(0), shape_.scale<float>()};
+    queue_.run(backward_name, Path::hopper, [&](cudaStream_t stream) {
+      sm90::flash_attention_backward<HeadDim>(stream, device_.card().multiprocessors, shape_, io, statistics, sums, counter.view().data);
+      map(stream, shape_.rows, io.qkv.cols, sums, epilogue);
+    });
+  }
+
+  /// Passes a gradient that has been stored through the epilogue.
+  template <Floating T, Epilogue E>
+  void finish([[maybe_unused]] const AttentionGradient<T>& io, [[maybe_unused]] const E& epilogue) {
+    if constexpr (!std::same_as<E, Store<T>>) {
+      queue_.launch(backward_name, [&](cudaStream_t stream) { map(stream, shape_.rows, io.d_qkv.cols, Read<T>{io.d_qkv}, epilogue); });
+    }
+  }
+
+  CudaQueue& queue_;
+  const Cuda& device_;
+  const AttentionShape& shape_;
+};
+
+}  // namespace laminate::detail::gpu

@@ -1,0 +1,40 @@
+#pragma once
+/// cuDNN's attention, behind an interface: its frontend takes a minute to compile, so only one file includes it.
+
+#include <cuda_runtime.h>
+
+#include <laminate/core/attention.hpp>
+#include <laminate/core/error.hpp>
+#include <memory>
+
+namespace laminate::detail::gpu {
+
+class VendorAttention {
+public:
+  struct Call {
+    cudaStream_t stream;
+    AttentionShape shape;
+    void* workspace;
+    std::size_t workspace_bytes;
+  };
+
+  VendorAttention() = default;
+  VendorAttention(const VendorAttention&) = delete;
+  VendorAttention& operator=(const VendorAttention&) = delete;
+  virtual ~VendorAttention() = default;
+
+  /// `log_sums` is only for `backward`: its layout is the vendor's.
+  virtual void forward(const Call& call, View<const bf16> qkv, View<bf16> out, View<float> log_sums) = 0;
+  virtual void backward(const Call& call, const AttentionGradient<bf16>& io) = 0;
+};
+
+#ifdef LAMINATE_WITH_CUDNN
+/// Defined in cudnn.hpp.
+std::unique_ptr<VendorAttention> make_cudnn_attention(bool deterministic);
+#else
+inline std::unique_ptr<VendorAttention> make_cudnn_attention(bool /*deterministic*/) {
+  throw Error("cuDNN attention was asked for, but this program was built without it: link laminate::cudnn");
+}
+#endif
+
+}  // namespace laminate::detail::gpu
