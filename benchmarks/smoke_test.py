@@ -1,0 +1,166 @@
+"""Runs the small CPU cases of the programs in $LAMINATE_BENCHMARKS, and compare.py. No test depends on a time."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+PROGRAMS = Path(os.environ["LAMINATE_BENCHMARKS"])
+MISTRAL = HERE.parent / "tests" / "data" / "decoders" / "mistral"
+TINY = ("--model", "tiny", "--device", "cpu", "--seq", "16")
+WORK = ["forward", "frozen", "ckpt", "adamw", "clip"]
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([str(part) for part in command], capture_output=True, text=True, check=False)
+
+
+class Test(unittest.TestCase):
+    def setUp(self) -> None:
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def cases(self, program: str, *arguments: object) -> dict[str, Any]:
+        """The results, by the last segment of their names."""
+        done = run(PROGRAMS / program, "--benchmark_format=json", *arguments)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return {
+            case["name"].split("/iterations")[0].split("/")[-1]: case for case in json.loads(done.stdout)["benchmarks"]
+        }
+
+    def checked_cases(self, program: str, *arguments: object) -> dict[str, Any]:
+        cases = self.cases(program, *arguments)
+        self.assertEqual([case["error_message"] for case in cases.values() if "error_message" in case], [])
+        return cases
+
+    def assert_refused(self, done: subprocess.CompletedProcess[str], cause: str) -> None:
+        self.assertIn(done.returncode, range(1, 126))
+        self.assertIn(cause, done.stderr)
+
+
+class Decoder(Test):
+    def test_every_step_has_the_same_loss_and_its_own_memory(self) -> None:
+        cases = self.checked_cases("decoder", "--benchmark_filter=cpu/tiny")
+        self.assertEqual(list(cases), WORK)
+        self.assertEqual(len({case["first_loss"] for case in cases.values()}), 1)
+        self.assertAlmostEqual(cases["forward"]["first_loss"], math.log(256), delta=0.15)
+        peaks = [cases[work]["peak_bytes"] for work in ("forward", "ckpt", "frozen", "adamw", "clip")]
+        self.assertEqual(peaks, sorted(set(peaks)))
+
+    def test_counters_follow_from_the_shape(self) -> None:
+        cases = self.checked_cases("decoder", *TINY, "--batch", 3, "--peak-tflops", 2)
+        linear = 2 * (4 * (4 * 128 * 128 + 3 * 128 * 384) + 256 * 128)
+        attention = 4 * 4 * 128 * (16 + 1) / 2
+        for work, flops in ("forward", linear + attention), ("adamw", 3 * (linear + attention)):
+            case = cases[work]
+            self.assertAlmostEqual(case["tokens_per_s"] * case["real_time"] / 1e3, 3 * 16, places=4)
+            self.assertAlmostEqual(case["tflops"] * 1e12 / case["tokens_per_s"], flops, delta=1)
+            self.assertAlmostEqual(case["matmul_peak_share"] / case["tflops"], 1 / 2)
+
+    def test_a_folder_brings_its_weights(self) -> None:
+        loaded = self.checked_cases("decoder", "--model", MISTRAL, "--device", "cpu", "--seq", 40)
+        fresh = self.checked_cases("decoder", "--model", MISTRAL / "config.json", "--device", "cpu", "--seq", 40)
+        self.assertTrue(loaded["clip"]["name"].startswith("decoder/cpu/mistral/1x40/clip/"))
+        self.assertNotAlmostEqual(loaded["clip"]["first_loss"], fresh["clip"]["first_loss"], places=3)
+
+    def test_a_case_that_does_not_fit_says_how_much_it_needs(self) -> None:
+        peaks = {work: int(case["peak_bytes"]) for work, case in self.checked_cases("decoder", *TINY).items()}
+        cases = self.cases("decoder", *TINY, "--memory-limit", peaks["frozen"])
+        self.assertNotIn("error_message", cases["frozen"])
+        sizes = re.findall(r"\((\d+) bytes\)", cases["adamw"]["error_message"])
+        self.assertEqual(list(map(int, sizes)), [peaks["adamw"], peaks["frozen"]])
+
+    def test_the_deadline_skips_what_is_left(self) -> None:
+        cases = self.cases("decoder", *TINY, "--deadline", 0)
+        self.assertEqual([work for work, case in cases.items() if "deadline" in case["error_message"]], WORK)
+
+    def test_bad_options_are_named(self) -> None:
+        self.assert_refused(run(PROGRAMS / "decoder", "--model", self.folder / "absent"), "absent is neither")
+        self.assert_refused(run(PROGRAMS / "decoder", "--batch", 0), "--batch")
+        self.assert_refused(run(PROGRAMS / "decoder", "--sequence=4"), "--sequence")
+
+
+class Comparison(Test):
+    def merge(self, work: str) -> dict[str, Any]:
+        self.checked_cases("decoder", *TINY, "--json", self.folder / "c.json", f"--benchmark_filter=/{work}/")
+        return dict(json.loads((self.folder / "c.json").read_text()))
+
+    def test_separate_runs_are_merged(self) -> None:
+        first = self.merge("frozen")
+        self.merge("forward")
+        merged = self.merge("ckpt")
+        subject = [merged[key] for key in ("device", "model", "batch", "seq", "dtype")]
+        self.assertEqual(subject, ["cpu", "tiny", 1, 16, "fp32"])
+        results = merged["results"]["cpu"]
+        for mode in "no_ckpt", "activation_ckpt":
+            self.assertEqual(set(results[mode]), {"fwd_ms", "fwd_bwd_ms", "peak_gib"})
+        self.assertEqual(results["no_ckpt"]["fwd_bwd_ms"], first["results"]["cpu"]["no_ckpt"]["fwd_bwd_ms"])
+        self.assertLess(results["activation_ckpt"]["peak_gib"], results["no_ckpt"]["peak_gib"])
+        self.assertEqual(merged["comparison"], {})
+
+    def test_back_ends_from_earlier_runs_are_compared(self) -> None:
+        earlier = self.merge("forward")
+        earlier["results"]["own"] = {"no_ckpt": {"fwd_bwd_ms": 40}, "full_step": {"step_ms": 150}}
+        earlier["results"]["cudnn"] = {"no_ckpt": {"fwd_bwd_ms": 50}, "full_step": {"step_ms": 160}}
+        (self.folder / "c.json").write_text(json.dumps(earlier))
+        full_step = {"delta_ms": 10, "ratio": 160 / 150, "pct": 6.25}
+        expected = {"delta_ms": 10, "ratio": 1.25, "upper_bound_pct": 20, "full_step": full_step}
+        self.assertEqual(self.merge("forward")["comparison"], expected)
+
+    def test_another_shape_is_refused(self) -> None:
+        before = self.merge("forward")
+        self.assert_refused(run(PROGRAMS / "decoder", *TINY, "--batch", 2, "--json", self.folder / "c.json"), "batch 1")
+        self.assertEqual(json.loads((self.folder / "c.json").read_text()), before)
+
+
+class Attention(Test):
+    def test_every_part_passes_its_check(self) -> None:
+        cases = self.checked_cases("attention", "--benchmark_filter=/cpu/")
+        self.assertEqual(list(cases), ["forward", "backward", "both"])
+        qkv, out, log_sums = (4 * 512 * width for width in (15 * 64, 9 * 64, 9))
+        self.assertEqual(cases["both"]["peak_bytes"], 2 * (qkv + out) + log_sums)
+
+
+class Table(Test):
+    CASE = "decoder/cuda/7b/1x1024/adamw"
+
+    def compare(self, pattern: str) -> subprocess.CompletedProcess[str]:
+        name = f"{self.CASE}/iterations:10/manual_time"
+        ours = {"name": name, "run_type": "iteration", "real_time": 0.08, "time_unit": "s", "peak_bytes": 4e10}
+        skipped = {"name": name.replace("adamw", "clip"), "error_occurred": True, "error_message": "no room"}
+        (self.folder / "ours").write_text(json.dumps({"benchmarks": [ours, skipped]}))
+        baselines = [
+            {"case": self.CASE, "variant": "hooks", "ms": 130, "peak_bytes": 5e10},
+            {"case": self.CASE, "variant": "tuned", "ms": 120, "peak_bytes": 6e10},
+            {"case": self.CASE, "variant": "transformers", "error": "failed"},
+        ]
+        (self.folder / "theirs").write_text("\n".join(map(json.dumps, baselines)))
+        files = "--ours", self.folder / "ours", "--baselines", self.folder / "theirs"
+        return run(sys.executable, HERE / "compare.py", "--filter", pattern, *files)
+
+    def test_a_row_meets_its_fastest_baseline(self) -> None:
+        done = self.compare(self.CASE)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertEqual(
+            done.stdout.splitlines()[2:], [f"| `{self.CASE}` | 80.0 | 40.00 | 120.0 | 60.00 | 1.50 | tuned |"]
+        )
+
+    def test_a_missing_result_is_shown_and_fails(self) -> None:
+        done = self.compare("clip")
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("| no room |  | no result |", done.stdout)
+
+    def test_a_filter_must_match(self) -> None:
+        self.assert_refused(self.compare("13b"), "13b matches none")
+
+
+if __name__ == "__main__":
+    unittest.main()
