@@ -1,5 +1,5 @@
 #pragma once
-/// Matrix products on the CPU. Each thread forms one tile with Eigen and hands it to the epilogue while it
+/// Matrix products on the CPU. Each thread forms one tile and hands it to the epilogue while it
 /// is still in cache. Tiles depend on the shape alone, so the thread count does not change the bits.
 
 #include <algorithm>
@@ -9,10 +9,23 @@
 
 namespace laminate::detail::cpu {
 
-/// Splits `extent` into an even number of equal tiles of at most `most`, unless one small tile covers it.
-inline Index tile_extent(Index extent, Index most) {
-  if (extent <= most / 4) return round_up(extent, row_padding);
-  return round_up(ceil_div(extent, round_up(ceil_div(extent, most), Index{2})), 2 * row_padding);
+/// Splits `extent` into equal tiles of at most `most`, in multiples of `unit`, which divides `most`.
+inline Index tile_extent(Index extent, Index most, Index unit) {
+  return round_up(ceil_div(extent, ceil_div(extent, most)), unit);
+}
+
+/// Rows and columns. A weight gradient's tiles are wide, so that its epilogue runs along the weight and its
+/// moments. The others' are tall, so that a weight is packed once. Both grow once there are enough to share out.
+template <Form F>
+std::pair<Index, Index> tile_shape(Index rows, Index cols) {
+  constexpr Index enough = 16;
+  constexpr Index col_unit = 64;
+  constexpr Index row_unit = Panel<float>::rows;
+  const Index most_rows = F == Form::atb ? 96 : 384;
+  const Index most_cols = F == Form::atb ? 576 : col_unit;
+  const Index growth = std::clamp<Index>(ceil_div(rows, most_rows) * ceil_div(cols, most_cols) / enough, 1, 2);
+  return {tile_extent(rows, most_rows * (F == Form::atb ? growth : 1), row_unit),
+          tile_extent(cols, most_cols * (F == Form::atb ? 1 : growth), col_unit)};
 }
 
 template <Form F, Floating T, Epilogue E>
@@ -21,10 +34,9 @@ void product(const Product<F, T>& product, E epilogue) {
   if (!epilogue.begin()) return;
   const Index rows = product.rows();
   const Index cols = product.cols();
-  constexpr Index most = 512;
-  const bool split_rows = rows > most || rows > cols;
-  const Index tile_rows = split_rows ? tile_extent(rows, most) : rows;
-  const Index tile_cols = split_rows && cols <= most ? round_up(cols, row_padding) : tile_extent(cols, most);
+  const auto shape = tile_shape<F>(rows, cols);
+  const Index tile_rows = shape.first;
+  const Index tile_cols = shape.second;
   const Index across = ceil_div(cols, tile_cols);
 
   parallel_for(ceil_div(rows, tile_rows) * across, [&](Index index) {
@@ -32,8 +44,8 @@ void product(const Product<F, T>& product, E epilogue) {
     const Index col = index % across * tile_cols;
     const Index height = std::min(tile_rows, rows - row);
     const Index width = std::min(tile_cols, cols - col);
-    Dense<R> tile = Dense<R>::Zero(height, tile_cols);
-    const View<R> sums{tile.data(), height, width, tile_cols};
+    Dense<R> tile = Dense<R>::Zero(height, padded_stride<R>(width));
+    const View<R> sums{tile.data(), height, width, tile.cols()};
     for (const auto& term : product.terms) {
       const auto [a, b] = product.block_of(term, row, height, col, width);
       multiply_add<F, R>(Widened<T>(a), Widened<T>(b), sums);
