@@ -16,7 +16,7 @@ Measurement run_decoder_on_cuda(benchmark::State& /*state*/, const DecoderCase& 
   throw Error("no usable GPU: this program was built without CUDA");
 }
 
-std::string gpu_name() { return ""; }
+std::string gpu_name() { return {}; }  // NOLINT(modernize-use-string-view): as in decoder.cu
 #endif
 
 namespace {
@@ -57,18 +57,18 @@ public:
   explicit Suite(Options options) : options_(std::move(options)) {}
 
   void add_standard_cases() {
-    add_shape("7b", 1, 1024, on_gpu, all_work);
-    add_shape("7b", 1, 4096, on_gpu, {Work::adamw});
-    add_shape("1b", 4, 2048, on_gpu, {Work::adamw});
-    add_shape("135m", 16, 2048, on_gpu, {Work::adamw});
+    add_shape("7b", 1, 1024, on_gpu(), all_work());
+    add_shape("7b", 1, 4096, on_gpu(), {Work::adamw});
+    add_shape("1b", 4, 2048, on_gpu(), {Work::adamw});
+    add_shape("135m", 16, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 1, 256, {"cpu"}, {Work::adamw});
-    add_shape("tiny", 2, 48, {"cpu"}, all_work);
+    add_shape("tiny", 2, 48, {"cpu"}, all_work());
   }
 
   void add_chosen_cases() {
     const bool cpu = options_.device == "cpu" || (options_.device.empty() && gpu_.empty());
     require(cpu || !gpu_.empty(), "--device is cuda, but there is no usable GPU");
-    add_shape(options_.model, options_.batch, options_.seq, cpu ? Variants{"cpu"} : on_gpu, all_work);
+    add_shape(options_.model, options_.batch, options_.seq, cpu ? Variants{"cpu"} : on_gpu(), all_work());
   }
 
   void print_comparisons(std::ostream& out) const {
@@ -77,8 +77,8 @@ public:
 
 private:
   using Variants = std::vector<std::string>;
-  static inline const Variants on_gpu{"cuda", "own", "cudnn", "portable"};
-  static inline const std::vector<Work> all_work{Work::forward, Work::frozen, Work::ckpt, Work::adamw, Work::clip};
+  static Variants on_gpu() { return {"cuda", "own", "cudnn", "portable"}; }
+  static std::vector<Work> all_work() { return {Work::forward, Work::frozen, Work::ckpt, Work::adamw, Work::clip}; }
 
   void add_shape(const std::string& name, Index batch, Index length, const Variants& variants,
                  const std::vector<Work>& works) {
@@ -144,7 +144,14 @@ int run(int argc, char** argv) {
       ->check(CLI::IsMember({"cpu", "cuda"}));
   chosen->add_option("--json", options.json,
                      "Merge the results, and the attention back ends' comparison, into this file");
-  CLI11_PARSE(app, argc, argv);
+  app.name("decoder");
+  std::vector<std::string> given(argv + 1, argv + argc);
+  std::ranges::reverse(given);  // as CLI11 wants them
+  try {
+    app.parse(given);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error);
+  }
 
   std::vector<std::string> rest = app.remaining(true);
   std::vector<char*> arguments{argv[0]};

@@ -102,8 +102,8 @@ struct MoveAlong : EpilogueBase<T> {
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
     const auto before = load(x, at);
     const auto after = lanes<W>([&](int i) { return before[i] + distance * values[i]; });
-    const detail::RoundingNoise noise(1, at.row, at.col);
-    store_stored(x, at, narrow_stochastically<T>(after, [&](int lane) { return noise(0, lane); }));
+    const detail::RoundingNoise noise(1, at.row);
+    store_stored(x, at, narrow_stochastically<T>(after, [&](int lane) { return noise(0, at.col + lane); }));
   }
 };
 

@@ -14,10 +14,15 @@ inline Index tile_extent(Index extent, Index most, Index unit) {
   return round_up(ceil_div(extent, ceil_div(extent, most)), unit);
 }
 
-/// Rows and columns. A weight gradient's tiles are wide, so that its epilogue runs along the weight and its
+struct TileShape {
+  Index rows;
+  Index cols;
+};
+
+/// A weight gradient's tiles are wide, so that its epilogue runs along the weight and its
 /// moments. The others' are tall, so that a weight is packed once. Both grow once there are enough to share out.
 template <Form F>
-std::pair<Index, Index> tile_shape(Index rows, Index cols) {
+TileShape tile_shape(Index rows, Index cols) {
   constexpr Index enough = 16;
   constexpr Index col_unit = 64;
   constexpr Index row_unit = Panel<float>::rows;
@@ -34,16 +39,14 @@ void product(const Product<F, T>& product, E epilogue) {
   if (!epilogue.begin()) return;
   const Index rows = product.rows();
   const Index cols = product.cols();
-  const auto shape = tile_shape<F>(rows, cols);
-  const Index tile_rows = shape.first;
-  const Index tile_cols = shape.second;
-  const Index across = ceil_div(cols, tile_cols);
+  const TileShape most = tile_shape<F>(rows, cols);
+  const Index across = ceil_div(cols, most.cols);
 
-  parallel_for(ceil_div(rows, tile_rows) * across, [&](Index index) {
-    const Index row = index / across * tile_rows;
-    const Index col = index % across * tile_cols;
-    const Index height = std::min(tile_rows, rows - row);
-    const Index width = std::min(tile_cols, cols - col);
+  parallel_for(ceil_div(rows, most.rows) * across, [&](Index index) {
+    const Index row = index / across * most.rows;
+    const Index col = index % across * most.cols;
+    const Index height = std::min(most.rows, rows - row);
+    const Index width = std::min(most.cols, cols - col);
     Dense<R> tile = Dense<R>::Zero(height, padded_stride<R>(width));
     const View<R> sums{tile.data(), height, width, tile.cols()};
     for (const auto& term : product.terms) {
