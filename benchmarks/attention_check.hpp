@@ -39,7 +39,7 @@ public:
     const auto dq = queries_of(io_.d_qkv);
     const auto dk = head_of(io_.d_qkv, shape_.key_col(kv_head_));
     const auto dv = head_of(io_.d_qkv, shape_.value_col(kv_head_));
-    const auto log_sums = fetch(io_.log_sums, first_head_, shape_.group(), first_row(), shape_.length);
+    const auto log_sums = last_log_sums();
     const auto score_gradient = [&](double p, Index query, int head, Index key) {
       const auto dy = row(d_out, query, head);
       return p * (dot(dy, row(v_, key)) - dot(dy, row(out_, query, head))) * shape_.scale<double>();
@@ -87,6 +87,17 @@ private:
     device_.synchronize();
     std::copy_n(values, block.values.size(), block.values.begin());
     return block;
+  }
+
+  Block last_log_sums() const {
+    if constexpr (requires { device_.options().attention; }) {
+      // cuDNN packs them as [sequences, heads, length].
+      if (device_.options().attention == decltype(device_.options().attention)::cudnn) {
+        const View<const float> packed{io_.log_sums.data, shape_.rows / shape_.length * shape_.heads, shape_.length, shape_.length};
+        return fetch(packed, packed.rows - shape_.group(), shape_.group(), 0, shape_.length);
+      }
+    }
+    return fetch(io_.log_sums, first_head_, shape_.group(), first_row(), shape_.length);
   }
 
   Block head_of(View<const T> tensor, Index col) const {

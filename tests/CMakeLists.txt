@@ -23,7 +23,9 @@ add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp lay
 
 if(LAMINATE_HAS_CUDA)
   laminate_as_cuda(wrappers ${on_every_back_end})
-  add_test_program(cuda_tests laminate::cuda ${wrappers} cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu)
+  add_test_program(cuda_tests laminate::cuda ${wrappers} cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu
+                   cuda_attention_test.cu cuda_large_test.cu)
+  target_link_libraries(cuda_tests PRIVATE $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
 endif()
 
 add_test(NAME Headers.IncludeOnlyLowerLevels

@@ -58,7 +58,7 @@ TEST_P(Beyond32Bits, AttentionIsRightInItsLastRow) {
     HostMatrix<float> dx(count, 8);
     gradients.forward(rows_of(x, rows - count, count), y, {.length = length});
     gradients.backward(rows_of(x, rows - count, count), dx);
-    const auto last = [](const HostMatrix<float>& m) { return std::vector(m.values.end() - 8 * length, m.values.end()); };
+    const auto last = [&](const HostMatrix<float>& m) { return std::vector(m.values.end() - 8 * length, m.values.end()); };
     return std::vector{last(y), last(dx)};
   };
   const auto alone = last_sequence(length);

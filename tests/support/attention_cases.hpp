@@ -1,6 +1,7 @@
 #pragma once
 /// The attention operation alone, on random heads.
 
+#include <laminate/laminate.hpp>
 #include <map>
 
 #include "support/values.hpp"

@@ -1,5 +1,7 @@
 #include "support/layer_cases.hpp"
 
+#include "support/attention_cases.hpp"
+
 namespace laminate::test {
 
 const Observations& exact_observations(Index scale) {
@@ -9,6 +11,11 @@ const Observations& exact_observations(Index scale) {
     known[scale] = observe_layers<double>(cpu, scale);
   }
   return known[scale];
+}
+
+AttentionResult exact_attention(const AttentionCase& task) {
+  Cpu cpu({.poison = true});
+  return attend<double>(cpu, task);
 }
 
 }  // namespace laminate::test

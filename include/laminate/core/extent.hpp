@@ -23,6 +23,23 @@ LAMINATE_HD constexpr I round_up(I value, I multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+/// Takes remainders by a divisor that is known before a kernel starts, without dividing.
+class Modulus {
+public:
+  explicit Modulus(Index divisor) : divisor_(static_cast<std::uint32_t>(divisor)), inverse_(UINT32_MAX / divisor_) {}
+
+  /// `value` must be below 2³¹.
+  LAMINATE_HD Index operator()(Index value) const {
+    const auto low = static_cast<std::uint32_t>(value);
+    const std::uint32_t rest = low - static_cast<std::uint32_t>((std::uint64_t{low} * inverse_) >> 32U) * divisor_;
+    return rest < divisor_ ? rest : rest - divisor_;
+  }
+
+private:
+  std::uint32_t divisor_;
+  std::uint32_t inverse_;
+};
+
 /// Checks a size given at construction against the template argument that it stands for.
 inline Index checked_extent(const char* name, Index declared, Index given) {
   require(given != dynamic, name, " is dynamic, so the constructor must be given it");

@@ -8,10 +8,16 @@
 
 namespace laminate::math {
 
+inline constexpr float log2_e = 1.4426950408889634F;  // NOLINT(modernize-use-std-numbers): also device code
+
 template <std::floating_point R>
 LAMINATE_HD R exp(R x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::same_as<R, float>) return __expf(x);
+  if constexpr (std::same_as<R, float>) {
+    x *= log2_e;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
 #endif
   return std::exp(x);
 }

@@ -37,6 +37,18 @@ public:
     for (Index col = threads_.rank() * width; col < cols_; col += threads_.size() * width) visit(At{row_, col});
   }
 
+  /// The same from the end, where a pass that has just been made has left the most in cache.
+  template <std::invocable<At> Visit>
+  LAMINATE_HD void each_backwards(const Visit& visit) const {
+    const Index step = threads_.size() * width;
+    Index col = threads_.rank() * width + Index{static_cast<int>(cols_) / static_cast<int>(step)} * step;
+    if (col >= cols_) col -= step;
+#ifdef __CUDA_ARCH__
+#pragma unroll 2
+#endif
+    for (; col >= 0; col -= step) visit(At{row_, col});
+  }
+
   template <std::invocable<At> Values>
   LAMINATE_HD R sum(const Values& values) const {
     Pack<R, width> sums{};
@@ -73,6 +85,20 @@ private:
   Group threads_;
   Index row_;
   Index cols_;
+};
+
+/// A team's running sums of columns, over the rows that it takes. An empty one ignores what it is given.
+template <std::floating_point R>
+struct Tally {
+  View<R> sums{};
+
+  /// Call it from the team's `each`.
+  template <int W>
+  LAMINATE_HD void add(Cell<W> at, const Pack<R, W>& values) const {
+    if (!sums) return;
+    const auto before = load_vector(sums, at);
+    store(sums, Cell<W>{0, at.col}, lanes<W>([&](int i) { return before[i] + values[i]; }));
+  }
 };
 
 /// The functor of a `rows` operation: it has a call operator that takes any Team.

@@ -23,7 +23,14 @@ struct View {
   Index cols = 0;
   Index stride = 0;  ///< elements from one row to the next
 
-  LAMINATE_HD T& operator()(Index row, Index col) const { return data[row * stride + col]; }
+  /// Rows and strides are below 2³¹, so a GPU can form the 64-bit offset in one instruction.
+  LAMINATE_HD T& operator()(Index row, Index col) const {
+#ifdef __CUDA_ARCH__
+    return data[Index{static_cast<int>(row)} * static_cast<int>(stride) + col];
+#else
+    return data[row * stride + col];
+#endif
+  }
 
   /// False for a view of nothing, such as an absent bias.
   LAMINATE_HD explicit operator bool() const { return rows != 0; }

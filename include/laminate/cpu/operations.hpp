@@ -5,6 +5,7 @@
 #include <laminate/cpu/attention.hpp>
 #include <laminate/cpu/device.hpp>
 #include <laminate/cpu/product.hpp>
+#include <laminate/memory/gram.hpp>
 #include <numeric>
 
 namespace laminate {
@@ -72,6 +73,25 @@ public:
     });
   }
 
+  /// Calls `functor(team, tally)` on every row. Returns the [1, cols] sums of what it gives the Tally, added in a
+  /// fixed order.
+  template <RowFunctor F>
+  auto tallied_rows(std::string_view name, Index rows, Index cols, const F& functor) {
+    using R = RealOf<typename F::Element>;
+    const Index band = std::max<Index>(16, ceil_div<Index>(rows, 64));
+    const auto sums = allocate<R>(ceil_div(rows, band), cols);
+    launch(name, [&] {
+      detail::cpu::for_each_row(sums.rows(), band * cols, [&](Index index) {
+        const Tally<R> tally{sums.view().slice_rows(index, 1)};
+        std::fill_n(tally.sums.data, tally.sums.stride, 0);
+        for (Index row = index * band; row < std::min(rows, (index + 1) * band); ++row) {
+          functor(TeamOf<typename F::Element>({}, row, cols), tally);
+        }
+      });
+    });
+    return column_sums(name, sums.rows(), cols, Read<R>{sums});
+  }
+
   /// Adds all of `source` to `*total`, in a fixed order.
   template <Source S>
   void sum(std::string_view name, Index rows, Index cols, const S& source, double* total) {
@@ -108,6 +128,15 @@ public:
     const detail::Product<F, T> problem{terms};
     problem.check();
     launch(name, [&] { detail::cpu::product(problem, epilogue); });
+  }
+
+  /// a aᵀ.
+  template <Floating T>
+  detail::Gram<RealOf<T>> gram(std::string_view name, View<const T> a) {
+    const auto whole = allocate<RealOf<T>>(a.rows, a.rows);
+    const Factors<T> term{a, a};
+    product<Form::abt, T>(name, {&term, 1}, Store(whole.view()));
+    return {whole};
   }
 
   /// Sums the rows of `values` that share an id, in a fixed order. Each sum lands in the row of `sums` where

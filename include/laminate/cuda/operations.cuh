@@ -31,6 +31,13 @@ public:
     launch(name, [&](cudaStream_t stream) { detail::gpu::rows(stream, rows, cols, functor); });
   }
 
+  template <RowFunctor F>
+  Tensor<float> tallied_rows(std::string_view name, Index rows, Index cols, const F& functor) {
+    const auto sums = allocate<float>(detail::gpu::tally_blocks<typename F::Element>(rows, cols), cols);
+    launch(name, [&](cudaStream_t stream) { detail::gpu::tallied_rows(stream, rows, functor, sums.view()); });
+    return sums.rows() == 1 ? sums : column_sums(name, sums.rows(), cols, Read<float>{sums});
+  }
+
   template <Source S>
   void sum(std::string_view name, Index row_count, Index cols, const S& source, double* total) {
     const auto row_sums = allocate<float>(1, row_count);
@@ -41,7 +48,7 @@ public:
   template <Source S>
   Tensor<float> column_sums(std::string_view name, Index rows, Index cols, const S& source) {
     // Enough bands of rows to fill the card, then one more pass over their sums.
-    const Index wanted = ceil_div<Index>(4 * 132, detail::gpu::column_blocks<typename S::Element>(cols));
+    const Index wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size, detail::gpu::column_blocks<typename S::Element>(cols));
     auto sums = banded_sums(name, rows, cols, source, std::clamp<Index>(rows / 128, 1, std::min<Index>(wanted, 128)));
     return sums.rows() == 1 ? sums : banded_sums(name, sums.rows(), cols, Read<float>{sums}, 1);
   }
@@ -54,8 +61,14 @@ public:
   }
 
   template <Floating T>
+  detail::Gram<float> gram(std::string_view name, View<const T> a) {
+    return detail::gpu::ProductRunner(*this, name).gram(a);
+  }
+
+  template <Floating T>
   void sum_by_id(View<const Token> ids, View<const T> values, View<Token> first, View<float> sums) {
-    launch("sum by id", [&](cudaStream_t stream) { detail::gpu::sum_by_id(stream, ids, values, first, sums); });
+    const auto last = allocate<Token>(first.rows, 1);
+    launch("sum by id", [&](cudaStream_t stream) { detail::gpu::sum_by_id(stream, ids, values, first, last.view(), sums); });
   }
 
   template <Floating T>

@@ -6,6 +6,7 @@
 #include <laminate/cuda/sm90/tilings.cuh>
 #include <laminate/cuda/transpose.cuh>
 #include <laminate/cuda/queue.cuh>
+#include <laminate/memory/gram.hpp>
 #include <vector>
 
 namespace laminate::detail::gpu {
@@ -54,6 +55,23 @@ public:
     }
   }
 
+  template <Floating T>
+  Gram<float> gram(View<const T> a) {
+    const Factors<T> term{a, a};
+    const Product<Form::abt, T> product{{&term, 1}};
+    if constexpr (sizeof(T) == 2) {
+      if (queue_.device().hopper()) {
+        const int parts = sm90::gram_parts(multiprocessors(), a.rows, a.cols);
+        const auto stacked = queue_.allocate<float>(parts * round_up(a.rows, gram_tile), a.rows);
+        queue_.run_persistent(name_, [&](const sm90::Persistent& where) { sm90::gram(where, product, parts, stacked.view()); });
+        return {stacked, parts};
+      }
+    }
+    const auto whole = queue_.allocate<float>(a.rows, a.rows);
+    run(product, Store(whole.view()));
+    return {whole};
+  }
+
 private:
   /// The portable twin forms this much at a time: enough tiles for any card, yet little memory.
   static constexpr Index scratch_elements = Index{1} << 23;
@@ -61,9 +79,10 @@ private:
   template <Form F, Floating T>
   bool suits_hopper(const Product<F, T>& product) const {
     if (!queue_.device().hopper() || (sizeof(T) == 4 && !queue_.device().options().tf32) || product.terms.size() > sm90::most_terms) return false;
-    // A few deep tiles would leave most of the card idle. cuBLASLt splits their depth.
+    // A few deep tiles would leave most of the card idle, where cuBLASLt splits their depth. And beside a very
+    // deep product, its larger tiles save more than a pass over the result costs.
     const Index tiles = ceil_div<Index>(product.rows(), 128) * ceil_div<Index>(product.cols(), 128);
-    return product.depth() <= 4096 || 2 * tiles >= multiprocessors();
+    return product.depth() <= (2 * tiles >= multiprocessors() ? 12288 : 4096);
   }
 
   template <Form F, Floating T, Epilogue E>
@@ -79,8 +98,7 @@ private:
       for (const auto& term : product.terms) terms.push_back({transposed(term.a), transposed(term.b)});
       on_hopper(Product<Form::abt, T>{terms}, epilogue);
     } else {
-      queue_.run(name_, Path::hopper,
-             [&](cudaStream_t stream) { sm90::product(stream, multiprocessors(), product, epilogue); });
+      queue_.run_persistent(name_, [&](const sm90::Persistent& where) { sm90::product(where, product, epilogue); });
     }
   }
 

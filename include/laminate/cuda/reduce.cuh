@@ -3,7 +3,9 @@
 /// the same bits on every run.
 
 #include <laminate/core/team.hpp>
+#include <laminate/cuda/launch.cuh>
 #include <laminate/cuda/pointwise.cuh>
+#include <laminate/cuda/shared.cuh>
 
 namespace laminate::detail::gpu {
 
@@ -48,7 +50,10 @@ struct RowThreads {
   }
 };
 
-inline constexpr int widest_team = 512;
+inline constexpr int widest_team = 1024;
+
+/// Threads that keep a large card busy. It is a constant, so that sums are added in the same order on every card.
+inline constexpr Index card_threads = Index{132} * 1024;
 
 template <RowFunctor F>
 __global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index cols, F functor) {
@@ -58,12 +63,56 @@ __global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index col
   if (row < rows) functor(Team<Group, RealOf<typename F::Element>>(threads, row, cols));
 }
 
+/// The threads along x share a row, and each takes about two cells of it.
+template <Floating T>
+dim3 team_block(Index cols) {
+  const Index packs = ceil_div<Index>(cols, pack_width<T>);
+  if (packs <= 4 * warp_size) return {warp_size, 4};
+  return {static_cast<unsigned>(std::min<Index>(round_up<Index>(packs / 2, warp_size), widest_team))};
+}
+
 template <RowFunctor F>
 void rows(cudaStream_t stream, Index rows, Index cols, const F& functor) {
-  const Index packs = ceil_div<Index>(cols, pack_width<typename F::Element>);
-  dim3 block(warp_size, 4);
-  if (packs > 4 * warp_size) block = dim3(std::min<Index>(round_up<Index>(packs / 2, warp_size), widest_team), 1);
+  const dim3 block = team_block<typename F::Element>(cols);
   rows_kernel<<<static_cast<unsigned>(ceil_div<Index>(rows, block.y)), block, 0, stream>>>(rows, cols, functor);
+}
+
+/// Each team takes many rows and keeps a tally, in shared memory if `staged`. A block leaves its row of `sums`.
+template <RowFunctor F>
+__global__ void __launch_bounds__(widest_team) tallied_rows_kernel(Index rows, F functor, View<float> sums, bool staged) {
+  constexpr int width = pack_width<typename F::Element>;
+  const RowThreads<width> threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+  const auto team_for = [&](Index row) { return Team<RowThreads<width>, float>(threads, row, sums.cols); };
+  const View<float> tallies{staged ? reinterpret_cast<float*>(block_memory()) : &sums(blockIdx.x, 0), blockDim.y, sums.cols, sums.stride};
+  team_for(threadIdx.y).each([&](Cell<width> at) { store(tallies, at, Pack<float, width>{}); });
+  for (Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y; row < rows; row += Index{gridDim.x} * blockDim.y) {
+    functor(team_for(row), Tally<float>{tallies.slice_rows(threadIdx.y, 1)});
+  }
+  __syncthreads();
+  if (!staged || threadIdx.y != 0) return;
+  team_for(blockIdx.x).each([&](Cell<width> at) {
+    auto sum = load_vector(tallies, at);
+    for (Index other = 1; other < tallies.rows; ++other) {
+      const auto more = load(tallies, Cell<width>{other, at.col});
+      sum = lanes<width>([&](int i) { return sum[i] + more[i]; });
+    }
+    store(sums, at, sum);
+  });
+}
+
+/// Enough blocks to fill the card, if each team then has a few rows.
+template <Floating T>
+Index tally_blocks(Index rows, Index cols) {
+  const dim3 block = team_block<T>(cols);
+  return std::min<Index>(ceil_div<Index>(rows, 2 * block.y), card_threads / (block.x * block.y));
+}
+
+template <RowFunctor F>
+void tallied_rows(cudaStream_t stream, Index rows, const F& functor, View<float> sums) {
+  const dim3 block = team_block<typename F::Element>(sums.cols);
+  const std::size_t bytes = block.y * sums.stride * sizeof(float);
+  const bool staged = bytes + warp_size * sizeof(float) <= portable_shared_bytes / 2;
+  launch_kernel(tallied_rows_kernel<F>, {stream, dim3(sums.rows), block, staged ? static_cast<int>(bytes) : 0}, rows, functor, sums, staged);
 }
 
 /// Row functor: the first half of a sum over everything.

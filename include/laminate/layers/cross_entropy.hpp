@@ -49,7 +49,7 @@ struct CrossEntropyRows {
     const R share = share_of<R>(targets);
     if (team.leads()) losses(0, team.row()) = share * (log_sum - chosen);
     if (!gradient) return;
-    team.each([&](Cell<width> at) {
+    team.each_backwards([&](Cell<width> at) {
       const auto values = load(logits, at);
       const auto hit = static_cast<int>(label - at.col);
       store(gradient, at,

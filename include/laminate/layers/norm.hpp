@@ -61,6 +61,7 @@ struct NormRows {
 };
 
 /// With g = dy × weight: dx = scale × (g − mean(g) − x̂ mean(g x̂)), without mean(g) unless Centred.
+/// It tallies dy x̂.
 template <Floating T, bool Centred>
 struct NormGradientRows {
   using Element = T;
@@ -68,12 +69,12 @@ struct NormGradientRows {
   Normalised<T, Centred> input;
   View<const T> weight;
   View<const T> dy;
-  View<T> dx;
+  View<T> dx;  ///< may be empty
   View<const T> addend;     ///< to dx, unless it is empty
   AddBias<Store<T>> again;  ///< receives the norm's output once more, unless its view is empty
 
   template <Threads Group>
-  LAMINATE_HD void operator()(const Team<Group, R>& team) const {
+  LAMINATE_HD void operator()(const Team<Group, R>& team, const Tally<R>& weight_gradient = {}) const {
     using At = Cell<Group::width>;
     const auto weighted = [&](At at) { return scaled_by(weight, at, load(dy, at)); };
     const R shift = Centred ? team.mean(weighted) : 0;
@@ -84,27 +85,14 @@ struct NormGradientRows {
     });
     const R scale = input.statistics(0, team.row());
     team.each([&](At at) {
-      const auto g = weighted(at);
+      const auto own = load(dy, at);
+      const auto g = scaled_by(weight, at, own);
       const auto unit = input(at);
+      weight_gradient.add(at, lanes<Group::width>([&](int i) { return own[i] * unit[i]; }));
       const auto other = addend ? load(addend, at) : Pack<R, Group::width>{};
-      store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
+      if (dx) store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
       if (again.next.out) again.finish(at, scaled_by(weight, at, unit), Nothing{});
     });
-  }
-};
-
-/// Source: dy x̂.
-template <Floating T, bool Centred>
-struct NormWeightGradient {
-  using Element = T;
-  Normalised<T, Centred> input;
-  View<const T> dy;
-
-  template <int W>
-  LAMINATE_HD auto operator()(Cell<W> at) const {
-    const auto g = load(dy, at);
-    const auto unit = input(at);
-    return lanes<W>([&](int i) { return g[i] * unit[i]; });
   }
 };
 
@@ -156,21 +144,18 @@ struct Norm : LayerBase<Width, Width> {
     return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
   }
 
-  /// If dx is wanted, the pass that forms it also writes y to `again`, unless that is empty.
+  /// The pass that forms dx also writes y to `again`, unless that is empty.
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy, const TensorOf<C>& addend = {},
                        View<typename C::Element> again = {}) const {
     using T = typename C::Element;
-    const detail::Normalised<T, Centred> input{saved.x, saved.statistics.view()};
-    Tensor<T> dx;
-    if (ctx.wants_input_gradient()) {
-      dx = ctx.tensor(dy.rows(), dy.cols());
-      ctx.rows("norm gradient", dy.rows(), dy.cols(),
-               detail::NormGradientRows<T, Centred>{input, ctx.weight(weight), dy, dx.view(), addend, {ctx.weight(bias), Store(again)}});
-    }
+    auto dx = ctx.wants_input_gradient() ? ctx.tensor(dy.rows(), dy.cols()) : Tensor<T>{};
+    const detail::NormGradientRows<T, Centred> gradient{
+        {saved.x, saved.statistics.view()}, ctx.weight(weight), dy, dx.view(), addend, {ctx.weight(bias), Store(again)}};
     if (ctx.learns(weight)) {
-      ctx.sink().add_dense(weight, ctx.column_sums("norm weight gradient", dy.rows(), dy.cols(),
-                                                   detail::NormWeightGradient<T, Centred>{input, dy}));
+      ctx.sink().add_dense(weight, ctx.tallied_rows("norm gradient", dy.rows(), dy.cols(), gradient));
+    } else if (dx || again) {
+      ctx.rows("norm gradient", dy.rows(), dy.cols(), gradient);
     }
     if (ctx.learns(bias))
       ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<T>{dy}));

@@ -47,15 +47,14 @@ struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
     const Projection& opening = next.opening();
     const auto scope = ctx.within(next);
     auto gradient = next.back_to_opening(ctx, saved.next, std::move(dy));
-    TensorOf<C> normed;
-    if (ctx.learns(opening.weight)) {
-      normed = ctx.wants_input_gradient() ? ctx.tensor(gradient.rows(), this->in()) : norm.forward(ctx, saved.norm.x).output;
-    }
+    auto normed = ctx.learns(opening.weight) ? ctx.tensor(gradient.rows(), this->in()) : TensorOf<C>{};
     TensorOf<C> dx;
     if (ctx.wants_input_gradient() || ctx.learns(norm.weight) || ctx.learns(norm.bias)) {
       auto d_normed = opening.input_gradient(ctx, gradient);
       const auto inner = ctx.within(norm);
       dx = norm.backward(ctx, std::move(saved.norm), std::move(d_normed), addend, normed.view());
+    } else if (normed) {
+      normed = norm.forward(ctx, saved.norm.x).output;
     }
     opening.learn(ctx, std::move(normed), std::move(gradient));
     return dx;

@@ -94,14 +94,12 @@ struct Rotate : EpilogueBase<T> {
   View<T> out;
   Index rotated;
   R direction;  ///< −1 turns a gradient back
+  Modulus row_in_table{table.rows};
+  Modulus col_in_table{table.cols};
 
   template <int W>
   LAMINATE_HD Pack<R, W> fetch(Cell<W> at) const {
-    if (at.col >= rotated) return {};
-    const auto wrapped = [](Index value, Index period) {
-      return static_cast<std::uint32_t>(value) % static_cast<std::uint32_t>(period);
-    };
-    return load(table, Cell<W>{wrapped(at.row, table.rows), wrapped(at.col, table.cols)});
+    return at.col < rotated ? load(table, Cell<W>{row_in_table(at.row), col_in_table(at.col)}) : Pack<R, W>{};
   }
 
   template <int W>

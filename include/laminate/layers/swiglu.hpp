@@ -18,10 +18,9 @@ struct Gate : EpilogueBase<T> {
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
     const auto stored = narrow<T>(values);
     if (both) store_stored(both, at, stored);
-    if (!hidden) return;
     const auto rounded = widen(stored);
-    store(hidden, Cell<W / 2>{at.row, at.col / 2},
-          lanes<W / 2>([&](int i) { return SiluFunction{}(rounded[2 * i]) * rounded[2 * i + 1]; }));
+    const auto gated = lanes<W / 2>([&](int i) { return SiluFunction{}(rounded[2 * i]) * rounded[2 * i + 1]; });
+    if (hidden) store(hidden, Cell<W / 2>{at.row, at.col / 2}, gated);
   }
 };
 
@@ -54,9 +53,11 @@ struct GateGradient : EpilogueBase<T> {
         const int lane = half * W / 2 + i;
         const auto gate = pairs[2 * i];
         const auto up = pairs[2 * i + 1];
-        gated[lane] = SiluFunction{}(gate)*up;
-        pairs[2 * i] = d_hidden[lane] * up * SiluFunction{}.derivative(gate);
-        pairs[2 * i + 1] = d_hidden[lane] * SiluFunction{}(gate);
+        const auto open = math::sigmoid(gate);
+        const auto silu = gate * open;
+        gated[lane] = silu * up;
+        pairs[2 * i] = d_hidden[lane] * up * (open + silu * (1 - open));
+        pairs[2 * i + 1] = d_hidden[lane] * silu;
       }
       if (half_of(at, half).col < both.cols) store(both, half_of(at, half), pairs);
     }

@@ -9,9 +9,9 @@ namespace laminate {
 /// The bytes that the library sets aside for a [rows, cols] tensor of T.
 template <Scalar T>
 std::size_t tensor_bytes(Index rows, Index cols) {
-  constexpr Index most = Index{1} << 56;
-  require(rows >= 0 && cols >= 0 && cols < most && (rows == 0 || cols < most / rows), "a tensor of [", rows, ", ", cols,
-          "] is impossible");
+  constexpr Index longest = INT32_MAX - row_padding;
+  require(rows >= 0 && cols >= 0 && rows <= longest && cols <= longest && rows * cols < Index{1} << 56, "a tensor of [", rows, ", ", cols,
+          "] is impossible: it may have at most ", longest, " rows or columns, and 2^56 elements");
   return round_up(static_cast<std::size_t>(rows * padded_stride<T>(cols)) * sizeof(T), memory_alignment);
 }
 

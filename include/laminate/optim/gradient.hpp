@@ -22,6 +22,18 @@ struct ScatteredRows {
   }
 };
 
+/// For `each` over cells: adds only the rows that were looked up.
+template <std::floating_point R>
+struct AddScatteredRows {
+  ScatteredRows<R> rows;
+  StoreSum<R> total;
+
+  LAMINATE_HD void operator()(Index row, Index cell) const {
+    const Cell<row_padding> at{row, cell * row_padding};
+    if (rows.first(row, 0) >= 0) total.finish(at, rows(at), total.fetch(at));
+  }
+};
+
 /// Holds exactly one of three forms. While it lives, it pins the tensors that it is made of.
 template <Floating T>
 struct Gradient {
@@ -63,7 +75,9 @@ struct Gradient {
   template <Operations Ops>
   void add_to(Ops& ops, View<R> total, bool replace) const {
     if (replace) return into(ops, "gradient", Store(total));
-    into(ops, "gradient", StoreSum<R>(total, total));
+    const StoreSum<R> sum(total, total);
+    if (!first) return into(ops, "gradient", sum);
+    ops.each("gradient", rows, ceil_div(cols, row_padding), AddScatteredRows<R>{{first, sums}, sum});
   }
 };
 

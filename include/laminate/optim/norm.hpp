@@ -1,23 +1,27 @@
 #pragma once
 /// The squared norm of a gradient, for exact clipping, without storing the gradient.
 
+#include <laminate/memory/gram.hpp>
 #include <laminate/optim/gradient.hpp>
 
 namespace laminate::detail {
 
-/// Source: weight × a × b.
+/// Source: the elementwise product of two matrices that are each a sum of parts, counted twice. If they are
+/// `symmetric`, only the tiles above the diagonal count twice, and those below it not at all.
 template <std::floating_point R>
-struct ScaledProduct {
+struct GramProduct {
   using Element = R;
-  View<const R> a;
-  View<const R> b;
-  R weight;
+  SumOfParts<R> a;
+  SumOfParts<R> b;
+  bool symmetric;
 
   template <int W>
   LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
-    const auto x = load(a, at);
-    const auto y = load(b, at);
-    return lanes<W>([&](int i) { return weight * x[i] * y[i]; });
+    const Index above = symmetric ? at.col / gram_tile - at.row / gram_tile : 1;
+    if (above < 0) return {};
+    const auto x = a(at);
+    const auto y = b(at);
+    return lanes<W>([&](int i) { return (above > 0 ? 2 : 1) * x[i] * y[i]; });
   }
 };
 
@@ -52,19 +56,19 @@ struct SumSquares : EpilogueBase<std::conditional_t<std::same_as<R, double>, dou
 template <Operations Ops, Floating T>
 void add_squared_norm_by_gram(Ops& ops, const Gradient<T>& gradient, double* total) {
   using R = RealOf<T>;
-  const auto gram = [&](const Tensor<T>& a, const Tensor<T>& b) {
-    auto result = ops.template allocate<R>(a.rows(), b.rows());
-    const Factors<T> term{a, b};
-    ops.template product<Form::abt, T>("gram matrix", {&term, 1}, Store(result.view()));
-    return result;
-  };
   const auto& pairs = gradient.pairs;
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     for (std::size_t j = i; j < pairs.size(); ++j) {
-      const auto inputs = gram(pairs[i].x, pairs[j].x);
-      const auto outputs = gram(pairs[i].dy, pairs[j].dy);
-      ops.sum("gradient norm", inputs.rows(), inputs.cols(), ScaledProduct<R>{inputs, outputs, i == j ? R{1} : R{2}},
-              total);
+      const auto gram = [&](const Tensor<T>& a, const Tensor<T>& b) {
+        if (i == j) return ops.template gram<T>("gram matrix", a);
+        const Gram<R> cross{ops.template allocate<R>(a.rows(), b.rows())};
+        const Factors<T> term{a, b};
+        ops.template product<Form::abt, T>("gram matrix", {&term, 1}, Store(cross.parts.view()));
+        return cross;
+      };
+      const Gram<R> inputs = gram(pairs[i].x, pairs[j].x);
+      const Gram<R> outputs = gram(pairs[i].dy, pairs[j].dy);
+      ops.sum("gradient norm", pairs[i].x.rows(), pairs[j].x.rows(), GramProduct<R>{inputs.source(), outputs.source(), i == j}, total);
     }
   }
 }

@@ -10,7 +10,7 @@ namespace laminate {
 
 struct ModelOptions {
   std::uint64_t seed = 0;                                 ///< of the first weights, and of stochastic rounding
-  std::size_t prediction_budget = std::size_t{1} << 30U;  ///< bytes of logits that a head may hold at once
+  std::size_t prediction_budget = std::size_t{768} << 20U;  ///< bytes of logits that a head may hold at once
 };
 
 /// A net, with values for its weights on a device that outlives it. `Types` is an element type or a

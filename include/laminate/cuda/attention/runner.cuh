@@ -70,9 +70,8 @@ private:
     if (!device_.hopper()) {
       return queue_.launch("attention", [&](cudaStream_t stream) { flash_attention<HeadDim>(stream, shape_, qkv, out, log_sums); });
     }
-    const auto counter = queue_.allocate<unsigned>(1, 1);
-    queue_.run("attention", Path::hopper, [&](cudaStream_t stream) {
-      sm90::flash_attention<HeadDim>(stream, device_.card().multiprocessors, shape_, qkv, out, log_sums, counter.view().data);
+    queue_.run_persistent("attention", [&](const sm90::Persistent& where) {
+      sm90::flash_attention<HeadDim>(where, shape_, qkv, out, log_sums);
     });
   }
 
@@ -85,11 +84,10 @@ private:
       return finish(io, epilogue);
     }
     const auto scratch = queue_.allocate<float>(padded_rows(), io.qkv.cols);
-    const auto counter = queue_.allocate<unsigned>(1, 1);
     const sm90::GradientSums sums{scratch.view().data, padded_rows(), shape_.value_col(0), shape_.scale<float>()};
-    queue_.run(backward_name, Path::hopper, [&](cudaStream_t stream) {
-      sm90::flash_attention_backward<HeadDim>(stream, device_.card().multiprocessors, shape_, io, statistics, sums, counter.view().data);
-      map(stream, shape_.rows, io.qkv.cols, sums, epilogue);
+    queue_.run_persistent(backward_name, [&](const sm90::Persistent& where) {
+      sm90::flash_attention_backward<HeadDim>(where, shape_, io, statistics, sums);
+      map(where.stream, shape_.rows, io.qkv.cols, sums, epilogue);
     });
   }
 

@@ -8,7 +8,7 @@
 
 namespace laminate::detail::gpu {
 
-inline constexpr float log2_e = 1.4426950408889634F;
+using math::log2_e;
 
 __device__ inline float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -12,7 +12,7 @@ namespace laminate::detail::sm90 {
 /// in, past whichever warpgroup has that chunk's sums, and out again. Memory therefore stays busy whatever the
 /// warpgroups are doing, and they need neither addresses nor bounds.
 template <Rewriter E, Tiling Tile, int Slots>
-  requires(Tile::alternate)
+  requires(Tile::alternate && Slots <= 4)
 class Conveyor {
   using T = typename E::Element;
   static constexpr int chunk_bytes = E::planes * box_bytes;
@@ -44,25 +44,27 @@ public:
   }
 
   /// The work of the carrying thread.
-  __device__ void serve() const {
-    const int total = ceil_div(walk_.count() - walk_.first(), walk_.step()) * chunks;
-    for (int n = 0; n < min(total, Slots); ++n) bring(n, n);
-    RingCursor<Slots> cursor;
-    for (int n = 0; n < total; ++n, cursor.advance()) {
-      const Corner at = corner_of(n);
+  __device__ void serve(const TileQueue<Tile>& tiles) const {
+    Route in{tiles, walk_};
+    Route out{tiles, walk_};
+    for (int slot = 0; slot < Slots; ++slot) bring(in, slot);
+    for (RingCursor<Slots> cursor; out.next(); cursor.advance()) {
+      const Corner at = out.corner();
       slots_[cursor.stage].empty().wait(cursor.parity);
       for_each_box(cursor.stage, [&](const CUtensorMap& map, std::uint32_t box) { store_box(map, at.row, at.col, box); });
       commit_stores();
       wait_for_stores();
-      if (n + Slots < total) bring(n + Slots, cursor.stage);
+      bring(in, cursor.stage);
     }
   }
 
   __device__ void open(Corner corner) { corner_ = corner; }
 
-  __device__ void finish(float (&sums)[Tile::slabs][Tile::cols / 2], int group, int tile) {
-    if (tile != walk_.first()) Turns<3>::wait(group);
-    if (tile == walk_.first() + walk_.step()) cursor_.skip(chunks);
+  __device__ void finish(float (&sums)[Tile::slabs][Tile::cols / 2], int turn, bool last) {
+    if (turn > 0) {
+      Turns<3>::wait(turn % 2);
+      cursor_.skip(chunks);
+    }
     // Registers cannot be indexed, and four copies of a long rule would not stay in the instruction cache.
     // So the first quarter of the sums is the one at work, and the others move up.
     const auto sum = [&](int i) -> float& { return sums[i / (Tile::cols / 2)][i % (Tile::cols / 2)]; };
@@ -78,8 +80,7 @@ public:
 #pragma unroll
       for (int i = 0; i < 64; ++i) sum(i) = sum(i + 64);
     }
-    if (tile + walk_.step() < walk_.count()) Turns<3>::pass(group);
-    cursor_.skip(chunks);
+    if (!last) Turns<3>::pass(turn % 2);
   }
 
 private:
@@ -90,8 +91,25 @@ private:
     return {tile.row + static_cast<int>(chunk / across) * box_rows, tile.col + static_cast<int>(chunk % across) * box_cols<T>};
   }
 
-  /// Of this block's chunk number `n`.
-  __device__ Corner corner_of(int n) const { return within(walk_.corner(walk_.first() + n / chunks * walk_.step()), n % chunks); }
+  /// Goes through this block's chunks.
+  struct Route {
+    const TileQueue<Tile>& tiles;
+    const TileWalk<Tile>& walk;
+    int chunk = -1;
+    bool over = false;
+    Corner tile{};
+
+    __device__ bool next() {
+      if (!over && ++chunk % chunks == 0) {
+        const int index = tiles[chunk / chunks];
+        over = index == tiles.end;
+        if (!over) tile = walk.corner(index);
+      }
+      return !over;
+    }
+
+    __device__ Corner corner() const { return within(tile, chunk % chunks); }
+  };
 
   template <std::invocable<const CUtensorMap&, std::uint32_t> Visit>
   __device__ void for_each_box(std::uint32_t slot, const Visit& visit) const {
@@ -101,8 +119,9 @@ private:
     }
   }
 
-  __device__ void bring(int n, std::uint32_t slot) const {
-    const Corner at = corner_of(n);
+  __device__ void bring(Route& route, std::uint32_t slot) const {
+    if (!route.next()) return;
+    const Corner at = route.corner();
     const Barrier full = slots_[slot].full();
     full.arrive_expecting(setup_.bytes);
     for_each_box(slot, [&](const CUtensorMap& map, std::uint32_t box) { copy_box(box, map, at.row, at.col, full); });

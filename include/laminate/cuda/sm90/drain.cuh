@@ -27,32 +27,25 @@ public:
       : epilogue_(epilogue), walk_(walk), staging_(reinterpret_cast<float*>(shared + threadIdx.x / 32 % 8 * warp_bytes)) {}
 
   __device__ void init() const {}
-  __device__ void serve() const {}
+  __device__ void serve(const TileQueue<Tile>& /*tiles*/) const {}
 
   __device__ void open(Corner corner) {
     row_ = corner.row + static_cast<int>(threadIdx.x / 32 % 4) * 16 + lane() / 16;
     col_ = corner.col + lane() % 16 * width;
-    fetch(0);
+    whole_ = corner.row + Tile::slabs * box_rows <= walk_.rows && corner.col + Tile::cols <= walk_.cols;
+    fetch<false>(0);
   }
 
-  __device__ void finish(const float (&sums)[Tile::slabs][Tile::cols / 2], int /*group*/, int /*tile*/) {
-#pragma unroll 1  // the epilogue may be long, and one copy of it stays in the instruction cache
+  __device__ void finish(const float (&sums)[Tile::slabs][Tile::cols / 2], int /*turn*/, bool /*last*/) {
+#pragma unroll 1  // the epilogue may be long, and few copies of it stay in the instruction cache
     for (int part = 0; part < parts; ++part) {
 #pragma unroll
       for (int candidate = 0; candidate < parts; ++candidate) {
         if (candidate == part) stage(sums, candidate);
       }
       __syncwarp();
-      Fetched ready[cells];
-#pragma unroll
-      for (int i = 0; i < cells; ++i) ready[i] = fetched_[i];
-      if (fetches_early && part + 1 < parts) fetch(part + 1);
-#pragma unroll
-      for (int i = 0; i < cells; ++i) {
-        const auto values = staged(i);
-        if (const Cell<width> at = cell(part, i); inside(at)) epilogue_.finish(at, values, ready[i]);
-      }
-      if (!fetches_early && part + 1 < parts) fetch(part + 1);
+      // Away from the edges nothing branches, so that the cells' long chains of arithmetic overlap.
+      whole_ ? finish_part<true>(part) : finish_part<false>(part);
       __syncwarp();
     }
   }
@@ -73,26 +66,43 @@ private:
     return {row_ + band / 2 * 64 + band % 2 * 8 + 2 * i, col_ + part % across * part_cols};
   }
 
+  template <bool Whole>
   __device__ bool inside(Cell<width> at) const {
-    return static_cast<int>(at.row) < walk_.rows && static_cast<int>(at.col) < walk_.cols;
+    return Whole || (static_cast<int>(at.row) < walk_.rows && static_cast<int>(at.col) < walk_.cols);
   }
 
+  template <bool Whole>
   __device__ void fetch(int part) {
 #pragma unroll
     for (int i = 0; i < cells; ++i) {
-      if (const Cell<width> at = cell(part, i); inside(at)) fetched_[i] = epilogue_.fetch(at);
+      if (const Cell<width> at = cell(part, i); inside<Whole>(at)) fetched_[i] = epilogue_.fetch(at);
     }
   }
 
+  template <bool Whole>
+  __device__ void finish_part(int part) {
+    Fetched ready[cells];
+#pragma unroll
+    for (int i = 0; i < cells; ++i) ready[i] = fetched_[i];
+    if (Whole && fetches_early && part + 1 < parts) fetch<Whole>(part + 1);
+#pragma unroll
+    for (int i = 0; i < cells; ++i) {
+      if (const Cell<width> at = cell(part, i); inside<Whole>(at)) epilogue_.finish(at, staged(i), ready[i]);
+    }
+    if (!(Whole && fetches_early) && part + 1 < parts) fetch<Whole>(part + 1);
+  }
+
   /// Where four floats of a part lie. The swizzle spares both sides any bank conflict.
-  __device__ static int offset(int row, int quad) { return row * part_cols + 4 * (quad ^ (row % 4 * 2) ^ (quad / 8 % 2)); }
+  __device__ static int offset(int row, int quad) {
+    return row * part_cols + (quad & ~7) * 4 + 4 * ((quad & 7) ^ (row & 3) * 2 ^ (quad >> 3 & 1));
+  }
 
   __device__ void stage(const float (&sums)[Tile::slabs][Tile::cols / 2], int part) const {
     const int band = part / across;
 #pragma unroll
     for (int group = 0; group < part_cols / 8; ++group) {
       const int first = 4 * (part % across * (part_cols / 8) + group) + band % 2 * 2;
-      float* to = staging_ + offset(lane() / 4, 2 * group + lane() % 4 / 2) + lane() % 2 * 2;
+      float* to = staging_ + offset(lane() / 4, (2 * group & 15) | (lane() >> 1 & 1)) + group / 8 * 64 + (lane() & 1) * 2;
       *reinterpret_cast<float2*>(to) = {sums[band / 2][first], sums[band / 2][first + 1]};
     }
   }
@@ -111,6 +121,7 @@ private:
   float* staging_;
   int row_ = 0;
   int col_ = 0;
+  bool whole_ = false;
   Fetched fetched_[cells];
 };
 

@@ -31,14 +31,14 @@ struct GradientSums {
   }
 };
 
-template <int HeadDim, int Stages = (HeadDim == 128 ? 3 : 2), bool TakeTurns = false>
+template <int HeadDim>
 class FlashBackward {
 public:
   /// Queries in each step: as many as make dQ one 64 × 64 square for each warpgroup.
   static constexpr int step_rows = 2 * 64 * 64 / HeadDim;
 
 private:
-  static constexpr int stages = Stages;
+  static constexpr int stages = HeadDim == 128 ? 3 : 2;  // as many as fit
   static constexpr int own_bytes = flash_rows * HeadDim * sizeof(bf16);  // the keys, and then the values
   static constexpr int step_bytes = step_rows * HeadDim * sizeof(bf16);  // a stage's queries, and then its d_out
   static constexpr int scores_bytes = flash_rows * step_rows * sizeof(bf16);
@@ -96,7 +96,6 @@ public:
 
   /// The work of one of the eight warps that multiply.
   __device__ void consume(int warp) const {
-    if (TakeTurns && warp >= 4) Turns<1>::pass(1);
     Cursors cursors;
     for (RingCursor<1> tasks;; tasks.advance()) {
       own_handover().full().wait(tasks.parity);
@@ -120,7 +119,6 @@ public:
         add(dv + col / 2, own.top + 16 * warp, problem_.shape.value_col(kv_head) + col, warp);
       }
     }
-    if (TakeTurns && warp < 4) Turns<1>::wait(0);
   }
 
 private:
@@ -160,7 +158,6 @@ private:
     float scores[step_rows / 2]={};
     float gradient[step_rows / 2]={};
     stage_handover(stage).full().wait(cursors.stage.parity);
-    if (TakeTurns) Turns<1>::wait(warp / 4);
     start_product<HeadDim>(scores, SharedTile<true, flash_rows>{keys}, SharedTile<true, step_rows>{queries}, false);
     start_product<HeadDim>(gradient, SharedTile<true, flash_rows>{keys + own_bytes}, SharedTile<true, step_rows>{d_out}, false);
     wgmma_wait<1>();
@@ -177,7 +174,6 @@ private:
     gpu::to_operand(gradient, ds);
     pin(p);
     pin(ds);
-    if (TakeTurns) Turns<1>::pass(warp / 4);
 
     float dq[32]={};
     if (!First) start_dq(dq, warp, cursors.read);
@@ -240,15 +236,14 @@ private:
   std::uint32_t shared_;
 };
 
-/// `scratch` is [rows rounded up to whole tiles, the columns of qkv], and `counter` one word.
-template <int HeadDim, class Block = FlashBackward<HeadDim>>
-void flash_attention_backward(cudaStream_t stream, int multiprocessors, const AttentionShape& shape, const AttentionGradient<bf16>& io,
-                              gpu::QueryStatistics statistics, const GradientSums& sums, unsigned* counter) {
-  const FlashQueue queue(shape, HeadDim * (2 * sizeof(bf16) + sizeof(float)), counter);
-  const gpu::LaunchShape launch = queue.start(stream, multiprocessors, Block::shared_bytes);
-  gpu::query_statistics<HeadDim>(stream, shape, io, statistics, {sums.data, sums.rows, io.qkv.cols, io.qkv.cols});
+template <int HeadDim>
+void flash_attention_backward(const Persistent& where, const AttentionShape& shape, const AttentionGradient<bf16>& io,
+                              gpu::QueryStatistics statistics, const GradientSums& sums) {
+  using Block = FlashBackward<HeadDim>;
+  const FlashQueue queue(shape, HeadDim * (2 * sizeof(bf16) + sizeof(float)), where.counter);
+  gpu::query_statistics<HeadDim>(where.stream, shape, io, statistics, {sums.data, sums.rows, io.qkv.cols, io.qkv.cols});
   const Boxes step{.rows = Block::step_rows};
-  gpu::launch_kernel(flash_kernel<Block>, launch,
+  gpu::launch_kernel(flash_kernel<Block>, queue.launch(where, Block::shared_bytes),
                      {tensor_map(io.qkv, {.rows = flash_rows}), tensor_map(io.qkv, step), tensor_map(io.d_out, step), shape, statistics, sums, queue});
 }
 

@@ -7,7 +7,7 @@
 
 namespace laminate::detail::sm90 {
 
-template <int HeadDim, bool TakeTurns = true>
+template <int HeadDim>
 class FlashForward {
   static constexpr int stages = 256 / HeadDim;
   static constexpr int tile_bytes = flash_rows * HeadDim * sizeof(bf16);
@@ -62,7 +62,7 @@ public:
 
   /// The work of one of the eight warps that multiply.
   __device__ void consume(int warp) const {
-    if (TakeTurns && warp >= 4) Turns<1>::pass(1);
+    if (warp >= 4) Turns<1>::pass(1);
     RingCursor<stages> cursor;
     for (RingCursor<1> tasks;; tasks.advance()) {
       query_handover().full().wait(tasks.parity);
@@ -70,7 +70,7 @@ public:
       if (own.steps == 0) break;
       attend(own, warp, cursor);
     }
-    if (TakeTurns && warp < 4) Turns<1>::wait(0);  // the turn that nobody took
+    if (warp < 4) Turns<1>::wait(0);  // the turn that nobody took
   }
 
 private:
@@ -119,10 +119,10 @@ private:
       const RingCursor<stages> previous = cursor;
       cursor.advance();
       handover(keys, cursor).full().wait(cursor.parity);
-      if (TakeTurns) Turns<1>::wait(group);
+      Turns<1>::wait(group);
       start_scores(cursor);
       start_mixing(previous);
-      if (TakeTurns) Turns<1>::pass(group);
+      Turns<1>::pass(group);
       wgmma_wait<1>();
       weigh(step);
       pin(scores);
@@ -153,13 +153,12 @@ private:
   std::uint32_t shared_;
 };
 
-/// `counter` is one word of scratch.
-template <int HeadDim, bool TakeTurns = true>
-void flash_attention(cudaStream_t stream, int multiprocessors, const AttentionShape& shape, View<const bf16> qkv, View<bf16> out,
-                     View<float> log_sums, unsigned* counter) {
-  using Block = FlashForward<HeadDim, TakeTurns>;
-  const FlashQueue queue(shape, ceil_div<Index>(2 * HeadDim * sizeof(bf16), shape.group()), counter);
-  gpu::launch_kernel(flash_kernel<Block>, queue.start(stream, multiprocessors, Block::shared_bytes),
+template <int HeadDim>
+void flash_attention(const Persistent& where, const AttentionShape& shape, View<const bf16> qkv, View<bf16> out,
+                     View<float> log_sums) {
+  using Block = FlashForward<HeadDim>;
+  const FlashQueue queue(shape, ceil_div<Index>(2 * HeadDim * sizeof(bf16), shape.group()), where.counter);
+  gpu::launch_kernel(flash_kernel<Block>, queue.launch(where, Block::shared_bytes),
                      {tensor_map(qkv, {.rows = flash_rows}), tensor_map<bf16>(out, {.rows = 16}), shape, log_sums, queue});
 }
 

@@ -26,23 +26,21 @@ struct FlashTask {
 class FlashQueue {
 public:
   /// `head_row_bytes` is how much memory one row of one head keeps busy.
-  FlashQueue(const AttentionShape& shape, Index head_row_bytes, unsigned* counter)
+  FlashQueue(const AttentionShape& shape, Index head_row_bytes, TaskCounter counter)
       : tiles_(static_cast<int>(shape.length % flash_rows == 0 ? shape.length / flash_rows : ceil_div<Index>(shape.rows, flash_rows))),
         heads_(shape.heads),
         runs_(static_cast<int>(ceil_div<Index>(shape.rows, flash_rows)) / tiles_ * heads_),
         section_(static_cast<int>(std::clamp<Index>(section_bytes / (Index{tiles_} * flash_rows * head_row_bytes), 1, runs_))),
         counter_(counter) {}
 
-  /// Resets the counter, and returns the shape to launch.
-  gpu::LaunchShape start(cudaStream_t stream, int multiprocessors, int shared_bytes) const {
-    check(cudaMemsetAsync(counter_, 0, sizeof *counter_, stream), "attention");
-    return {stream, dim3(std::min(tiles_ * runs_, multiprocessors)), dim3(3 * warpgroup_size), shared_bytes};
+  gpu::LaunchShape launch(const Persistent& where, int shared_bytes) const {
+    return {where.stream, dim3(std::min(tiles_ * runs_, where.multiprocessors)), dim3(3 * warpgroup_size), shared_bytes};
   }
 
   /// Calls `work(top, head)` on each task that falls to this block.
   template <std::invocable<int, int> Work>
   __device__ void each(bool last_tile_first, const Work& work) const {
-    for (int index = static_cast<int>(blockIdx.x); index < tiles_ * runs_; index = static_cast<int>(gridDim.x + atomicAdd(counter_, 1))) {
+    for (int index = static_cast<int>(blockIdx.x); index < tiles_ * runs_; index = counter_.next(static_cast<int>(gridDim.x), tiles_ * runs_)) {
       const int first = min(index / (section_ * tiles_), runs_ / section_ - 1) * section_;
       const int size = runs_ - first < 2 * section_ ? runs_ - first : section_;
       const int rank = (index - first * tiles_) / size;
@@ -58,7 +56,7 @@ private:
   int heads_;
   int runs_;
   int section_;  // runs in each; the last takes the remainder too
-  unsigned* counter_;
+  TaskCounter counter_;
 };
 
 /// Starts copying `Rows` rows of a head, through a map whose boxes have that many.

@@ -14,9 +14,9 @@ namespace laminate::detail::sm90 {
 
 /// Takes sums to an epilogue, its `Function`: a Drain or a Conveyor.
 ///   Setup                      what the host prepares from the epilogue
-///   init(), serve()            each run by one thread: before the block starts, and beside its work
+///   init(), serve(tiles)       each run by one thread: before the block starts, and beside its work
 ///   open(corner)               run by a warpgroup before it multiplies a tile
-///   finish(sums, group, tile)  and after
+///   finish(sums, turn, last)   and after
 template <class O>
 concept Outlet = Epilogue<typename O::Function> && Functor<typename O::Setup> && (O::shared_bytes >= 0);
 
@@ -26,6 +26,8 @@ inline constexpr int most_terms = 8;
 template <Tiling Tile>
 struct GemmProblem {
   TileWalk<Tile> walk;
+  TaskCounter counter;
+  bool dynamic = true; // LAB
   int terms = 0;
   int stages_of[most_terms]{};  ///< how many ring stages each term's depth takes
   int stages = 0;               ///< all of them
@@ -40,14 +42,17 @@ class GemmBlock {
   static constexpr int stage_bytes = (a_boxes + b_boxes) * box_bytes;
 
 public:
-  /// Shared memory holds the ring's barriers, the ring, and then the outlet's share.
+  /// Shared memory holds the barriers, the ring, and then the outlet's share.
   static constexpr int ring_offset = 1024;
   static constexpr int shared_bytes = ring_offset + Tile::stages * stage_bytes;
 
-  __device__ GemmBlock(const GemmProblem<Tile>& problem, std::uint32_t shared)
-      : problem_(problem), walk_(problem.walk), stages_{shared}, ring_(shared + ring_offset) {}
+  const TileQueue<Tile> tiles{block_memory() + 16 * Tile::stages};
+
+  __device__ explicit GemmBlock(const GemmProblem<Tile>& problem)
+      : problem_(problem), walk_(problem.walk), stages_{shared_address(block_memory())}, ring_(stages_.address + ring_offset) {}
 
   __device__ void init() const {
+    tiles.init();
     for (int stage = 0; stage < Tile::stages; ++stage) {
       stages_[stage].init((Tile::alternate ? 4 : 8) * Tile::cluster);  // each warp that reads the stage
     }
@@ -56,37 +61,43 @@ public:
   /// The work of the one thread that loads.
   __device__ void produce() const {
     RingCursor<Tile::stages> cursor;
-    for (int tile = walk_.first(); tile < walk_.count(); tile += walk_.step()) {
+    for (int turn = 0, tile = tiles[0]; tile != tiles.end; tile = tiles[++turn]) {
+      const bool leads = Seat<Tile>::rank() == 0;
+      const int next = !problem_.dynamic ? tile + gridDim.x / Tile::cluster : leads ? problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count()) : 0;
       const Corner corner = walk_.corner(tile);
       for (int term = 0; term < problem_.terms; ++term) {
         for (int slice = 0; slice < problem_.stages_of[term]; ++slice, cursor.advance()) {
-          load_stage(cursor, term, corner, slice * box_cols<T>);
+          load_stage(cursor, term, corner, (corner.part * problem_.stages + slice) * box_cols<T>);
         }
       }
+      if (leads) tiles.announce(turn + 1, next < walk_.count() ? next : tiles.end);
     }
   }
 
   /// The work of warpgroup `group`, 0 or 1.
   template <Outlet O>
   __device__ void consume(int group, O& outlet) const {
-    const int turns = Tile::alternate ? 2 : 1;
     const int slab = Tile::alternate ? 0 : group * Tile::slabs;
     RingCursor<Tile::stages> cursor;
-    if (Tile::alternate && group == 1) cursor.skip(problem_.stages);
-    for (int tile = walk_.first() + (turns - 1) * group * walk_.step(); tile < walk_.count(); tile += turns * walk_.step()) {
+    for (int turn = 0, tile = uniform(tiles[0]); tile != tiles.end; ++turn) {
+      if (Tile::alternate && turn % 2 != group) {
+        cursor.skip(problem_.stages);
+        tile = uniform(tiles[turn + 1]);
+        continue;
+      }
       const Corner corner = walk_.corner(tile);
-      outlet.open({corner.row + slab * box_rows, corner.col});
+      outlet.open({walk_.result_row(corner) + slab * box_rows, corner.col});
       float sums[Tile::slabs][Tile::cols / 2];
       // A barrier's parity tells only adjacent laps apart, so a warpgroup may not look before its turn.
-      if (Tile::alternate && tile != walk_.first()) Turns<1>::wait(group);
+      if (Tile::alternate && turn > 0) Turns<1>::wait(group);
       const std::uint32_t last = multiply(sums, slab, cursor);
-      if (Tile::alternate && tile + walk_.step() < walk_.count()) Turns<1>::pass(group);
+      tile = uniform(tiles[turn + 1]);
+      if (Tile::alternate && tile != tiles.end) Turns<1>::pass(group);
       wgmma_wait<0>();
       release(last);
 #pragma unroll
       for (auto& part : sums) pin(part);
-      outlet.finish(sums, group, tile);
-      if (Tile::alternate) cursor.skip(problem_.stages);
+      outlet.finish(sums, turn, tile == tiles.end);
     }
   }
 
@@ -97,20 +108,24 @@ private:
   __device__ void load_stage(RingCursor<Tile::stages> cursor, int term, Corner corner, int depth) const {
     const std::uint32_t to = ring_ + cursor.stage * stage_bytes;
     const Barrier barrier = stages_[cursor.stage].claim(cursor.parity, stage_bytes);
+    using S = Seat<Tile>;
+    load_boxes<a_boxes, S::across, a_along_depth>(to, problem_.a[term], corner.row, depth, barrier, S::col(), 0b0101U << S::row());
+    load_boxes<b_boxes, S::down, b_along_depth>(to + a_boxes * box_bytes, problem_.b[term], corner.col, depth, barrier, S::row(),
+                                                0b11U << (2 * S::col()));
+  }
+
+  /// Loads share number `own` of one operand's boxes, for all the `Sharers` blocks in `blocks`.
+  template <int Boxes, int Sharers, bool AlongDepth>
+  __device__ static void load_boxes(std::uint32_t to, const CUtensorMap& map, int first, int depth, Barrier barrier, int own, unsigned blocks) {
+    static_assert(Boxes % Sharers == 0);
 #pragma unroll
-    for (int box = 0; box < a_boxes; ++box) {
-      const int row = corner.row + box * box_rows;
-      copy_box(to + box * box_bytes, problem_.a[term], a_along_depth ? row : depth, a_along_depth ? depth : row, barrier);
-    }
-#pragma unroll
-    for (int i = 0; i < b_boxes / Tile::cluster; ++i) {
-      const int box = i * Tile::cluster + walk_.rank();
-      const int col = corner.col + box * box_rows;
-      const Corner from{b_along_depth ? col : depth, b_along_depth ? depth : col};
-      if constexpr (Tile::cluster > 1) {
-        broadcast_box<Tile::cluster>(to + (a_boxes + box) * box_bytes, problem_.b[term], from.row, from.col, barrier);
+    for (int i = 0; i < Boxes; i += Sharers) {
+      const int box = i + own;
+      const Corner from = AlongDepth ? Corner{first + box * box_rows, depth} : Corner{depth, first + box * box_rows};
+      if constexpr (Sharers > 1) {
+        broadcast_box(to + box * box_bytes, map, from.row, from.col, barrier, blocks);
       } else {
-        copy_box(to + (a_boxes + box) * box_bytes, problem_.b[term], from.row, from.col, barrier);
+        copy_box(to + box * box_bytes, map, from.row, from.col, barrier);
       }
     }
   }
@@ -162,7 +177,7 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
                 [[maybe_unused]] typename O::Function epilogue) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (!epilogue.begin()) return;
-  const GemmBlock<F, T, Tile> block(problem, shared_address(block_memory()));
+  const GemmBlock<F, T, Tile> block(problem);
   O outlet(setup, epilogue, problem.walk, block_memory() + block.shared_bytes);
   if (threadIdx.x == 0) {
     block.init();
@@ -175,7 +190,7 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
   if (warp < 4) {
     shrink_registers<40>();
     if (warp == 0 && elect_one()) block.produce();
-    if (warp == 1 && elect_one()) outlet.serve();
+    if (warp == 1 && elect_one()) outlet.serve(block.tiles);
     __syncwarp();
   } else {
     grow_registers<232>();
@@ -187,27 +202,36 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
 #endif
 }
 
+inline int knob(const char* name, int otherwise = 0) { const char* v = getenv(name); return v ? atoi(v) : otherwise; } // LAB
+
 /// How many columns of B to keep in L2 while the rows of A pass.
 template <Form F, Floating T>
 Index band_cols(const Product<F, T>& product) {
-  constexpr Index band_bytes = 8 << 20;
-  return std::max<Index>(2048, band_bytes / (product.depth() * Index{sizeof(T)}));
+  const Index band_bytes = Index{knob("BANDMB", 8)} << 20;
+  return std::max<Index>(knob("BANDMIN", 2048), band_bytes / (product.depth() * Index{sizeof(T)}));
 }
 
+/// Only a product of one term can have its depth split by the walk.
 template <Tiling Tile, Outlet O, Form F, Floating T>
-void gemm(cudaStream_t stream, int multiprocessors, const Product<F, T>& product, const typename O::Function& epilogue, Index band = 0) {
-  GemmProblem<Tile> problem{{product.rows(), product.cols(), band ? band : band_cols(product)}};
+void gemm(const Persistent& where, const Product<F, T>& product, const TileWalk<Tile>& walk, const typename O::Function& epilogue) {
+  GemmProblem<Tile> problem{walk, where.counter};
+  problem.dynamic = !knob("STATIC"); // LAB
   for (const auto& term : product.terms) {
     problem.a[problem.terms] = tensor_map(term.a, {.tf32 = true});
     problem.b[problem.terms] = tensor_map(term.b, {.tf32 = true});
-    problem.stages_of[problem.terms] = static_cast<int>(ceil_div<Index>(product.depth_of(term), box_cols<T>));
+    problem.stages_of[problem.terms] = static_cast<int>(ceil_div<Index>(product.depth_of(term), walk.parts * box_cols<T>));
     problem.stages += problem.stages_of[problem.terms++];
   }
   constexpr int shared_bytes = GemmBlock<F, T, Tile>::shared_bytes + O::shared_bytes;
   static_assert(shared_bytes <= most_shared_bytes);
-  const int blocks = std::min(problem.walk.count(), multiprocessors / Tile::cluster) * Tile::cluster;
-  gpu::launch_kernel(gemm_kernel<F, T, Tile, O>, {stream, dim3(blocks), dim3(3 * warpgroup_size), shared_bytes, Tile::cluster}, problem,
+  const int blocks = std::min(walk.count(), (Tile::cluster == 4 ? 120 : where.multiprocessors) / Tile::cluster) * Tile::cluster;
+  gpu::launch_kernel(gemm_kernel<F, T, Tile, O>, {where.stream, dim3(blocks), dim3(3 * warpgroup_size), shared_bytes, Tile::cluster}, problem,
                      typename O::Setup(epilogue), epilogue);
+}
+
+template <Tiling Tile, Outlet O, Form F, Floating T>
+void gemm(const Persistent& where, const Product<F, T>& product, const typename O::Function& epilogue) {
+  gemm<Tile, O>(where, product, {product.rows(), product.cols(), band_cols(product)}, epilogue);
 }
 
 }  // namespace laminate::detail::sm90

@@ -53,6 +53,16 @@ struct Barrier {
         : "memory");
   }
 
+  /// Writes a word at `to` in block `rank` of the cluster, and arrives on the same barrier there.
+  __device__ void send(unsigned rank, std::uint32_t to, int value) const {
+    asm volatile(
+        "{ .reg .b32 barrier, word; mapa.shared::cluster.u32 barrier, %0, %1; mapa.shared::cluster.u32 word, %2, %1;"
+        "  mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], 4;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [word], %3, [barrier]; }" ::"r"(address),
+        "r"(rank), "r"(to), "r"(value)
+        : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -86,6 +96,21 @@ struct Handover {
     full().arrive_expecting(bytes);
     return full();
   }
+};
+
+/// Hands tasks to the persistent blocks of one kernel after another. Each worker starts with the task of its own
+/// number, and calls `next` once for each task that it does, which leaves the count at zero again.
+struct TaskCounter {
+  unsigned* count;
+
+  __device__ int next(int workers, int tasks) const { return workers + static_cast<int>(atomicInc(count, tasks - 1)); }
+};
+
+/// Where a persistent kernel runs.
+struct Persistent {
+  cudaStream_t stream;
+  int multiprocessors;
+  TaskCounter counter;
 };
 
 /// A place in a ring of buffers, and the parity of the lap.
@@ -140,13 +165,12 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& map, int ro
       : "memory");
 }
 
-/// The same, into the same place in each of a cluster's `Blocks` blocks.
-template <int Blocks>
-__device__ void broadcast_box(std::uint32_t to, const CUtensorMap& map, int row, int col, Barrier barrier) {
+/// The same, into the same place in each block of the cluster whose bit is set in `blocks`.
+__device__ inline void broadcast_box(std::uint32_t to, const CUtensorMap& map, int row, int col, Barrier barrier, unsigned blocks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(col), "r"(row), "r"(barrier.address), "h"(static_cast<std::uint16_t>((1U << Blocks) - 1))
+      "l"(&map), "r"(col), "r"(row), "r"(barrier.address), "h"(static_cast<std::uint16_t>(blocks))
       : "memory");
 }
 

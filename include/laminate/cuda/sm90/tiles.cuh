@@ -1,7 +1,8 @@
 #pragma once
-/// How the Hopper product divides its result among blocks and warpgroups.
+/// How the Hopper product divides its result among clusters, blocks and warpgroups.
 
 #include <algorithm>
+#include <laminate/cuda/sm90/pipeline.cuh>
 #include <laminate/cuda/sm90/tensor_map.cuh>
 
 namespace laminate::detail::sm90 {
@@ -10,45 +11,119 @@ namespace laminate::detail::sm90 {
 ///   cols       and this many columns
 ///   alternate  the warpgroups take turns, one multiplying while the other runs its epilogue; otherwise they
 ///              work together, one above the other
-///   cluster    how many blocks, one above the other, share each load of B
+///   cluster    1 block; 2, one above the other, that share each load of B; or 4 in a square that share A too
 ///   stages     the length of the ring of operands
 template <class T>
-concept Tiling = (T::slabs * T::cols == 256) && (T::cols / box_rows % T::cluster == 0) && (T::stages >= 2);
+concept Tiling = (T::slabs * T::cols == 256) && (4 % T::cluster == 0) && (T::stages >= 2) && (T::stages <= 8);
 
 template <Tiling Tile>
 inline constexpr int tile_rows = Tile::slabs * box_rows * (Tile::alternate ? 1 : 2);
 
-struct Corner {
-  int row, col;
+/// A block's place in its cluster.
+template <Tiling Tile>
+struct Seat {
+  static constexpr int down = Tile::cluster > 1 ? 2 : 1;
+  static constexpr int across = Tile::cluster / down;
+
+  __device__ static int rank() { return static_cast<int>(blockIdx.x % Tile::cluster); }
+  __device__ static int row() { return rank() % down; }
+  __device__ static int col() { return rank() / down; }
 };
 
-/// The tiles that each cluster takes. They go row by row through bands of columns, so that a band of B stays in L2.
+struct Corner {
+  int row, col;
+  int part = 0;  ///< of the depth, where that is split
+};
+
+/// Numbers the clusters' tiles. They go row by row through bands of columns, so that a band of B stays in L2.
 template <Tiling Tile>
 class TileWalk {
 public:
   TileWalk(Index height, Index width, Index band_cols)
       : rows(static_cast<int>(height)),
         cols(static_cast<int>(width)),
-        down_(ceil_div(rows, tile_rows<Tile> * Tile::cluster)),
-        across_(ceil_div(cols, Tile::cols)),
+        down_(ceil_div(rows, tile_rows<Tile> * Seat<Tile>::down)),
+        across_(ceil_div(cols, Tile::cols * Seat<Tile>::across)),
         band_(ceil_div(across_, static_cast<int>(ceil_div(width, band_cols)))) {}
 
-  LAMINATE_HD int count() const { return down_ * across_; }
-  __device__ static int rank() { return static_cast<int>(blockIdx.x % Tile::cluster); }
-  __device__ static int first() { return static_cast<int>(blockIdx.x / Tile::cluster); }
-  __device__ static int step() { return static_cast<int>(gridDim.x / Tile::cluster); }
+  /// The tiles on and above the diagonal of a square, once for each of `parts` parts of the depth. Their results
+  /// are stacked.
+  static TileWalk triangle(Index size, int parts) {
+    static_assert(tile_rows<Tile> == Tile::cols && Tile::cluster == 1);
+    TileWalk walk(size, size, size);
+    walk.triangle_ = walk.across_ * (walk.across_ + 1) / 2;
+    walk.parts = parts;
+    walk.rows = parts * walk.down_ * Tile::cols;
+    return walk;
+  }
 
+  LAMINATE_HD int count() const { return triangle_ > 0 ? parts * triangle_ : down_ * across_; }
+
+  /// Of this block's share of a tile.
   __device__ Corner corner(int tile) const {
+    if (Tile::cluster == 1 && triangle_ > 0) {
+      int row = tile % triangle_;
+      int col = 0;
+      while (row > col) row -= ++col;
+      return {row * Tile::cols, col * Tile::cols, tile / triangle_};
+    }
     const int left = tile / (band_ * down_) * band_;
     const int width = min(band_, across_ - left);
     const int index = tile - left * down_;
-    return {(index / width * Tile::cluster + rank()) * tile_rows<Tile>, (left + index % width) * Tile::cols};
+    using S = Seat<Tile>;
+    return {(index / width * S::down + S::row()) * tile_rows<Tile>, ((left + index % width) * S::across + S::col()) * Tile::cols};
   }
 
-  int rows, cols;
+  /// The row of the result where a tile goes.
+  __device__ int result_row(Corner corner) const { return corner.row + corner.part * down_ * tile_rows<Tile>; }
+
+  int rows, cols;  ///< of the result
+  int parts = 1;
 
 private:
   int down_, across_, band_;
+  int triangle_ = 0;  // its tiles
+};
+
+/// The tiles that fall to a cluster, in order. Each takes its next from a counter as it becomes free, so that
+/// the tiles in work stay neighbours: they then share their factors in L2, and their pages in DRAM.
+template <Tiling Tile>
+class TileQueue {
+  /// More than the loading thread can be ahead of the last reader: a tile for each stage, and three in epilogues.
+  static constexpr int slots = 16;
+
+public:
+  static constexpr int shared_bytes = slots * 16;
+  static constexpr int end = -1;
+
+  __device__ explicit TileQueue(std::byte* shared) : shared_(shared) {}
+
+  __device__ void init() const {
+    for (int slot = 0; slot < slots; ++slot) barrier(slot).init(1);
+  }
+
+  /// The cluster's tile number `turn`, or `end`. It waits until that is known.
+  __device__ int operator[](int turn) const {
+    if (turn == 0) return static_cast<int>(blockIdx.x / Tile::cluster);
+    barrier(turn - 1).wait((turn - 1) / slots % 2);
+    return *reinterpret_cast<const volatile int*>(slot(turn - 1) + 8);
+  }
+
+  /// For one thread of the cluster: tells all its blocks.
+  __device__ void announce(int turn, int tile) const {
+    if constexpr (Tile::cluster == 1) {
+      *reinterpret_cast<volatile int*>(slot(turn - 1) + 8) = tile;
+      barrier(turn - 1).arrive();
+    } else {
+      for (unsigned rank = 0; rank < Tile::cluster; ++rank) barrier(turn - 1).send(rank, barrier(turn - 1).address + 8, tile);
+    }
+  }
+
+private:
+  __device__ std::byte* slot(unsigned index) const { return shared_ + index % slots * 16; }
+  __device__ Barrier barrier(unsigned index) const { return {shared_address(slot(index))}; }
+
+  std::byte* shared_;
 };
 
 }  // namespace laminate::detail::sm90
