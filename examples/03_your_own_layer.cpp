@@ -16,6 +16,12 @@ struct Bottleneck : LayerBase<Width, Width> {
 
   void parameters(ParameterVisitor& visitor) { visitor.add("weight", weight); }
 
+  template <Floating T>
+  struct Saved {
+    Tensor<T> x;
+    Tensor<T> code;
+  };
+
   // Forward returns its output, and whatever backward will need. All else goes back to the arena.
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
@@ -23,11 +29,11 @@ struct Bottleneck : LayerBase<Width, Width> {
     auto y = ctx.tensor(x.rows(), Width);
     ctx.template multiply<Form::ab>("encode", x, ctx.weight(weight), Store(code.view()));
     ctx.template multiply<Form::abt>("decode", code, ctx.weight(weight), Store(y.view()));
-    return Forward{std::move(y), std::pair{std::move(x), std::move(code)}};
+    return Forward{std::move(y), Saved<typename C::Element>{std::move(x), std::move(code)}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, std::pair<TensorOf<C>, TensorOf<C>> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
     const auto& [x, code] = saved;
     auto d_code = ctx.tensor(dy.rows(), Rank);
     auto dx = ctx.tensor(dy.rows(), Width);
