@@ -93,7 +93,8 @@ private:
     if constexpr (requires { device_.options().attention; }) {
       // cuDNN packs them as [sequences, heads, length].
       if (device_.options().attention == decltype(device_.options().attention)::cudnn) {
-        const View<const float> packed{io_.log_sums.data, shape_.rows / shape_.length * shape_.heads, shape_.length, shape_.length};
+        const View<const float> packed{io_.log_sums.data, shape_.rows / shape_.length * shape_.heads, shape_.length,
+                                       shape_.length};
         return fetch(packed, packed.rows - shape_.group(), shape_.group(), 0, shape_.length);
       }
     }

@@ -26,6 +26,10 @@ if(LAMINATE_HAS_CUDA)
   add_test_program(cuda_tests laminate::cuda ${wrappers} cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu
                    cuda_attention_test.cu cuda_large_test.cu)
   target_link_libraries(cuda_tests PRIVATE $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
+
+  # For live/wide_gradients.py, so it is built only when asked for.
+  add_executable(write_gradients EXCLUDE_FROM_ALL live/write_gradients.cu)
+  target_link_libraries(write_gradients PRIVATE laminate_program laminate::cuda)
 endif()
 
 add_test(NAME Headers.IncludeOnlyLowerLevels

@@ -57,7 +57,8 @@ TEST_P(FlashAttention, RepeatsBitForBitWhenDeterministic) {
 TEST_P(FlashAttention, ThePlanNamesItsPathAndItsLayer) {
   const auto path_of = [](Cuda& own, std::string_view operation) {
     auto model = make_model<Stack<RmsNorm<128>, Attention<128, 2>>, bf16>(own);
-    const Plan plan = Trainer(model, Mean{}, AdamW{}).plan(Buffer<const float>{nullptr, 64, 128, 128}, Nothing{}, {.length = 32});
+    const Plan plan =
+        Trainer(model, Mean{}, AdamW{}).plan(Buffer<const float>{nullptr, 64, 128, 128}, Nothing{}, {.length = 32});
     const auto found = std::ranges::find(plan.launches, operation, &Launch::name);
     require(found != plan.launches.end() && found->layer == "1", "layer 1 has no ", operation);
     return found->path;

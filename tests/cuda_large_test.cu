@@ -9,7 +9,8 @@ class Beyond32Bits : public BackEnd {
 protected:
   void SetUp() override {
     BackEnd::SetUp();
-    if (!IsSkipped() && Cuda().memory().capacity() < 30'000'000'000) GTEST_SKIP() << "this needs 30 GB free on the card";
+    if (!IsSkipped() && Cuda().memory().capacity() < 30'000'000'000)
+      GTEST_SKIP() << "this needs 30 GB free on the card";
   }
 };
 ON_EVERY_PATH(Beyond32Bits);
@@ -28,7 +29,8 @@ TEST_P(Beyond32Bits, AnActivationIsRightInItsLastRow) {
     gradients.forward(rows_of(x, rows - count, count), y);
     gradients.backward(dy, dx);
     const auto last = [](const HostMatrix<float>& m) { return std::vector(m.values.end() - 8, m.values.end()); };
-    return std::vector{last(y), last(dx), gradients.get("0.weight"), gradients.get("2.weight"), gradients.get("3.weight")};
+    return std::vector{last(y), last(dx), gradients.get("0.weight"), gradients.get("2.weight"),
+                       gradients.get("3.weight")};
   };
   const auto alone = last_row(1);
   const auto among_all = last_row(rows);
@@ -58,7 +60,9 @@ TEST_P(Beyond32Bits, AttentionIsRightInItsLastRow) {
     HostMatrix<float> dx(count, 8);
     gradients.forward(rows_of(x, rows - count, count), y, {.length = length});
     gradients.backward(rows_of(x, rows - count, count), dx);
-    const auto last = [&](const HostMatrix<float>& m) { return std::vector(m.values.end() - 8 * length, m.values.end()); };
+    const auto last = [&](const HostMatrix<float>& m) {
+      return std::vector(m.values.end() - 8 * length, m.values.end());
+    };
     return std::vector{last(y), last(dx)};
   };
   const auto alone = last_sequence(length);

@@ -222,20 +222,24 @@ TEST_P(Training, MicroBatchesAndChunkedHeadsGiveTheSameUpdate) {
 }
 
 TEST_P(Training, TheNormFromGramMatricesIsTheNormOfTheGradient) {
-  auto model = make_model(device(), linear(70, 90, false));
-  const auto x = random_matrix(11, 70, 1);
-  const auto target = random_matrix(11, 90, 2);
-  Gradients gradients(model);
-  gradients.add(MeanSquaredError{}, x, target);
-  const auto dense = gradients.get("weight");
-  const double norm = std::sqrt(std::inner_product(dense.begin(), dense.end(), dense.begin(), 0.0));
-  for (const Index micro_batches : {1, 3}) {
-    Trainer trainer(model, MeanSquaredError{}, Sgd{.lr = 0}, {.clip = 1});
-    const Plan plan = trainer.plan(x, target, {.micro_batches = micro_batches});
-    EXPECT_GT(std::ranges::count(plan.launches, "gram matrix", &Launch::name), 0);
-    trainer.step(x, target, {.micro_batches = micro_batches});
-    EXPECT_NEAR(trainer.report().grad_norm, norm, 1e-5 * norm);
-  }
+  const auto expect_exact = [&]<class T>(T /*element*/, Index rows, Index in, Index out) {
+    auto model = make_model<T>(device(), linear(in, out, false));
+    const auto x = random_matrix(rows, in, 1);
+    const auto target = random_matrix(rows, out, 2);
+    Gradients gradients(model);
+    gradients.add(MeanSquaredError{}, x, target);
+    const auto dense = gradients.get("weight");
+    const double norm = std::sqrt(std::inner_product(dense.begin(), dense.end(), dense.begin(), 0.0));
+    for (const Index micro_batches : {1, 3}) {
+      Trainer trainer(model, MeanSquaredError{}, Sgd{.lr = 0}, {.clip = 1});
+      const Plan plan = trainer.plan(x, target, {.micro_batches = micro_batches});
+      EXPECT_GT(std::ranges::count(plan.launches, "gram matrix", &Launch::name), 0);
+      trainer.step(x, target, {.micro_batches = micro_batches});
+      EXPECT_NEAR(trainer.report().grad_norm, norm, (sizeof(T) == 2 ? 1e-4 : 1e-5) * norm);
+    }
+  };
+  expect_exact(float{}, 11, 70, 90);
+  expect_exact(bf16{}, 301, 1203, 700);  // several tiles, and several parts of the depth
 }
 
 TEST_P(Training, ClippingRunsBackwardTwiceWhenGradientsDoNotFit) {

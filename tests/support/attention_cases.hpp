@@ -18,8 +18,8 @@ struct AttentionCase {
   Index document = 0;  ///< the mean length of packed documents; 0 for none
 
   friend std::ostream& operator<<(std::ostream& out, const AttentionCase& c) {
-    return out << c.sequences << 'x' << c.length << 'x' << c.heads << ':' << c.kv_heads << 'x' << c.head_dim << ", window " << c.window
-               << ", documents of " << c.document;
+    return out << c.sequences << 'x' << c.length << 'x' << c.heads << ':' << c.kv_heads << 'x' << c.head_dim
+               << ", window " << c.window << ", documents of " << c.document;
   }
 };
 
@@ -42,7 +42,8 @@ AttentionResult attend(D& device, const AttentionCase& task) {
     starts(row, 0) = fresh ? static_cast<Token>(row % task.length) : starts(row - 1, 0);
   }
   const auto documents = task.document > 0 ? staged(starts, Token{}) : Tensor<Token>{};
-  const detail::AttentionShape shape{rows, task.length, task.heads, task.kv_heads, task.head_dim, task.window, documents.view().data};
+  const detail::AttentionShape shape{rows,          task.length, task.heads,           task.kv_heads,
+                                     task.head_dim, task.window, documents.view().data};
   const auto qkv = staged(random_matrix(rows, shape.value_col(task.kv_heads), 1), T{});
   const auto d_out = staged(random_matrix(rows, shape.key_col(0), 2), T{});
   const auto out = ops.template allocate<T>(rows, d_out.cols());

@@ -65,7 +65,8 @@ void for_each_layer_case(Index scale, const Check& check) {
 
   const Residual block(RmsNorm<>({.width = width}), linear(width, width));
   plain("repeated checkpoints", Repeat<2, Checkpoint<std::remove_const_t<decltype(block)>>>(Checkpoint(block)));
-  const Residual attention(LayerNorm<>({.width = width}), Attention<>({.width = width, .heads = 2, .kv_heads = 1, .head_dim = scale == 1 ? 4 : 64}));
+  const Residual attention(LayerNorm<>({.width = width}),
+                           Attention<>({.width = width, .heads = 2, .kv_heads = 1, .head_dim = scale == 1 ? 4 : 64}));
   const Residual feed_forward(RmsNorm<>({.width = width}), SwiGlu<>({.width = width, .hidden = other, .bias = true}));
   plain("pre-norm blocks, nested and checkpointed", Checkpoint(Residual(attention, feed_forward)));
   plain("branches", Stack(Parallel(linear(width, other), Silu{}), Concat{}));

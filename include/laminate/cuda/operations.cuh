@@ -48,7 +48,8 @@ public:
   template <Source S>
   Tensor<float> column_sums(std::string_view name, Index rows, Index cols, const S& source) {
     // Enough bands of rows to fill the card, then one more pass over their sums.
-    const Index wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size, detail::gpu::column_blocks<typename S::Element>(cols));
+    const Index wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size,
+                                         detail::gpu::column_blocks<typename S::Element>(cols));
     auto sums = banded_sums(name, rows, cols, source, std::clamp<Index>(rows / 128, 1, std::min<Index>(wanted, 128)));
     return sums.rows() == 1 ? sums : banded_sums(name, sums.rows(), cols, Read<float>{sums}, 1);
   }
@@ -68,7 +69,8 @@ public:
   template <Floating T>
   void sum_by_id(View<const Token> ids, View<const T> values, View<Token> first, View<float> sums) {
     const auto last = allocate<Token>(first.rows, 1);
-    launch("sum by id", [&](cudaStream_t stream) { detail::gpu::sum_by_id(stream, ids, values, first, last.view(), sums); });
+    launch("sum by id",
+           [&](cudaStream_t stream) { detail::gpu::sum_by_id(stream, ids, values, first, last.view(), sums); });
   }
 
   template <Floating T>
@@ -82,7 +84,8 @@ public:
   }
 
   template <Floating T, Epilogue E>
-  void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors, const E& epilogue) {
+  void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors,
+                          const E& epilogue) {
     detail::gpu::AttentionRunner(*this, shape).backward(tensors, epilogue);
   }
 

@@ -3,9 +3,9 @@
 /// shapes and the card, never at a clock, so a rehearsal chooses as the run does.
 
 #include <laminate/cuda/blas.cuh>
+#include <laminate/cuda/queue.cuh>
 #include <laminate/cuda/sm90/tilings.cuh>
 #include <laminate/cuda/transpose.cuh>
-#include <laminate/cuda/queue.cuh>
 #include <laminate/memory/gram.hpp>
 #include <vector>
 
@@ -63,7 +63,8 @@ public:
       if (queue_.device().hopper()) {
         const int parts = sm90::gram_parts(multiprocessors(), a.rows, a.cols);
         const auto stacked = queue_.allocate<float>(parts * round_up(a.rows, gram_tile), a.rows);
-        queue_.run_persistent(name_, [&](const sm90::Persistent& where) { sm90::gram(where, product, parts, stacked.view()); });
+        queue_.run_persistent(
+            name_, [&](const sm90::Persistent& where) { sm90::gram(where, product, parts, stacked.view()); });
         return {stacked, parts};
       }
     }
@@ -78,7 +79,9 @@ private:
 
   template <Form F, Floating T>
   bool suits_hopper(const Product<F, T>& product) const {
-    if (!queue_.device().hopper() || (sizeof(T) == 4 && !queue_.device().options().tf32) || product.terms.size() > sm90::most_terms) return false;
+    if (!queue_.device().hopper() || (sizeof(T) == 4 && !queue_.device().options().tf32) ||
+        product.terms.size() > sm90::most_terms)
+      return false;
     // A few deep tiles would leave most of the card idle, where cuBLASLt splits their depth. And beside a very
     // deep product, its larger tiles save more than a pass over the result costs.
     const Index tiles = ceil_div<Index>(product.rows(), 128) * ceil_div<Index>(product.cols(), 128);
@@ -92,7 +95,8 @@ private:
       std::vector<Factors<T>> terms;
       const auto transposed = [&](View<const T> view) {
         copies.push_back(queue_.allocate<T>(view.cols, view.rows));
-        queue_.run("transpose", Path::portable, [&](cudaStream_t stream) { transpose(stream, view, copies.back().view()); });
+        queue_.run("transpose", Path::portable,
+                   [&](cudaStream_t stream) { transpose(stream, view, copies.back().view()); });
         return copies.back().view();
       };
       for (const auto& term : product.terms) terms.push_back({transposed(term.a), transposed(term.b)});
@@ -106,8 +110,11 @@ private:
   void through_blas(const Product<F, T>& product, View<Out> out, View<const Out> addend, Path path) {
     const std::size_t bytes = blas_workspace_bytes(out.rows, out.cols);
     const Allocation workspace = queue_.allocate_bytes(bytes);
-        for (const auto& term : product.terms) {
-      queue_.run(name_, path, [&](cudaStream_t stream) { blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.get(), bytes}, term, out, addend); });
+    for (const auto& term : product.terms) {
+      queue_.run(name_, path, [&](cudaStream_t stream) {
+        blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.get(), bytes}, term, out,
+                        addend);
+      });
       addend = out;
     }
   }
@@ -131,8 +138,9 @@ private:
           terms[i] = product.block_of(product.terms[i], row, block.rows, col, block.cols);
         }
         through_blas(Product<F, T>{terms}, block, {}, Path::portable);
-        queue_.run(name_, Path::portable,
-               [&](cudaStream_t stream) { map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col}); });
+        queue_.run(name_, Path::portable, [&](cudaStream_t stream) {
+          map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col});
+        });
       }
     }
   }

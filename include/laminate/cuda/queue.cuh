@@ -13,10 +13,12 @@ namespace laminate::detail::gpu {
 /// A Queue whose work goes to a stream.
 class CudaQueue : public Queue {
 public:
-  CudaQueue(Cuda& device, std::shared_ptr<Arena> arena) : Queue(std::move(arena)), device_(device), stream_(device.stream()) {
+  CudaQueue(Cuda& device, std::shared_ptr<Arena> arena)
+      : Queue(std::move(arena)), device_(device), stream_(device.stream()) {
     if (this->arena().capacity() > 0) counter_ = allocate<unsigned>(1, 1);
     if (!device.options().poison) return;
-    poison_with([this](std::byte* data, std::size_t bytes) { check(cudaMemsetAsync(data, 0xff, bytes, stream_), "poison"); });
+    poison_with(
+        [this](std::byte* data, std::size_t bytes) { check(cudaMemsetAsync(data, 0xff, bytes, stream_), "poison"); });
   }
 
   CudaQueue(const CudaQueue&) = delete;
@@ -43,7 +45,8 @@ public:
   void run_persistent(std::string_view name, const Work& work) {
     run(name, Path::hopper, [&](cudaStream_t stream) {
       if (!counter_) counter_ = allocate<unsigned>(1, 1);
-      if (!std::exchange(counter_cleared_, true)) check(cudaMemsetAsync(counter_.view().data, 0, sizeof(unsigned), stream), name);
+      if (!std::exchange(counter_cleared_, true))
+        check(cudaMemsetAsync(counter_.view().data, 0, sizeof(unsigned), stream), name);
       work({stream, device_.card().multiprocessors, {counter_.view().data}});
     });
   }

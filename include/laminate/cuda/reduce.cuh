@@ -79,11 +79,13 @@ void rows(cudaStream_t stream, Index rows, Index cols, const F& functor) {
 
 /// Each team takes many rows and keeps a tally, in shared memory if `staged`. A block leaves its row of `sums`.
 template <RowFunctor F>
-__global__ void __launch_bounds__(widest_team) tallied_rows_kernel(Index rows, F functor, View<float> sums, bool staged) {
+__global__ void __launch_bounds__(widest_team)
+    tallied_rows_kernel(Index rows, F functor, View<float> sums, bool staged) {
   constexpr int width = pack_width<typename F::Element>;
   const RowThreads<width> threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
   const auto team_for = [&](Index row) { return Team<RowThreads<width>, float>(threads, row, sums.cols); };
-  const View<float> tallies{staged ? reinterpret_cast<float*>(block_memory()) : &sums(blockIdx.x, 0), blockDim.y, sums.cols, sums.stride};
+  const View<float> tallies{staged ? reinterpret_cast<float*>(block_memory()) : &sums(blockIdx.x, 0), blockDim.y,
+                            sums.cols, sums.stride};
   team_for(threadIdx.y).each([&](Cell<width> at) { store(tallies, at, Pack<float, width>{}); });
   for (Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y; row < rows; row += Index{gridDim.x} * blockDim.y) {
     functor(team_for(row), Tally<float>{tallies.slice_rows(threadIdx.y, 1)});
@@ -112,7 +114,8 @@ void tallied_rows(cudaStream_t stream, Index rows, const F& functor, View<float>
   const dim3 block = team_block<typename F::Element>(sums.cols);
   const std::size_t bytes = block.y * sums.stride * sizeof(float);
   const bool staged = bytes + warp_size * sizeof(float) <= portable_shared_bytes / 2;
-  launch_kernel(tallied_rows_kernel<F>, {stream, dim3(sums.rows), block, staged ? static_cast<int>(bytes) : 0}, rows, functor, sums, staged);
+  launch_kernel(tallied_rows_kernel<F>, {stream, dim3(sums.rows), block, staged ? static_cast<int>(bytes) : 0}, rows,
+                functor, sums, staged);
 }
 
 /// Row functor: the first half of a sum over everything.

@@ -19,7 +19,8 @@ __global__ void first_rows_kernel(View<const Id> ids, View<Id> first, View<Id> l
 
 template <Floating T>
 __global__ void __launch_bounds__(block_size)
-    sum_by_id_kernel(View<const Token> ids, View<const T> values, View<const Token> first, View<const Token> last, View<float> sums) {
+    sum_by_id_kernel(View<const Token> ids, View<const T> values, View<const Token> first, View<const Token> last,
+                     View<float> sums) {
   constexpr int width = pack_width<T>;
   constexpr int warps = block_size / warp_size;
   __shared__ Pack<float, width> partial[warps][warp_size];
@@ -34,8 +35,7 @@ __global__ void __launch_bounds__(block_size)
   const auto add = [&](const Pack<float, width>& pack) { own = lanes<width>([&](int i) { return own[i] + pack[i]; }); };
   for (Index start = leader + Index{threadIdx.y} * warp_size; start < end; start += block_size) {
     const Index row = start + threadIdx.x;
-    for (unsigned found = __ballot_sync(whole_warp, row < end && ids(row, 0) == id); found != 0;
-         found &= found - 1) {
+    for (unsigned found = __ballot_sync(whole_warp, row < end && ids(row, 0) == id); found != 0; found &= found - 1) {
       if (col < values.cols) add(load(values, Cell<width>{start + __ffs(static_cast<int>(found)) - 1, col}));
     }
   }
@@ -48,8 +48,10 @@ __global__ void __launch_bounds__(block_size)
 
 /// `last` is scratch, shaped like `first`.
 template <Floating T>
-void sum_by_id(cudaStream_t stream, View<const Token> ids, View<const T> values, View<Token> first, View<Token> last, View<float> sums) {
-  for (const auto rows : {first, last}) check(cudaMemsetAsync(rows.data, 0xff, rows.rows * sizeof(Token), stream), "sum by id");
+void sum_by_id(cudaStream_t stream, View<const Token> ids, View<const T> values, View<Token> first, View<Token> last,
+               View<float> sums) {
+  for (const auto rows : {first, last})
+    check(cudaMemsetAsync(rows.data, 0xff, rows.rows * sizeof(Token), stream), "sum by id");
   first_rows_kernel<<<ceil_div<Index>(ids.rows, block_size), block_size, 0, stream>>>(ids, first, last);
   const dim3 grid(ids.rows, ceil_div<Index>(values.cols, warp_size * pack_width<T>));
   sum_by_id_kernel<T><<<grid, dim3(warp_size, block_size / warp_size), 0, stream>>>(ids, values, first, last, sums);

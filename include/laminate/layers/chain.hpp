@@ -148,7 +148,8 @@ class Chain : public LayerBase<any_width, unknown_width> {
     template <Value X>
     auto operator()(X x) const {
       const auto scope = ctx.within(*item<stages.first[S]>(chain.layers_));  // a fusion has no name of its own
-      auto result = ctx.forward(Stage<S>::of(chain), std::move(x), S + 1 == stages.count ? std::move(ending) : Ending<C>{});
+      auto result =
+          ctx.forward(Stage<S>::of(chain), std::move(x), S + 1 == stages.count ? std::move(ending) : Ending<C>{});
       item<S>(traces) = std::move(result.saved);
       return std::move(result.output);
     }
@@ -164,7 +165,8 @@ class Chain : public LayerBase<any_width, unknown_width> {
     template <Value Y>
     auto operator()(Y dy) const {
       const auto scope = ctx.within(*item<stages.first[S]>(chain.layers_));
-      return ctx.backward(Stage<S>::of(chain), std::move(item<S>(traces)), std::move(dy), S == 0 ? std::move(addend) : TensorOf<C>{});
+      return ctx.backward(Stage<S>::of(chain), std::move(item<S>(traces)), std::move(dy),
+                          S == 0 ? std::move(addend) : TensorOf<C>{});
     }
   };
 
@@ -178,7 +180,9 @@ class Chain : public LayerBase<any_width, unknown_width> {
 
   template <LayerContext C, std::movable Traces, Value Y, std::size_t... Ss>
   auto backward_stages(C& ctx, Traces& traces, Y dy, TensorOf<C>& addend, std::index_sequence<Ss...> /*stages*/) const {
-    return (Piped<Y>{std::move(dy)} >> ... >> StepBackward<C, stages.count - 1 - Ss, Traces>{*this, ctx, traces, addend}).value;
+    return (Piped<Y>{std::move(dy)} >> ... >>
+            StepBackward<C, stages.count - 1 - Ss, Traces>{*this, ctx, traces, addend})
+        .value;
   }
 
 public:

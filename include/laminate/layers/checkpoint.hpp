@@ -35,8 +35,8 @@ public:
     // Inside another checkpoint's second forward, the block's losses have been counted: run it plainly.
     const bool discard = recompute_ && ctx.mode() == C::Mode::train;
     if (discard) saved.input = x;
-    auto result =
-        ctx.in_mode(discard ? C::Mode::discard : ctx.mode(), [&] { return ctx.forward(block_, std::move(x), std::move(ending)); });
+    auto result = ctx.in_mode(discard ? C::Mode::discard : ctx.mode(),
+                              [&] { return ctx.forward(block_, std::move(x), std::move(ending)); });
     saved.trace = std::move(result.saved);
     return Forward{std::move(result.output), std::move(saved)};
   }
@@ -44,7 +44,9 @@ public:
   template <LayerContext C, std::movable BlockTrace, Value X, Value Y>
   X backward(C& ctx, Saved<BlockTrace, X> saved, Y dy) const {
     if (saved.input) {
-      saved.trace = ctx.in_mode(C::Mode::redo, [&] { return ctx.forward(block_, std::move(*saved.input), Ending<C>{.wanted = false}).saved; });
+      saved.trace = ctx.in_mode(C::Mode::redo, [&] {
+        return ctx.forward(block_, std::move(*saved.input), Ending<C>{.wanted = false}).saved;
+      });
     }
     return ctx.backward(block_, std::move(saved.trace), std::move(dy));
   }

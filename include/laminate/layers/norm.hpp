@@ -69,7 +69,7 @@ struct NormGradientRows {
   Normalised<T, Centred> input;
   View<const T> weight;
   View<const T> dy;
-  View<T> dx;  ///< may be empty
+  View<T> dx;               ///< may be empty
   View<const T> addend;     ///< to dx, unless it is empty
   AddBias<Store<T>> again;  ///< receives the norm's output once more, unless its view is empty
 
@@ -90,7 +90,8 @@ struct NormGradientRows {
       const auto unit = input(at);
       weight_gradient.add(at, lanes<Group::width>([&](int i) { return own[i] * unit[i]; }));
       const auto other = addend ? load(addend, at) : Pack<R, Group::width>{};
-      if (dx) store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
+      if (dx)
+        store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
       if (again.next.out) again.finish(at, scaled_by(weight, at, unit), Nothing{});
     });
   }
@@ -151,7 +152,8 @@ struct Norm : LayerBase<Width, Width> {
     using T = typename C::Element;
     auto dx = ctx.wants_input_gradient() ? ctx.tensor(dy.rows(), dy.cols()) : Tensor<T>{};
     const detail::NormGradientRows<T, Centred> gradient{
-        {saved.x, saved.statistics.view()}, ctx.weight(weight), dy, dx.view(), addend, {ctx.weight(bias), Store(again)}};
+        {saved.x, saved.statistics.view()}, ctx.weight(weight), dy, dx.view(), addend,
+        {ctx.weight(bias), Store(again)}};
     if (ctx.learns(weight)) {
       ctx.sink().add_dense(weight, ctx.tallied_rows("norm gradient", dy.rows(), dy.cols(), gradient));
     } else if (dx || again) {

@@ -25,7 +25,8 @@ struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
   const Norm<Width, Centred>& norm;
   const Next& next;
 
-  Fusion(const Norm<Width, Centred>& first, const Next& second) : LayerBase<Width, Width>(first), norm(first), next(second) {}
+  Fusion(const Norm<Width, Centred>& first, const Next& second)
+      : LayerBase<Width, Width>(first), norm(first), next(second) {}
 
   template <Floating T>
   struct Saved {
@@ -39,7 +40,8 @@ struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
     const auto scope = ctx.within(next);
     auto result = next.forward(ctx, std::move(normed.output), ending);
     result.saved.x = {};
-    return Forward{std::move(result.output), Saved<typename C::Element>{std::move(normed.saved), std::move(result.saved)}};
+    return Forward{std::move(result.output),
+                   Saved<typename C::Element>{std::move(normed.saved), std::move(result.saved)}};
   }
 
   template <LayerContext C>

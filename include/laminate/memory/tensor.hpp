@@ -10,8 +10,8 @@ namespace laminate {
 template <Scalar T>
 std::size_t tensor_bytes(Index rows, Index cols) {
   constexpr Index longest = INT32_MAX - row_padding;
-  require(rows >= 0 && cols >= 0 && rows <= longest && cols <= longest && rows * cols < Index{1} << 56, "a tensor of [", rows, ", ", cols,
-          "] is impossible: it may have at most ", longest, " rows or columns, and 2^56 elements");
+  require(rows >= 0 && cols >= 0 && rows <= longest && cols <= longest && rows * cols < Index{1} << 56, "a tensor of [",
+          rows, ", ", cols, "] is impossible: it may have at most ", longest, " rows or columns, and 2^56 elements");
   return round_up(static_cast<std::size_t>(rows * padded_stride<T>(cols)) * sizeof(T), memory_alignment);
 }
 

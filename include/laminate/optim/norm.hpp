@@ -68,7 +68,8 @@ void add_squared_norm_by_gram(Ops& ops, const Gradient<T>& gradient, double* tot
       };
       const Gram<R> inputs = gram(pairs[i].x, pairs[j].x);
       const Gram<R> outputs = gram(pairs[i].dy, pairs[j].dy);
-      ops.sum("gradient norm", pairs[i].x.rows(), pairs[j].x.rows(), GramProduct<R>{inputs.source(), outputs.source(), i == j}, total);
+      ops.sum("gradient norm", pairs[i].x.rows(), pairs[j].x.rows(),
+              GramProduct<R>{inputs.source(), outputs.source(), i == j}, total);
     }
   }
 }

@@ -77,7 +77,8 @@ public:
   }
 
   template <int W>
-  LAMINATE_HD void rewrite(Cell<W> at, const Pack<R, W>& gradient, Stored<Element, W> (&cells)[1 + Rule::moments]) const {
+  LAMINATE_HD void rewrite(Cell<W> at, const Pack<R, W>& gradient,
+                           Stored<Element, W> (&cells)[1 + Rule::moments]) const {
     Fetched<W> fetched{cells[0], {}};
     LAMINATE_UNROLL
     for (int k = 0; k < Rule::moments; ++k) fetched.moments[k] = cells[k + 1];

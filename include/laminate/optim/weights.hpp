@@ -40,7 +40,8 @@ public:
     bool frozen = false;
   };
 
-  Weights(const ParameterVisitor& declared, Ledger& ledger) : infos_(declared.weights()), layer_names_(declared.layer_names()) {
+  Weights(const ParameterVisitor& declared, Ledger& ledger)
+      : infos_(declared.weights()), layer_names_(declared.layer_names()) {
     std::vector<std::pair<std::size_t, std::size_t>> offsets;
     for (const Parameter& p : declared.parameters()) {
       const std::size_t master = layout_.add<typename P::Master>(p.rows(), p.cols());

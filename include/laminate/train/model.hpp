@@ -9,7 +9,7 @@
 namespace laminate {
 
 struct ModelOptions {
-  std::uint64_t seed = 0;                                 ///< of the first weights, and of stochastic rounding
+  std::uint64_t seed = 0;                                   ///< of the first weights, and of stochastic rounding
   std::size_t prediction_budget = std::size_t{768} << 20U;  ///< bytes of logits that a head may hold at once
 };
 

@@ -39,10 +39,12 @@ public:
       const auto o = graph.tensor(describe_heads(Tensor(), Id::out, shape, shape.heads, io.out.stride));
       const auto d_o = graph.tensor(describe_heads(Tensor(), Id::d_out, shape, shape.heads, io.d_out.stride));
       const auto statistics = graph.tensor(describe_statistics(Tensor(), shape));
-      auto settings = masked<cudnn_frontend::graph::SDPA_backward_attributes>(shape).set_deterministic_algorithm(deterministic_);
+      auto settings =
+          masked<cudnn_frontend::graph::SDPA_backward_attributes>(shape).set_deterministic_algorithm(deterministic_);
       const auto gradients = graph.sdpa_backward(q, k, v, o, d_o, statistics, settings);
       for (int part = 0; part < 3; ++part) {
-        describe_heads(gradients.at(part)->set_output(true), Id::d_qkv + part, shape, heads_of(shape, part), io.d_qkv.stride);
+        describe_heads(gradients.at(part)->set_output(true), Id::d_qkv + part, shape, heads_of(shape, part),
+                       io.d_qkv.stride);
       }
     };
     Pointers pointers{{Id::out, const_cast<bf16*>(io.out.data)},
@@ -63,8 +65,12 @@ private:
     static constexpr int qkv = 1, d_qkv = 4, out = 7, d_out = 8, statistics = 9;
   };
 
-  static void expect(cudnnStatus_t status) { require(status == CUDNN_STATUS_SUCCESS, "cuDNN: ", cudnnGetErrorString(status)); }
-  static void expect(cudnn_frontend::error_t status) { require(status.is_good(), "cuDNN attention: ", status.get_message()); }
+  static void expect(cudnnStatus_t status) {
+    require(status == CUDNN_STATUS_SUCCESS, "cuDNN: ", cudnnGetErrorString(status));
+  }
+  static void expect(cudnn_frontend::error_t status) {
+    require(status.is_good(), "cuDNN attention: ", status.get_message());
+  }
   static int heads_of(const AttentionShape& shape, int part) { return part == 0 ? shape.heads : shape.kv_heads; }
 
   template <std::convertible_to<Tensor> T>
@@ -85,7 +91,9 @@ private:
   }
 
   static std::array<std::shared_ptr<Tensor>, 3> inputs(Graph& graph, const AttentionShape& shape, Index stride) {
-    const auto input = [&](int part) { return graph.tensor(describe_heads(Tensor(), Id::qkv + part, shape, heads_of(shape, part), stride)); };
+    const auto input = [&](int part) {
+      return graph.tensor(describe_heads(Tensor(), Id::qkv + part, shape, heads_of(shape, part), stride));
+    };
     return {input(0), input(1), input(2)};
   }
 
@@ -97,7 +105,8 @@ private:
   static Settings masked(const AttentionShape& shape) {
     Settings settings;
     settings.set_attn_scale(shape.scale<float>()).set_causal_mask(true);
-    if (shape.window > 0 && shape.window < shape.length) settings.set_diagonal_band_left_bound(static_cast<int>(shape.window));
+    if (shape.window > 0 && shape.window < shape.length)
+      settings.set_diagonal_band_left_bound(static_cast<int>(shape.window));
     return settings;
   }
 
@@ -118,7 +127,8 @@ private:
     }
     const Graph& graph = *graphs_.at(key);
     const auto wanted = static_cast<std::size_t>(graph.get_workspace_size());
-    require(wanted <= call.workspace_bytes, "cuDNN attention wants a workspace of ", wanted, " bytes, but the plan allows ", call.workspace_bytes);
+    require(wanted <= call.workspace_bytes, "cuDNN attention wants a workspace of ", wanted,
+            " bytes, but the plan allows ", call.workspace_bytes);
     expect(graph.execute(handle_.get(), pointers, call.workspace));
   }
 
@@ -128,6 +138,8 @@ private:
 };
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): one file includes this
-std::unique_ptr<VendorAttention> make_cudnn_attention(bool deterministic) { return std::make_unique<CudnnAttention>(deterministic); }
+std::unique_ptr<VendorAttention> make_cudnn_attention(bool deterministic) {
+  return std::make_unique<CudnnAttention>(deterministic);
+}
 
 }  // namespace laminate::detail::gpu

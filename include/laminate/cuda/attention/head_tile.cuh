@@ -93,14 +93,19 @@ private:
   /// The 16 × 16 values from row `top` and column 16 × `group`, as four 8 × 8 matrices: first down, then across.
   template <bool Transposed>
   __device__ Pack<std::uint32_t, 4> square(int top, int group) const {
-    const std::uint32_t from = address_ + swizzled_in<rows>(lane_id() % 16, 2 * group + lane_id() / 16) + top * box_row_bytes;
+    const std::uint32_t from =
+        address_ + swizzled_in<rows>(lane_id() % 16, 2 * group + lane_id() / 16) + top * box_row_bytes;
     Pack<std::uint32_t, 4> m;
     if constexpr (Transposed) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(from) : "memory");
+                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                   : "r"(from)
+                   : "memory");
     } else {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(from) : "memory");
+                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                   : "r"(from)
+                   : "memory");
     }
     return m;
   }

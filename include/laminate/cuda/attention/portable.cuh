@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
   const KeyStream<HeadDim> stream{shape};
   RunningSoftmax softmax(shape);
   float mixed[HeadDim / 2] = {};
-  stream.each(qkv, [&](float(&scores)[Tile::rows / 2], Tile /*keys*/, Tile values) {
+  stream.each(qkv, [&](float (&scores)[Tile::rows / 2], Tile /*keys*/, Tile values) {
     softmax.absorb(scores);
     softmax.fade(mixed);
     values.mix(scores, mixed);
@@ -60,17 +60,20 @@ __global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
   const KeyStream<HeadDim> stream{shape};
   const Tile d_out(5);
   d_out.fetch(io.d_out, stream.top, shape.query_col(stream.head));
-  const auto own = [&](const float* all) { return lanes<2>([&](int half) { return all[stream.top + Tile::warp_top() + fragment_row(half)]; }); };
+  const auto own = [&](const float* all) {
+    return lanes<2>([&](int half) { return all[stream.top + Tile::warp_top() + fragment_row(half)]; });
+  };
   const auto log_sum = own(statistics.log_sums(stream.head));
   const auto expected = own(statistics.expectations(stream.head));
   const float scale = shape.scale<float>();
   float dq[HeadDim / 2] = {};
-  stream.each(io.qkv, [&](float(&scores)[Tile::rows / 2], Tile keys, Tile values) {
+  stream.each(io.qkv, [&](float (&scores)[Tile::rows / 2], Tile keys, Tile values) {
     float gradient[Tile::rows / 2];
     d_out.dot(values, gradient);
 #pragma unroll
     for (int i = 0; i < Tile::rows / 2; ++i) {
-      gradient[i] = exp2_fast(fmaf(scores[i], scale * log2_e, -log_sum[half_of(i)])) * (gradient[i] - expected[half_of(i)]);
+      gradient[i] =
+          exp2_fast(fmaf(scores[i], scale * log2_e, -log_sum[half_of(i)])) * (gradient[i] - expected[half_of(i)]);
     }
     keys.mix(gradient, dq);
   });
@@ -93,9 +96,12 @@ __global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
   keys.fetch(io.qkv, top, shape.key_col(kv_head));
   values.fetch(io.qkv, top, shape.value_col(kv_head));
   const Mask mask = Mask::of_keys(shape, top + Tile::warp_top());
-  const int tiles = ceil_div(static_cast<int>(shape.query_end(math::min<Index>(top + rows, shape.rows) - 1)) - top, rows);
+  const int tiles =
+      ceil_div(static_cast<int>(shape.query_end(math::min<Index>(top + rows, shape.rows) - 1)) - top, rows);
   const auto first_query = [&](int step) { return top + step / shape.group() * rows; };
-  const auto staged = [](int buffer) { return reinterpret_cast<float*>(block_memory() + 6 * Tile::bytes) + buffer * 2 * rows; };
+  const auto staged = [](int buffer) {
+    return reinterpret_cast<float*>(block_memory() + 6 * Tile::bytes) + buffer * 2 * rows;
+  };
   const auto fetch = [&](int step, int buffer) {
     const int head = kv_head * shape.group() + step % shape.group();
     Tile(buffer).fetch(io.qkv, first_query(step), shape.query_col(head));
@@ -133,17 +139,22 @@ LaunchShape flash_launch(cudaStream_t stream, const AttentionShape& shape, int h
 }
 
 template <int HeadDim>
-void flash_attention(cudaStream_t stream, const AttentionShape& shape, View<const bf16> qkv, View<bf16> out, View<float> log_sums) {
+void flash_attention(cudaStream_t stream, const AttentionShape& shape, View<const bf16> qkv, View<bf16> out,
+                     View<float> log_sums) {
   constexpr int bytes = 5 * HeadTile<HeadDim>::bytes;
-  launch_kernel(flash_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, qkv, out, log_sums);
+  launch_kernel(flash_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, qkv, out,
+                log_sums);
 }
 
 template <int HeadDim>
-void flash_attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<bf16>& io, QueryStatistics statistics) {
+void flash_attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<bf16>& io,
+                              QueryStatistics statistics) {
   constexpr int bytes = flash_backward_bytes<HeadDim>;
   query_statistics<HeadDim>(stream, shape, io, statistics);
-  launch_kernel(flash_dkv_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.kv_heads), shape, io, statistics);
-  launch_kernel(flash_dq_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, io, statistics);
+  launch_kernel(flash_dkv_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.kv_heads), shape, io,
+                statistics);
+  launch_kernel(flash_dq_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, io,
+                statistics);
 }
 
 }  // namespace laminate::detail::gpu

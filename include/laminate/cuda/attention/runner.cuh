@@ -11,13 +11,15 @@ namespace laminate::detail::gpu {
 
 class AttentionRunner {
 public:
-  AttentionRunner(CudaQueue& queue, const AttentionShape& shape) : queue_(queue), device_(queue.device()), shape_(shape) {}
+  AttentionRunner(CudaQueue& queue, const AttentionShape& shape)
+      : queue_(queue), device_(queue.device()), shape_(shape) {}
 
   template <Floating T>
   void forward(View<const T> qkv, View<T> out, View<float> log_sums) {
     check_vendor<T>();
     if constexpr (std::same_as<T, bf16>) {
-      if (on_vendor()) return with_vendor("attention", 0, [&](const Call& call) { queue_.cudnn().forward(call, qkv, out, log_sums); });
+      if (on_vendor())
+        return with_vendor("attention", 0, [&](const Call& call) { queue_.cudnn().forward(call, qkv, out, log_sums); });
       if (shape_.head_dim == 64) return flash_forward<64>(qkv, out, log_sums);
       if (shape_.head_dim == 128) return flash_forward<128>(qkv, out, log_sums);
     }
@@ -30,14 +32,16 @@ public:
     if constexpr (std::same_as<T, bf16>) {
       if (on_vendor()) {
         // Room for fp32 sums of dq, dk and dv for every query head.
-        with_vendor(backward_name, 3 * shape_.head_dim + 4, [&](const Call& call) { queue_.cudnn().backward(call, io); });
+        with_vendor(backward_name, 3 * shape_.head_dim + 4,
+                    [&](const Call& call) { queue_.cudnn().backward(call, io); });
         return finish(io, epilogue);
       }
       if (shape_.head_dim == 64) return flash_backward<64>(io, epilogue);
       if (shape_.head_dim == 128) return flash_backward<128>(io, epilogue);
     }
     const auto scratch = queue_.allocate<float>(shape_.heads, shape_.rows);
-    queue_.launch("plain attention backward", [&](cudaStream_t stream) { attention_backward(stream, shape_, io, scratch.view()); });
+    queue_.launch("plain attention backward",
+                  [&](cudaStream_t stream) { attention_backward(stream, shape_, io, scratch.view()); });
     finish(io, epilogue);
   }
 
@@ -53,7 +57,8 @@ private:
     if (!on_vendor()) return;
     require(std::same_as<T, bf16>, "cuDNN attention needs bf16 activations");
     require(shape_.starts == nullptr, "cuDNN attention does not take packed documents");
-    require(shape_.head_dim % 8 == 0, "cuDNN attention needs a head_dim that is a multiple of 8, but it is ", shape_.head_dim);
+    require(shape_.head_dim % 8 == 0, "cuDNN attention needs a head_dim that is a multiple of 8, but it is ",
+            shape_.head_dim);
   }
 
   /// The workspace has `floats` for each query and head, and a little more.
@@ -68,7 +73,8 @@ private:
   template <int HeadDim>
   void flash_forward(View<const bf16> qkv, View<bf16> out, View<float> log_sums) {
     if (!device_.hopper()) {
-      return queue_.launch("attention", [&](cudaStream_t stream) { flash_attention<HeadDim>(stream, shape_, qkv, out, log_sums); });
+      return queue_.launch("attention",
+                           [&](cudaStream_t stream) { flash_attention<HeadDim>(stream, shape_, qkv, out, log_sums); });
     }
     queue_.run_persistent("attention", [&](const sm90::Persistent& where) {
       sm90::flash_attention<HeadDim>(where, shape_, qkv, out, log_sums);
@@ -80,7 +86,8 @@ private:
     const auto table = queue_.allocate<float>(Index{2} * shape_.heads, padded_rows());
     const QueryStatistics statistics{table.view()};
     if (!device_.hopper() || device_.options().deterministic) {
-      queue_.launch(backward_name, [&](cudaStream_t stream) { flash_attention_backward<HeadDim>(stream, shape_, io, statistics); });
+      queue_.launch(backward_name,
+                    [&](cudaStream_t stream) { flash_attention_backward<HeadDim>(stream, shape_, io, statistics); });
       return finish(io, epilogue);
     }
     const auto scratch = queue_.allocate<float>(padded_rows(), io.qkv.cols);
@@ -95,7 +102,8 @@ private:
   template <Floating T, Epilogue E>
   void finish([[maybe_unused]] const AttentionGradient<T>& io, [[maybe_unused]] const E& epilogue) {
     if constexpr (!std::same_as<E, Store<T>>) {
-      queue_.launch(backward_name, [&](cudaStream_t stream) { map(stream, shape_.rows, io.d_qkv.cols, Read<T>{io.d_qkv}, epilogue); });
+      queue_.launch(backward_name,
+                    [&](cudaStream_t stream) { map(stream, shape_.rows, io.d_qkv.cols, Read<T>{io.d_qkv}, epilogue); });
     }
   }
 

@@ -95,7 +95,8 @@ public:
     for (int half = 0; half < 2; ++half) {
       const float total = over_row(total_[half], [](float a, float b) { return a + b; });
       const int query = top + fragment_row(half);
-      if (fragment_col() == 0 && query < log_sums.cols) log_sums(head, query) = fmaf(top_[half], scale_, __log2f(total)) * (1 / log2_e);
+      if (fragment_col() == 0 && query < log_sums.cols)
+        log_sums(head, query) = fmaf(top_[half], scale_, __log2f(total)) * (1 / log2_e);
       fade_[half] = math::divide(1.0F, total);
     }
     fade(mixed);
@@ -123,13 +124,16 @@ __device__ void with_each_query(float (&values)[Count], const float* statistics,
 /// Turns transposed scores into probabilities, from their queries' log₂ denominators.
 template <int Count>
 __device__ void to_probabilities(float (&scores)[Count], const float* log_sums, float scale) {
-  with_each_query(scores, log_sums, [&](float& score, int, float log_sum) { score = exp2_fast(fmaf(score, scale, -log_sum)); });
+  with_each_query(scores, log_sums,
+                  [&](float& score, int, float log_sum) { score = exp2_fast(fmaf(score, scale, -log_sum)); });
 }
 
 /// Turns the probabilities' gradient into that of the scaled scores.
 template <int Count>
-__device__ void to_score_gradient(float (&gradient)[Count], const float (&probabilities)[Count], const float* expectations) {
-  with_each_query(gradient, expectations, [&](float& value, int i, float expected) { value = probabilities[i] * (value - expected); });
+__device__ void to_score_gradient(float (&gradient)[Count], const float (&probabilities)[Count],
+                                  const float* expectations) {
+  with_each_query(gradient, expectations,
+                  [&](float& value, int i, float expected) { value = probabilities[i] * (value - expected); });
 }
 
 }  // namespace laminate::detail::gpu

@@ -20,8 +20,8 @@ struct QueryStatistics {
 };
 
 template <int HeadDim>
-__global__ void __launch_bounds__(block_size)
-    statistics_kernel(AttentionShape shape, AttentionGradient<bf16> io, QueryStatistics statistics, View<float> cleared) {
+__global__ void __launch_bounds__(block_size) statistics_kernel(AttentionShape shape, AttentionGradient<bf16> io,
+                                                                QueryStatistics statistics, View<float> cleared) {
   constexpr int width = pack_width<bf16>;
   constexpr int team = HeadDim / width;
   constexpr int each = 4;  // rows for each thread
@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(block_size)
     const auto b = load(io.out, at);
     sums[i] = sum_of_lanes(lanes<width>([&](int j) { return a[j] * b[j]; }));
   }
-  for (Index at = (Index{blockIdx.x} * block_size + threadIdx.x) * 4; at < cleared.rows * cleared.stride; at += Index{gridDim.x} * block_size * 4) {
+  for (Index at = (Index{blockIdx.x} * block_size + threadIdx.x) * 4; at < cleared.rows * cleared.stride;
+       at += Index{gridDim.x} * block_size * 4) {
     *reinterpret_cast<float4*>(cleared.data + at) = {};
   }
 #pragma unroll
@@ -44,7 +45,8 @@ __global__ void __launch_bounds__(block_size)
   }
   if (threadIdx.x % team != 0) return;
   const auto inside = [&](int i) { return top + i < shape.rows; };
-  store(statistics.table, Cell<each>{2 * head, top}, lanes<each>([&](int i) { return inside(i) ? io.log_sums(head, top + i) * log2_e : 0; }));
+  store(statistics.table, Cell<each>{2 * head, top},
+        lanes<each>([&](int i) { return inside(i) ? io.log_sums(head, top + i) * log2_e : 0; }));
   store(statistics.table, Cell<each>{2 * head + 1, top}, lanes<each>([&](int i) { return inside(i) ? sums[i] : 0; }));
 }
 

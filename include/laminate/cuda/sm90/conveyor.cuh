@@ -12,7 +12,7 @@ namespace laminate::detail::sm90 {
 /// in, past whichever warpgroup has that chunk's sums, and out again. Memory therefore stays busy whatever the
 /// warpgroups are doing, and they need neither addresses nor bounds.
 template <Rewriter E, Tiling Tile, int Slots>
-  requires(Tile::alternate && Slots <= 4)
+  requires(Slots <= 4)
 class Conveyor {
   using T = typename E::Element;
   static constexpr int chunk_bytes = E::planes * box_bytes;
@@ -37,7 +37,11 @@ public:
   };
 
   __device__ Conveyor(const Setup& setup, const E& epilogue, const TileWalk<Tile>& walk, std::byte* shared)
-      : setup_(setup), epilogue_(epilogue), walk_(walk), shared_(shared), slots_{shared_address(shared) + Slots * chunk_bytes} {}
+      : setup_(setup),
+        epilogue_(epilogue),
+        walk_(walk),
+        shared_(shared),
+        slots_{shared_address(shared) + Slots * chunk_bytes} {}
 
   __device__ void init() const {
     for (int slot = 0; slot < Slots; ++slot) slots_[slot].init(4);
@@ -51,7 +55,8 @@ public:
     for (RingCursor<Slots> cursor; out.next(); cursor.advance()) {
       const Corner at = out.corner();
       slots_[cursor.stage].empty().wait(cursor.parity);
-      for_each_box(cursor.stage, [&](const CUtensorMap& map, std::uint32_t box) { store_box(map, at.row, at.col, box); });
+      for_each_box(cursor.stage,
+                   [&](const CUtensorMap& map, std::uint32_t box) { store_box(map, at.row, at.col, box); });
       commit_stores();
       wait_for_stores();
       bring(in, cursor.stage);
@@ -88,7 +93,8 @@ private:
   static constexpr int chunks = Tile::slabs * across;  // in a tile
 
   __device__ static Corner within(Corner tile, unsigned chunk) {
-    return {tile.row + static_cast<int>(chunk / across) * box_rows, tile.col + static_cast<int>(chunk % across) * box_cols<T>};
+    return {tile.row + static_cast<int>(chunk / across) * box_rows,
+            tile.col + static_cast<int>(chunk % across) * box_cols<T>};
   }
 
   /// Goes through this block's chunks.
@@ -135,8 +141,9 @@ private:
     const auto col = [&](int pair) { return gpu::fragment_col() + pair / 2 * 8; };
     const auto cell = [&](int pair, int k) -> Stored<T, 2>& {
       const unsigned byte = col(pair) * sizeof(T);
-      return *reinterpret_cast<Stored<T, 2>*>(shared_ + cursor_.stage * chunk_bytes + gpu::swizzled(gpu::fragment_row(0), byte / 16) +
-                                              byte % 16 + (top + pair % 2 * 8) * box_row_bytes + k * box_bytes);
+      return *reinterpret_cast<Stored<T, 2>*>(shared_ + cursor_.stage * chunk_bytes +
+                                              gpu::swizzled(gpu::fragment_row(0), byte / 16) + byte % 16 +
+                                              (top + pair % 2 * 8) * box_row_bytes + k * box_bytes);
     };
     slots_[cursor_.stage].full().wait(cursor_.parity);
 #pragma unroll

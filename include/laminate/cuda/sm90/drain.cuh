@@ -24,7 +24,9 @@ public:
   };
 
   __device__ Drain(const Setup& /*setup*/, const E& epilogue, const TileWalk<Tile>& walk, std::byte* shared)
-      : epilogue_(epilogue), walk_(walk), staging_(reinterpret_cast<float*>(shared + threadIdx.x / 32 % 8 * warp_bytes)) {}
+      : epilogue_(epilogue),
+        walk_(walk),
+        staging_(reinterpret_cast<float*>(shared + threadIdx.x / 32 % 8 * warp_bytes)) {}
 
   __device__ void init() const {}
   __device__ void serve(const TileQueue<Tile>& /*tiles*/) const {}
@@ -102,7 +104,8 @@ private:
 #pragma unroll
     for (int group = 0; group < part_cols / 8; ++group) {
       const int first = 4 * (part % across * (part_cols / 8) + group) + band % 2 * 2;
-      float* to = staging_ + offset(lane() / 4, (2 * group & 15) | (lane() >> 1 & 1)) + group / 8 * 64 + (lane() & 1) * 2;
+      float* to =
+          staging_ + offset(lane() / 4, (2 * group & 15) | (lane() >> 1 & 1)) + group / 8 * 64 + (lane() & 1) * 2;
       *reinterpret_cast<float2*>(to) = {sums[band / 2][first], sums[band / 2][first + 1]};
     }
   }
@@ -111,7 +114,8 @@ private:
     Pack<float, 4> quads[width / 4];
 #pragma unroll
     for (int q = 0; q < width / 4; ++q) {
-      quads[q] = *reinterpret_cast<const Pack<float, 4>*>(staging_ + offset(2 * i + lane() / 16, lane() % 16 * (width / 4) + q));
+      quads[q] = *reinterpret_cast<const Pack<float, 4>*>(staging_ +
+                                                          offset(2 * i + lane() / 16, lane() % 16 * (width / 4) + q));
     }
     return lanes<width>([&](int j) { return quads[j / 4][j % 4]; });
   }

@@ -38,7 +38,7 @@ public:
   static constexpr int step_rows = 2 * 64 * 64 / HeadDim;
 
 private:
-  static constexpr int stages = HeadDim == 128 ? 3 : 2;  // as many as fit
+  static constexpr int stages = HeadDim == 128 ? 3 : 2;                  // as many as fit
   static constexpr int own_bytes = flash_rows * HeadDim * sizeof(bf16);  // the keys, and then the values
   static constexpr int step_bytes = step_rows * HeadDim * sizeof(bf16);  // a stage's queries, and then its d_out
   static constexpr int scores_bytes = flash_rows * step_rows * sizeof(bf16);
@@ -65,7 +65,8 @@ public:
     FlashQueue queue;
   };
 
-  __device__ explicit FlashBackward(const Problem& problem) : problem_(problem), shared_(shared_address(block_memory())) {}
+  __device__ explicit FlashBackward(const Problem& problem)
+      : problem_(problem), shared_(shared_address(block_memory())) {}
 
   __device__ void init() const {
     own_handover().init(8);
@@ -85,7 +86,8 @@ public:
       const Barrier full = own_handover().full();
       full.arrive_expecting(2 * own_bytes);
       copy_head<flash_rows, HeadDim>(shared_, problem_.keys, top, shape.key_col(head / shape.group()), full);
-      copy_head<flash_rows, HeadDim>(shared_ + own_bytes, problem_.keys, top, shape.value_col(head / shape.group()), full);
+      copy_head<flash_rows, HeadDim>(shared_ + own_bytes, problem_.keys, top, shape.value_col(head / shape.group()),
+                                     full);
       tasks.advance();
       for (int query = top + step_rows; query < end; query += step_rows) fetch_step(cursor, query, head);
     });
@@ -102,12 +104,13 @@ public:
       const FlashTask own = task().for_warp();
       if (own.steps == 0) break;
       const auto mask = gpu::Mask::of_keys(problem_.shape, own.top + 16 * warp);
-      float dk[HeadDim / 2]={};
-      float dv[HeadDim / 2]={};
+      float dk[HeadDim / 2] = {};
+      float dv[HeadDim / 2] = {};
       take_step<true>(own.top, own.head, warp, mask, cursors, dk, dv);
 #pragma unroll 1
-      for (int step = 1; step < own.steps; ++step) take_step<false>(own.top + step * step_rows, own.head, warp, mask, cursors, dk, dv);
-      float dq[32]={};
+      for (int step = 1; step < own.steps; ++step)
+        take_step<false>(own.top + step * step_rows, own.head, warp, mask, cursors, dk, dv);
+      float dq[32] = {};
       start_dq(dq, warp, cursors.read);
       wgmma_wait<0>();
       own_handover().empty().arrive_as_warp();
@@ -132,7 +135,9 @@ private:
   __device__ Handover own_handover() const { return {shared_ + barriers_at}; }
   __device__ Handover scores_handover(std::uint32_t buffer) const { return own_handover()[1 + buffer]; }
   __device__ Handover stage_handover(std::uint32_t stage) const { return own_handover()[3 + stage]; }
-  __device__ std::uint32_t queries_in(std::uint32_t stage) const { return shared_ + stages_at + stage * 2 * step_bytes; }
+  __device__ std::uint32_t queries_in(std::uint32_t stage) const {
+    return shared_ + stages_at + stage * 2 * step_bytes;
+  }
   __device__ std::uint32_t scores_in(std::uint32_t buffer) const { return shared_ + scores_at + buffer * scores_bytes; }
 
   __device__ static const float* statistics_in(std::uint32_t stage) {
@@ -150,16 +155,18 @@ private:
   }
 
   template <bool First>
-  __device__ void take_step(int query, int head, int warp, const gpu::Mask& mask, Cursors& cursors, float (&dk)[HeadDim / 2], float (&dv)[HeadDim / 2]) const {
+  __device__ void take_step(int query, int head, int warp, const gpu::Mask& mask, Cursors& cursors,
+                            float (&dk)[HeadDim / 2], float (&dv)[HeadDim / 2]) const {
     const std::uint32_t stage = cursors.stage.stage;
     const std::uint32_t keys = shared_ + warp / 4 * box_bytes;
     const std::uint32_t queries = queries_in(stage);
     const std::uint32_t d_out = queries + step_bytes;
-    float scores[step_rows / 2]={};
-    float gradient[step_rows / 2]={};
+    float scores[step_rows / 2] = {};
+    float gradient[step_rows / 2] = {};
     stage_handover(stage).full().wait(cursors.stage.parity);
     start_product<HeadDim>(scores, SharedTile<true, flash_rows>{keys}, SharedTile<true, step_rows>{queries}, false);
-    start_product<HeadDim>(gradient, SharedTile<true, flash_rows>{keys + own_bytes}, SharedTile<true, step_rows>{d_out}, false);
+    start_product<HeadDim>(gradient, SharedTile<true, flash_rows>{keys + own_bytes}, SharedTile<true, step_rows>{d_out},
+                           false);
     wgmma_wait<1>();
     pin(scores);
     mask.apply(scores, query);
@@ -175,7 +182,7 @@ private:
     pin(p);
     pin(ds);
 
-    float dq[32]={};
+    float dq[32] = {};
     if (!First) start_dq(dq, warp, cursors.read);
     start_product<step_rows>(dv, p, SharedTile<false, step_rows>{d_out}, !First);
     start_product<step_rows>(dk, ds, SharedTile<false, step_rows>{queries}, !First);
@@ -222,7 +229,8 @@ private:
     const auto fill = [&] {
 #pragma unroll
       for (int i = 0; i < 32; i += 2) {
-        const int place = GradientSums::place(gpu::fragment_row(0), gpu::fragment_step(i) % 32) + gpu::fragment_step(i) / 32 * 32;
+        const int place =
+            GradientSums::place(gpu::fragment_row(0), gpu::fragment_step(i) % 32) + gpu::fragment_step(i) / 32 * 32;
         float* to = staging + gpu::fragment_row(gpu::half_of(i)) * GradientSums::strip + place + gpu::fragment_col();
         *reinterpret_cast<float2*>(to) = {fragment[i], fragment[i + 1]};
       }
@@ -244,7 +252,8 @@ void flash_attention_backward(const Persistent& where, const AttentionShape& sha
   gpu::query_statistics<HeadDim>(where.stream, shape, io, statistics, {sums.data, sums.rows, io.qkv.cols, io.qkv.cols});
   const Boxes step{.rows = Block::step_rows};
   gpu::launch_kernel(flash_kernel<Block>, queue.launch(where, Block::shared_bytes),
-                     {tensor_map(io.qkv, {.rows = flash_rows}), tensor_map(io.qkv, step), tensor_map(io.d_out, step), shape, statistics, sums, queue});
+                     {tensor_map(io.qkv, {.rows = flash_rows}), tensor_map(io.qkv, step), tensor_map(io.d_out, step),
+                      shape, statistics, sums, queue});
 }
 
 }  // namespace laminate::detail::sm90

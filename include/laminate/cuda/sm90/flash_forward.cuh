@@ -24,7 +24,8 @@ public:
     FlashQueue queue;
   };
 
-  __device__ explicit FlashForward(const Problem& problem) : problem_(problem), shared_(shared_address(block_memory())) {}
+  __device__ explicit FlashForward(const Problem& problem)
+      : problem_(problem), shared_(shared_address(block_memory())) {}
 
   __device__ void init() const {
     for (int i = 0; i < 1 + 2 * stages; ++i) query_handover()[i].init(8);
@@ -78,8 +79,12 @@ private:
 
   __device__ FlashTask& task() const { return *reinterpret_cast<FlashTask*>(block_memory() + tiles_bytes + 512); }
   __device__ Handover query_handover() const { return {shared_ + tiles_bytes}; }
-  __device__ Handover handover(Side side, RingCursor<stages> at) const { return query_handover()[1 + side * stages + at.stage]; }
-  __device__ std::uint32_t tile(Side side, RingCursor<stages> at) const { return shared_ + (2 + side * stages + at.stage) * tile_bytes; }
+  __device__ Handover handover(Side side, RingCursor<stages> at) const {
+    return query_handover()[1 + side * stages + at.stage];
+  }
+  __device__ std::uint32_t tile(Side side, RingCursor<stages> at) const {
+    return shared_ + (2 + side * stages + at.stage) * tile_bytes;
+  }
 
   __device__ void attend(FlashTask own, int warp, RingCursor<stages>& cursor) const {
     const int group = warp / 4;
@@ -144,7 +149,8 @@ private:
     through_staging([&] { write_operand<16>(staging, pairs); },
                     [&] {
                       for (int box = 0; box < HeadDim / 64; ++box) {
-                        store_box(problem_.out, own.top + 16 * warp, own.head * HeadDim + 64 * box, staging + box * 16 * box_row_bytes);
+                        store_box(problem_.out, own.top + 16 * warp, own.head * HeadDim + 64 * box,
+                                  staging + box * 16 * box_row_bytes);
                       }
                     });
   }
@@ -158,8 +164,9 @@ void flash_attention(const Persistent& where, const AttentionShape& shape, View<
                      View<float> log_sums) {
   using Block = FlashForward<HeadDim>;
   const FlashQueue queue(shape, ceil_div<Index>(2 * HeadDim * sizeof(bf16), shape.group()), where.counter);
-  gpu::launch_kernel(flash_kernel<Block>, queue.launch(where, Block::shared_bytes),
-                     {tensor_map(qkv, {.rows = flash_rows}), tensor_map<bf16>(out, {.rows = 16}), shape, log_sums, queue});
+  gpu::launch_kernel(
+      flash_kernel<Block>, queue.launch(where, Block::shared_bytes),
+      {tensor_map(qkv, {.rows = flash_rows}), tensor_map<bf16>(out, {.rows = 16}), shape, log_sums, queue});
 }
 
 }  // namespace laminate::detail::sm90

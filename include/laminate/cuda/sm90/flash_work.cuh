@@ -27,20 +27,24 @@ class FlashQueue {
 public:
   /// `head_row_bytes` is how much memory one row of one head keeps busy.
   FlashQueue(const AttentionShape& shape, Index head_row_bytes, TaskCounter counter)
-      : tiles_(static_cast<int>(shape.length % flash_rows == 0 ? shape.length / flash_rows : ceil_div<Index>(shape.rows, flash_rows))),
+      : tiles_(static_cast<int>(shape.length % flash_rows == 0 ? shape.length / flash_rows
+                                                               : ceil_div<Index>(shape.rows, flash_rows))),
         heads_(shape.heads),
         runs_(static_cast<int>(ceil_div<Index>(shape.rows, flash_rows)) / tiles_ * heads_),
-        section_(static_cast<int>(std::clamp<Index>(section_bytes / (Index{tiles_} * flash_rows * head_row_bytes), 1, runs_))),
+        section_(static_cast<int>(
+            std::clamp<Index>(section_bytes / (Index{tiles_} * flash_rows * head_row_bytes), 1, runs_))),
         counter_(counter) {}
 
   gpu::LaunchShape launch(const Persistent& where, int shared_bytes) const {
-    return {where.stream, dim3(std::min(tiles_ * runs_, where.multiprocessors)), dim3(3 * warpgroup_size), shared_bytes};
+    return {where.stream, dim3(std::min(tiles_ * runs_, where.multiprocessors)), dim3(3 * warpgroup_size),
+            shared_bytes};
   }
 
   /// Calls `work(top, head)` on each task that falls to this block.
   template <std::invocable<int, int> Work>
   __device__ void each(bool last_tile_first, const Work& work) const {
-    for (int index = static_cast<int>(blockIdx.x); index < tiles_ * runs_; index = counter_.next(static_cast<int>(gridDim.x), tiles_ * runs_)) {
+    for (int index = static_cast<int>(blockIdx.x); index < tiles_ * runs_;
+         index = counter_.next(static_cast<int>(gridDim.x), tiles_ * runs_)) {
       const int first = min(index / (section_ * tiles_), runs_ / section_ - 1) * section_;
       const int size = runs_ - first < 2 * section_ ? runs_ - first : section_;
       const int rank = (index - first * tiles_) / size;
@@ -63,7 +67,8 @@ private:
 template <int Rows, int HeadDim>
 __device__ void copy_head(std::uint32_t to, const CUtensorMap& map, int top, int col, Barrier barrier) {
 #pragma unroll
-  for (int box = 0; box < HeadDim / 64; ++box) copy_box(to + box * Rows * box_row_bytes, map, top, col + 64 * box, barrier);
+  for (int box = 0; box < HeadDim / 64; ++box)
+    copy_box(to + box * Rows * box_row_bytes, map, top, col + 64 * box, barrier);
 }
 
 /// Writes a warp's 16 rows of bf16 pairs into a matrix of `Rows` rows in shared memory, from the row at `to`.

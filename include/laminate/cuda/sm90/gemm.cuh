@@ -27,7 +27,6 @@ template <Tiling Tile>
 struct GemmProblem {
   TileWalk<Tile> walk;
   TaskCounter counter;
-  bool dynamic = true; // LAB
   int terms = 0;
   int stages_of[most_terms]{};  ///< how many ring stages each term's depth takes
   int stages = 0;               ///< all of them
@@ -49,12 +48,15 @@ public:
   const TileQueue<Tile> tiles{block_memory() + 16 * Tile::stages};
 
   __device__ explicit GemmBlock(const GemmProblem<Tile>& problem)
-      : problem_(problem), walk_(problem.walk), stages_{shared_address(block_memory())}, ring_(stages_.address + ring_offset) {}
+      : problem_(problem),
+        walk_(problem.walk),
+        stages_{shared_address(block_memory())},
+        ring_(stages_.address + ring_offset) {}
 
   __device__ void init() const {
     tiles.init();
     for (int stage = 0; stage < Tile::stages; ++stage) {
-      stages_[stage].init((Tile::alternate ? 4 : 8) * Tile::cluster);  // each warp that reads the stage
+      stages_[stage].init(4 * Tile::cluster);  // each warp that reads the stage
     }
   }
 
@@ -62,8 +64,8 @@ public:
   __device__ void produce() const {
     RingCursor<Tile::stages> cursor;
     for (int turn = 0, tile = tiles[0]; tile != tiles.end; tile = tiles[++turn]) {
-      const bool leads = Seat<Tile>::rank() == 0;
-      const int next = !problem_.dynamic ? tile + gridDim.x / Tile::cluster : leads ? problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count()) : 0;
+      const bool leads = cluster_rank<Tile>() == 0;
+      const int next = leads ? problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count()) : 0;
       const Corner corner = walk_.corner(tile);
       for (int term = 0; term < problem_.terms; ++term) {
         for (int slice = 0; slice < problem_.stages_of[term]; ++slice, cursor.advance()) {
@@ -77,22 +79,21 @@ public:
   /// The work of warpgroup `group`, 0 or 1.
   template <Outlet O>
   __device__ void consume(int group, O& outlet) const {
-    const int slab = Tile::alternate ? 0 : group * Tile::slabs;
     RingCursor<Tile::stages> cursor;
     for (int turn = 0, tile = uniform(tiles[0]); tile != tiles.end; ++turn) {
-      if (Tile::alternate && turn % 2 != group) {
+      if (turn % 2 != group) {
         cursor.skip(problem_.stages);
         tile = uniform(tiles[turn + 1]);
         continue;
       }
       const Corner corner = walk_.corner(tile);
-      outlet.open({walk_.result_row(corner) + slab * box_rows, corner.col});
+      outlet.open({walk_.result_row(corner), corner.col});
       float sums[Tile::slabs][Tile::cols / 2];
       // A barrier's parity tells only adjacent laps apart, so a warpgroup may not look before its turn.
-      if (Tile::alternate && turn > 0) Turns<1>::wait(group);
-      const std::uint32_t last = multiply(sums, slab, cursor);
+      if (turn > 0) Turns<1>::wait(group);
+      const std::uint32_t last = multiply(sums, cursor);
       tile = uniform(tiles[turn + 1]);
-      if (Tile::alternate && tile != tiles.end) Turns<1>::pass(group);
+      if (tile != tiles.end) Turns<1>::pass(group);
       wgmma_wait<0>();
       release(last);
 #pragma unroll
@@ -108,22 +109,20 @@ private:
   __device__ void load_stage(RingCursor<Tile::stages> cursor, int term, Corner corner, int depth) const {
     const std::uint32_t to = ring_ + cursor.stage * stage_bytes;
     const Barrier barrier = stages_[cursor.stage].claim(cursor.parity, stage_bytes);
-    using S = Seat<Tile>;
-    load_boxes<a_boxes, S::across, a_along_depth>(to, problem_.a[term], corner.row, depth, barrier, S::col(), 0b0101U << S::row());
-    load_boxes<b_boxes, S::down, b_along_depth>(to + a_boxes * box_bytes, problem_.b[term], corner.col, depth, barrier, S::row(),
-                                                0b11U << (2 * S::col()));
+    load_boxes<a_boxes, 1, a_along_depth>(to, problem_.a[term], corner.row, depth, barrier);
+    load_boxes<b_boxes, Tile::cluster, b_along_depth>(to + a_boxes * box_bytes, problem_.b[term], corner.col, depth,
+                                                      barrier);
   }
 
-  /// Loads share number `own` of one operand's boxes, for all the `Sharers` blocks in `blocks`.
+  /// Loads one operand's boxes. If blocks share it, each loads its share for all.
   template <int Boxes, int Sharers, bool AlongDepth>
-  __device__ static void load_boxes(std::uint32_t to, const CUtensorMap& map, int first, int depth, Barrier barrier, int own, unsigned blocks) {
-    static_assert(Boxes % Sharers == 0);
+  __device__ static void load_boxes(std::uint32_t to, const CUtensorMap& map, int first, int depth, Barrier barrier) {
 #pragma unroll
     for (int i = 0; i < Boxes; i += Sharers) {
-      const int box = i + own;
+      const int box = i + cluster_rank<Tile>() % Sharers;
       const Corner from = AlongDepth ? Corner{first + box * box_rows, depth} : Corner{depth, first + box * box_rows};
       if constexpr (Sharers > 1) {
-        broadcast_box(to + box * box_bytes, map, from.row, from.col, barrier, blocks);
+        broadcast_box(to + box * box_bytes, map, from.row, from.col, barrier, (1U << Sharers) - 1);
       } else {
         copy_box(to + box * box_bytes, map, from.row, from.col, barrier);
       }
@@ -141,7 +140,8 @@ private:
   }
 
   /// Starts all of a tile's products. Returns the last stage, which is still being read.
-  __device__ std::uint32_t multiply(float (&sums)[Tile::slabs][Tile::cols / 2], int slab, RingCursor<Tile::stages>& cursor) const {
+  __device__ std::uint32_t multiply(float (&sums)[Tile::slabs][Tile::cols / 2],
+                                    RingCursor<Tile::stages>& cursor) const {
     std::uint32_t previous = 0;
 #pragma unroll 1
     for (int slice = 0; slice < problem_.stages; ++slice, cursor.advance()) {
@@ -153,7 +153,7 @@ private:
       for (int step = 0; step < steps_per_box; ++step) {
 #pragma unroll
         for (int i = 0; i < Tile::slabs; ++i) {
-          wgmma<T>(sums[i], SharedTile<a_along_depth>{stage + (slab + i) * box_bytes}, b, step, slice > 0 || step > 0);
+          wgmma<T>(sums[i], SharedTile<a_along_depth>{stage + i * box_bytes}, b, step, slice > 0 || step > 0);
         }
       }
       wgmma_commit();
@@ -202,30 +202,36 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
 #endif
 }
 
-inline int knob(const char* name, int otherwise = 0) { const char* v = getenv(name); return v ? atoi(v) : otherwise; } // LAB
+inline int knob(const char* name, int otherwise = 0) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}  // LAB
 
 /// How many columns of B to keep in L2 while the rows of A pass.
 template <Form F, Floating T>
 Index band_cols(const Product<F, T>& product) {
-  const Index band_bytes = Index{knob("BANDMB", 8)} << 20;
+  const Index band_bytes = Index{knob("BANDMB", 4)} << 20;
   return std::max<Index>(knob("BANDMIN", 2048), band_bytes / (product.depth() * Index{sizeof(T)}));
 }
 
 /// Only a product of one term can have its depth split by the walk.
 template <Tiling Tile, Outlet O, Form F, Floating T>
-void gemm(const Persistent& where, const Product<F, T>& product, const TileWalk<Tile>& walk, const typename O::Function& epilogue) {
+void gemm(const Persistent& where, const Product<F, T>& product, const TileWalk<Tile>& walk,
+          const typename O::Function& epilogue) {
   GemmProblem<Tile> problem{walk, where.counter};
-  problem.dynamic = !knob("STATIC"); // LAB
+  problem.walk.upwards = knob("REV");  // LAB
   for (const auto& term : product.terms) {
     problem.a[problem.terms] = tensor_map(term.a, {.tf32 = true});
     problem.b[problem.terms] = tensor_map(term.b, {.tf32 = true});
-    problem.stages_of[problem.terms] = static_cast<int>(ceil_div<Index>(product.depth_of(term), walk.parts * box_cols<T>));
+    problem.stages_of[problem.terms] =
+        static_cast<int>(ceil_div<Index>(product.depth_of(term), walk.parts * box_cols<T>));
     problem.stages += problem.stages_of[problem.terms++];
   }
   constexpr int shared_bytes = GemmBlock<F, T, Tile>::shared_bytes + O::shared_bytes;
   static_assert(shared_bytes <= most_shared_bytes);
-  const int blocks = std::min(walk.count(), (Tile::cluster == 4 ? 120 : where.multiprocessors) / Tile::cluster) * Tile::cluster;
-  gpu::launch_kernel(gemm_kernel<F, T, Tile, O>, {where.stream, dim3(blocks), dim3(3 * warpgroup_size), shared_bytes, Tile::cluster}, problem,
+  const int blocks = std::min(walk.count(), where.multiprocessors / Tile::cluster) * Tile::cluster;
+  gpu::launch_kernel(gemm_kernel<F, T, Tile, O>,
+                     {where.stream, dim3(blocks), dim3(3 * warpgroup_size), shared_bytes, Tile::cluster}, problem,
                      typename O::Setup(epilogue), epilogue);
 }
 

@@ -136,7 +136,9 @@ struct RingCursor {
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 /// It orders no memory accesses.
-__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 /// Named barrier `id` joins `Threads` threads, of which some wait and the others only signal.
 template <int Threads>
@@ -166,7 +168,8 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& map, int ro
 }
 
 /// The same, into the same place in each block of the cluster whose bit is set in `blocks`.
-__device__ inline void broadcast_box(std::uint32_t to, const CUtensorMap& map, int row, int col, Barrier barrier, unsigned blocks) {
+__device__ inline void broadcast_box(std::uint32_t to, const CUtensorMap& map, int row, int col, Barrier barrier,
+                                     unsigned blocks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),

@@ -42,9 +42,9 @@ CUtensorMap tensor_map(View<const T> view, Boxes boxes = {}) {
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
   const CUresult status =
-      encode(&map, sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : wide, 2,
-             const_cast<T*>(view.data), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : wide, 2, const_cast<T*>(view.data), extents,
+             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "TMA refused a matrix of [", view.rows, ", ", view.cols, "] with stride ",
           view.stride, " (driver error ", static_cast<int>(status), ")");
   return map;

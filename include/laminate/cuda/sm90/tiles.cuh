@@ -7,28 +7,22 @@
 
 namespace laminate::detail::sm90 {
 
-///   slabs      a warpgroup's tile has 64 rows for each
-///   cols       and this many columns
-///   alternate  the warpgroups take turns, one multiplying while the other runs its epilogue; otherwise they
-///              work together, one above the other
-///   cluster    1 block; 2, one above the other, that share each load of B; or 4 in a square that share A too
-///   stages     the length of the ring of operands
+/// Two warpgroups take turns, one multiplying a tile while the other runs its epilogue.
+///   slabs    a tile has 64 rows for each
+///   cols     and this many columns
+///   cluster  1 block, or 2, one above the other, that share each load of B
+///   stages   the length of the ring of operands
 template <class T>
-concept Tiling = (T::slabs * T::cols == 256) && (4 % T::cluster == 0) && (T::stages >= 2) && (T::stages <= 8);
+concept Tiling =
+    (T::slabs * T::cols == 256) && (T::cluster == 1 || T::cluster == 2) && (T::stages >= 2) && (T::stages <= 8);
 
 template <Tiling Tile>
-inline constexpr int tile_rows = Tile::slabs * box_rows * (Tile::alternate ? 1 : 2);
+inline constexpr int tile_rows = Tile::slabs * box_rows;
 
-/// A block's place in its cluster.
 template <Tiling Tile>
-struct Seat {
-  static constexpr int down = Tile::cluster > 1 ? 2 : 1;
-  static constexpr int across = Tile::cluster / down;
-
-  __device__ static int rank() { return static_cast<int>(blockIdx.x % Tile::cluster); }
-  __device__ static int row() { return rank() % down; }
-  __device__ static int col() { return rank() / down; }
-};
+__device__ int cluster_rank() {
+  return static_cast<int>(blockIdx.x % Tile::cluster);
+}
 
 struct Corner {
   int row, col;
@@ -42,8 +36,8 @@ public:
   TileWalk(Index height, Index width, Index band_cols)
       : rows(static_cast<int>(height)),
         cols(static_cast<int>(width)),
-        down_(ceil_div(rows, tile_rows<Tile> * Seat<Tile>::down)),
-        across_(ceil_div(cols, Tile::cols * Seat<Tile>::across)),
+        down_(ceil_div(rows, tile_rows<Tile> * Tile::cluster)),
+        across_(ceil_div(cols, Tile::cols)),
         band_(ceil_div(across_, static_cast<int>(ceil_div(width, band_cols)))) {}
 
   /// The tiles on and above the diagonal of a square, once for each of `parts` parts of the depth. Their results
@@ -70,8 +64,8 @@ public:
     const int left = tile / (band_ * down_) * band_;
     const int width = min(band_, across_ - left);
     const int index = tile - left * down_;
-    using S = Seat<Tile>;
-    return {(index / width * S::down + S::row()) * tile_rows<Tile>, ((left + index % width) * S::across + S::col()) * Tile::cols};
+    const int row = upwards ? down_ - 1 - index / width : index / width;
+    return {(row * Tile::cluster + cluster_rank<Tile>()) * tile_rows<Tile>, (left + index % width) * Tile::cols};
   }
 
   /// The row of the result where a tile goes.
@@ -79,6 +73,7 @@ public:
 
   int rows, cols;  ///< of the result
   int parts = 1;
+  bool upwards = false;
 
 private:
   int down_, across_, band_;
@@ -115,7 +110,8 @@ public:
       *reinterpret_cast<volatile int*>(slot(turn - 1) + 8) = tile;
       barrier(turn - 1).arrive();
     } else {
-      for (unsigned rank = 0; rank < Tile::cluster; ++rank) barrier(turn - 1).send(rank, barrier(turn - 1).address + 8, tile);
+      for (unsigned rank = 0; rank < Tile::cluster; ++rank)
+        barrier(turn - 1).send(rank, barrier(turn - 1).address + 8, tile);
     }
   }
 

@@ -7,15 +7,13 @@
 
 namespace laminate::detail::sm90 {
 
-template <int Stages, int Cluster = 2>
-struct Alternating {
+template <int Stages, int Cluster>
+struct Square {
   static constexpr int slabs = 2, cols = 128, cluster = Cluster, stages = Stages;
-  static constexpr bool alternate = true;
 };
 
-struct Together {
+struct Wide {
   static constexpr int slabs = 1, cols = 256, cluster = 2, stages = 4;
-  static constexpr bool alternate = false;
 };
 
 template <class E>
@@ -25,13 +23,10 @@ template <Form F, Floating T, Epilogue E>
 void product(const Persistent& where, const Product<F, T>& problem, const E& epilogue) {
   if constexpr (Conveyable<E>) {
     constexpr int slots = std::min(4, 8 / E::planes);
-    if (knob("UPD") == 0) gemm<Alternating<5>, Conveyor<E, Alternating<5>, slots>>(where, problem, epilogue);
-    if (knob("UPD") == 1) gemm<Alternating<5,4>, Conveyor<E, Alternating<5,4>, slots>>(where, problem, epilogue);
-    if (knob("UPD") == 2) gemm<Alternating<4,4>, Conveyor<E, Alternating<4,4>, 4>>(where, problem, epilogue);
+    if (knob("UPD") == 0) gemm<Square<5, 2>, Conveyor<E, Square<5, 2>, slots>>(where, problem, epilogue);
+    if (knob("UPD") == 1) gemm<Wide, Conveyor<E, Wide, slots>>(where, problem, epilogue);
   } else {
-    if (knob("FWD") == 0) gemm<Alternating<6>, Drain<E, Alternating<6>>>(where, problem, epilogue);
-    if (knob("FWD") == 1) gemm<Alternating<6,4>, Drain<E, Alternating<6,4>>>(where, problem, epilogue);
-    if (knob("FWD") == 2) gemm<Together, Drain<E, Together>>(where, problem, epilogue);
+    gemm<Square<6, 2>, Drain<E, Square<6, 2>>>(where, problem, epilogue);
   }
 }
 
@@ -45,8 +40,9 @@ inline int gram_parts(int multiprocessors, Index size, Index depth) {
 
 template <Floating T>
 void gram(const Persistent& where, const Product<Form::abt, T>& problem, int parts, View<float> stacked) {
-  using Tile = Alternating<6, 1>;
-  gemm<Tile, Drain<Store<float>, Tile>>(where, problem, TileWalk<Tile>::triangle(problem.rows(), parts), Store(stacked));
+  using Tile = Square<6, 1>;
+  gemm<Tile, Drain<Store<float>, Tile>>(where, problem, TileWalk<Tile>::triangle(problem.rows(), parts),
+                                        Store(stacked));
 }
 
 }  // namespace laminate::detail::sm90

@@ -23,7 +23,8 @@ struct SharedTile {
     // Volatile, or every descriptor of a loop would be computed ahead of it and spill.
     asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
                  : "=l"(result)
-                 : "r"((address & 0x3ffffU) >> 4U), "r"(((box >> 4U) << 16U) + (offset >> 4U)), "n"(swizzle_128 | (eight_rows >> 4U)));
+                 : "r"((address & 0x3ffffU) >> 4U), "r"(((box >> 4U) << 16U) + (offset >> 4U)),
+                   "n"(swizzle_128 | (eight_rows >> 4U)));
     return result;
   }
 };
