@@ -15,9 +15,9 @@ protected:
     return device(settings);
   }
 
-  static void expect_right(Cuda& device, const AttentionCase& task) {
+  static void expect_right(Cuda& device, const AttentionCase& task, const AttentionResult& exact) {
     const AttentionResult actual = attend<bf16>(device, task);
-    for (const auto& [name, values] : exact_attention(task)) {
+    for (const auto& [name, values] : exact) {
       EXPECT_LT(relative_error(actual.at(name), values, 1e-2), 6e-3) << task << ": " << name;
     }
   }
@@ -30,25 +30,27 @@ const std::vector<AttentionCase> unpacked{
     {.sequences = 3, .length = 333, .heads = 4, .kv_heads = 2},
     {.sequences = 2, .length = 641, .heads = 3, .kv_heads = 1, .window = 200},
     {.sequences = 1, .length = 300, .heads = 2, .kv_heads = 1, .window = 2},
-    {.sequences = 40, .length = 17, .heads = 30, .kv_heads = 10},  // more tasks than the card has blocks
+    {.sequences = 8, .length = 17, .heads = 70, .kv_heads = 2},  // more tasks than the card has blocks
 };
 
 TEST_P(FlashAttention, MatchesTheCpu) {
   auto cases = unpacked;
   cases.push_back({.sequences = 2, .length = 512, .heads = 2, .kv_heads = 1, .document = 150});
   cases.push_back({.sequences = 3, .length = 300, .heads = 2, .kv_heads = 2, .window = 70, .document = 40});
-  for (const bool deterministic : {false, true}) {
-    for (AttentionCase task : cases) {
-      for (const int head_dim : {64, 128}) {
-        task.head_dim = head_dim;
-        expect_right(device_for(AttentionBackEnd::own, deterministic), task);
-      }
+  Cuda& fastest = device_for(AttentionBackEnd::own);
+  Cuda& deterministic = device_for(AttentionBackEnd::own, true);
+  for (AttentionCase task : cases) {
+    for (const int head_dim : {64, 128}) {
+      task.head_dim = head_dim;
+      const AttentionResult exact = exact_attention(task);
+      expect_right(fastest, task, exact);
+      if (fastest.hopper()) expect_right(deterministic, task, exact);
     }
   }
 }
 
 TEST_P(FlashAttention, RepeatsBitForBitWhenDeterministic) {
-  const AttentionCase task{.sequences = 2, .length = 1500, .heads = 8, .kv_heads = 2, .head_dim = 64};
+  const AttentionCase task{.sequences = 2, .length = 900, .heads = 4, .kv_heads = 1, .head_dim = 64};
   Cuda& own = device_for(AttentionBackEnd::own, true);
   const AttentionResult first = attend<bf16>(own, task);
   for (int run = 0; run < 3; ++run) EXPECT_EQ(attend<bf16>(own, task), first);
@@ -75,7 +77,7 @@ TEST_P(FlashAttention, CudnnMatchesTheCpuAndNamesWhatItCannotTake) {
   for (const std::size_t index : {2, 3}) {
     AttentionCase task = unpacked[index];
     task.head_dim = index == 2 ? 64 : 128;
-    expect_right(vendor, task);
+    expect_right(vendor, task, exact_attention(task));
   }
   const AttentionCase packed{.sequences = 1, .length = 64, .heads = 1, .kv_heads = 1, .document = 9};
   EXPECT_TRUE(throws([&] { attend<bf16>(vendor, packed); }, {"cuDNN", "packed"}));

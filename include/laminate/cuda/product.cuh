@@ -41,7 +41,7 @@ public:
     using Out = typename E::Element;
     if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
       // Summing terms through the output would round a bf16 result more than once.
-      if (product.terms.size() > 1 && sizeof(Out) == 2) return through_scratch(product, epilogue);
+      if (sizeof(Out) == 2 && shallow_terms(product).size() > 1) return through_scratch(product, epilogue);
       View<const Out> addend;
       if constexpr (std::same_as<E, StoreSum<Out>>) addend = epilogue.addend;
       through_blas(product, epilogue.out, addend, Path::vendor);
@@ -106,17 +106,56 @@ private:
     }
   }
 
+  /// Some of cuBLASLt's kernels go wrong, without an error, on a matrix that spans more elements than this.
+  template <Floating T>
+  static bool too_long(View<T> view) {
+    return view.rows > 1 && view.rows * view.stride > INT32_MAX;
+  }
+
+  /// The terms, cut wherever their depth would make a factor too long.
+  template <Form F, Floating T>
+  static std::vector<Factors<T>> shallow_terms(const Product<F, T>& product) {
+    if constexpr (F == Form::abt) return {product.terms.begin(), product.terms.end()};
+    std::vector<Factors<T>> parts;
+    for (const auto& [a, b] : product.terms) {
+      const Index stride = std::max(b.stride, F == Form::atb ? a.stride : 0);
+      const Index most = std::max(row_padding, INT32_MAX / stride / row_padding * row_padding);
+      for (Index first = 0; first < b.rows; first += most) {
+        const Index depth = std::min(most, b.rows - first);
+        parts.push_back({F == Form::atb ? a.slice_rows(first, depth) : a.slice_cols(first, depth), b.slice_rows(first, depth)});
+      }
+    }
+    return parts;
+  }
+
   template <Form F, Floating T, Floating Out>
   void through_blas(const Product<F, T>& product, View<Out> out, View<const Out> addend, Path path) {
     const std::size_t bytes = blas_workspace_bytes(out.rows, out.cols);
     const Allocation workspace = queue_.allocate_bytes(bytes);
-    for (const auto& term : product.terms) {
-      queue_.run(name_, path, [&](cudaStream_t stream) {
-        blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.get(), bytes}, term, out,
-                        addend);
-      });
+    for (const auto& term : shallow_terms(product)) {
+      blas_term<F>(term, out, addend, path, {workspace.get(), bytes});
       addend = out;
     }
+  }
+
+  /// Halves the result until no matrix is too long.
+  template <Form F, Floating T, Floating Out>
+  void blas_term(const Factors<T>& term, View<Out> out, View<const Out> addend, Path path, std::span<std::byte> workspace) {
+    const auto block = [&](Index row, Index height, Index col, Index width) {
+      blas_term<F>(Product<F, T>::block_of(term, row, height, col, width), out.slice_rows(row, height).slice_cols(col, width),
+                   addend ? addend.slice_rows(row, height).slice_cols(col, width) : addend, path, workspace);
+    };
+    if (const Index half = round_up(out.rows / 2, row_padding); half < out.rows && (too_long(out) || (F != Form::atb && too_long(term.a)))) {
+      block(0, half, 0, out.cols);
+      return block(half, out.rows - half, 0, out.cols);
+    }
+    if (const Index half = round_up(out.cols / 2, row_padding); half < out.cols && F == Form::abt && too_long(term.b)) {
+      block(0, out.rows, 0, half);
+      return block(0, out.rows, half, out.cols - half);
+    }
+    queue_.run(name_, path, [&](cudaStream_t stream) {
+      blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.data(), workspace.size()}, term, out, addend);
+    });
   }
 
   /// The portable twin: cuBLASLt forms a block in fp32, and a pointwise kernel runs the epilogue on it.

@@ -27,6 +27,7 @@ template <Tiling Tile>
 struct GemmProblem {
   TileWalk<Tile> walk;
   TaskCounter counter;
+  int late = 0; // LAB
   int terms = 0;
   int stages_of[most_terms]{};  ///< how many ring stages each term's depth takes
   int stages = 0;               ///< all of them
@@ -65,12 +66,18 @@ public:
     RingCursor<Tile::stages> cursor;
     for (int turn = 0, tile = tiles[0]; tile != tiles.end; tile = tiles[++turn]) {
       const bool leads = cluster_rank<Tile>() == 0;
-      const int next = leads ? problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count()) : 0;
+      const auto claim = [&] { return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count()); };
+      // The ring may hold a whole shallow tile. Claimed ahead of that, the next would be taken long before its turn.
+      const bool early = !problem_.late || problem_.stages > 2 * Tile::stages;
+      int next = leads && early ? claim() : 0;
       const Corner corner = walk_.corner(tile);
       for (int term = 0; term < problem_.terms; ++term) {
         for (int slice = 0; slice < problem_.stages_of[term]; ++slice, cursor.advance()) {
           load_stage(cursor, term, corner, (corner.part * problem_.stages + slice) * box_cols<T>);
         }
+      }
+      if (leads && !early) {
+        next = claim();
       }
       if (leads) tiles.announce(turn + 1, next < walk_.count() ? next : tiles.end);
     }
@@ -219,7 +226,7 @@ template <Tiling Tile, Outlet O, Form F, Floating T>
 void gemm(const Persistent& where, const Product<F, T>& product, const TileWalk<Tile>& walk,
           const typename O::Function& epilogue) {
   GemmProblem<Tile> problem{walk, where.counter};
-  problem.walk.upwards = knob("REV");  // LAB
+  problem.late = knob("LATE");  // LAB
   for (const auto& term : product.terms) {
     problem.a[problem.terms] = tensor_map(term.a, {.tf32 = true});
     problem.b[problem.terms] = tensor_map(term.b, {.tf32 = true});

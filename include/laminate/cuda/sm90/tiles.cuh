@@ -64,8 +64,7 @@ public:
     const int left = tile / (band_ * down_) * band_;
     const int width = min(band_, across_ - left);
     const int index = tile - left * down_;
-    const int row = upwards ? down_ - 1 - index / width : index / width;
-    return {(row * Tile::cluster + cluster_rank<Tile>()) * tile_rows<Tile>, (left + index % width) * Tile::cols};
+    return {(index / width * Tile::cluster + cluster_rank<Tile>()) * tile_rows<Tile>, (left + index % width) * Tile::cols};
   }
 
   /// The row of the result where a tile goes.
@@ -73,7 +72,6 @@ public:
 
   int rows, cols;  ///< of the result
   int parts = 1;
-  bool upwards = false;
 
 private:
   int down_, across_, band_;
