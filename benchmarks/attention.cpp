@@ -3,20 +3,12 @@
 
 #include "attention.hpp"
 
-#include <iostream>
-
-int main(int argc, char** argv) try {
+int main(int argc, char** argv) {
   using namespace laminate;
-  benchmark::Initialize(&argc, argv);
-  require(argc == 1, "usage: attention [--benchmark_…]");
+  return bench::run_cases(argc, argv, [] {
 #ifdef LAMINATE_WITH_CUDA
-  bench::add_cuda_attention_cases();
+    bench::add_cuda_attention_cases();
 #endif
-  bench::add_attention_cases<float, Cpu>("cpu", {}, bench::attention_shape(2, 256, 9, 3, 64), 20);
-  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
-  return matched > 0 ? 0 : 1;
-} catch (const std::exception& error) {
-  std::cerr << "attention: " << error.what() << '\n';
-  return 1;
+    bench::add_attention_cases<float, Cpu>("cpu", {}, bench::attention_shape(2, 256, 9, 3, 64), 20);
+  });
 }

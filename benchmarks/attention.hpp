@@ -81,7 +81,7 @@ private:
   Tensor<T> d_out_;
   Tensor<T> d_qkv_;
   Ops ops_;
-  typename Ops::Replay replay_{};
+  detail::Recording replay_;
 };
 
 template <Floating T, Device D>

@@ -3,6 +3,7 @@
 #include <benchmark/benchmark.h>
 
 #include <concepts>
+#include <iostream>
 #include <laminate/core/error.hpp>
 #include <string>
 
@@ -25,6 +26,20 @@ void add_case([[maybe_unused]] const std::string& name, [[maybe_unused]] int ste
       ->Unit(benchmark::kMillisecond)
       ->Iterations(steps);
 #endif
+}
+
+/// The main of a benchmark that has no options but Google Benchmark's.
+template <std::invocable AddCases>
+int run_cases(int argc, char** argv, const AddCases& add_cases) try {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  add_cases();
+  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+  return matched > 0 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << argv[0] << ": " << error.what() << '\n';
+  return 1;
 }
 
 }  // namespace laminate::bench

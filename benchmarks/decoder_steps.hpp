@@ -103,7 +103,7 @@ struct MoveAlong : EpilogueBase<T> {
     const auto before = load(x, at);
     const auto after = lanes<W>([&](int i) { return before[i] + distance * values[i]; });
     const detail::RoundingNoise noise(1, at.row);
-    store_stored(x, at, narrow_stochastically<T>(after, [&](int lane) { return noise(0, at.col + lane); }));
+    store_stored(x, at, narrow_stochastically<T>(after, [&](int lane) { return noise(at.col + lane); }));
   }
 };
 
@@ -212,7 +212,7 @@ private:
   decltype(after_embedding(std::declval<const Decoder<>&>())) body_;
   Mode mode_;
   std::size_t working_bytes_ = 0;
-  typename Ctx::Replay replay_{};
+  detail::Recording replay_;
 };
 
 template <class S>

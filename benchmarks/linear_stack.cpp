@@ -47,7 +47,7 @@ int main(int argc, char** argv) try {
 #ifdef LAMINATE_WITH_CUDA
   bench::add_cuda_linear_stack_cases();
 #endif
-  bench::add_linear_stack_cases<Cpu>("cpu", {}, bench::cpu_width, 3);
+  bench::add_linear_stack_cases<Cpu>("cpu", {}, bench::cpu_width, 1);
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
   if (argc == 2) bench::write_timeline(argv[1]);

@@ -86,7 +86,7 @@ void add_linear_stack_cases(const std::string& variant, const typename D::Option
           message("linear_stack/", variant, '/', dtype, sink == SinkMode::automatic ? "/fused" : "/default");
       add_case(name, steps, [=](benchmark::State& state) {
         LinearStack<T, D> stack(options, width, sink);
-        measure(state, stack.bench, [&] { stack.step(); });
+        measure(state, stack.bench, [&] { stack.step(); }, 5);
         state.counters["width"] = static_cast<double>(width);
       });
     }

@@ -129,6 +129,13 @@ class Attention(Test):
         self.assertEqual(cases["both"]["peak_bytes"], 2 * (qkv + out) + log_sums)
 
 
+class Capture(Test):
+    def test_both_shapes_pass_their_check(self) -> None:
+        cases = self.checked_cases("capture", "--benchmark_filter=/cpu/")
+        self.assertEqual(list(cases), ["4x8x16", "32x128x64"])
+        self.assertEqual(cases["4x8x16"]["launches"], cases["32x128x64"]["launches"])
+
+
 class Table(Test):
     CASE = "decoder/cuda/7b/1x1024/adamw"
 

@@ -29,3 +29,15 @@ function(laminate_as_cuda result)
   endforeach()
   set(${result} ${wrappers} PARENT_SCOPE)
 endfunction()
+
+# Where there is CUDA, adds a source for nvcc to a program, and defines LAMINATE_WITH_CUDA in its others. Further
+# arguments are that source's libraries.
+function(laminate_add_cuda_part program source)
+  if(NOT LAMINATE_HAS_CUDA)
+    return()
+  endif()
+  add_library(${program}_on_gpu OBJECT ${source})
+  target_link_libraries(${program}_on_gpu PRIVATE laminate_program laminate::cuda ${ARGN})
+  target_link_libraries(${program} PRIVATE ${program}_on_gpu)
+  target_compile_definitions(${program} PRIVATE LAMINATE_WITH_CUDA)
+endfunction()

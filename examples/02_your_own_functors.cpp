@@ -67,10 +67,8 @@ int main() try {
   trainer.add_group("*.bias", Lion{.lr = 0.02});  // some weights may have settings of their own
   for (int step = 0; step < 200; ++step) trainer.step(buffer(inputs, 4, 2), buffer(classes, 4, 1));
 
-  // A plan lists what the type expanded into. Look for "linear + activation" and "update".
-  for (const Launch& launch : trainer.plan(buffer(inputs, 4, 2), buffer(classes, 4, 1)).launches)
-    std::cout << launch.name << "; ";
-  std::cout << "\nfinal loss " << trainer.loss() << '\n';
+  // See what the type expanded into. Look for "linear + activation", and for the update.
+  std::cout << trainer.explain(buffer(inputs, 4, 2), buffer(classes, 4, 1)) << "final loss " << trainer.loss() << '\n';
   return trainer.loss() < 0.01 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -3,12 +3,13 @@ laminate_require(CLI11)
 add_executable(laminate trainer/main.cpp trainer/commands.cpp trainer/train.cpp trainer/session_cpu.cpp)
 target_link_libraries(laminate PRIVATE laminate_program laminate::cpu CLI11::CLI11)
 target_compile_definitions(laminate PRIVATE LAMINATE_VERSION="${PROJECT_VERSION}")
-if(LAMINATE_HAS_CUDA)
-  add_library(trainer_cuda OBJECT trainer/session_cuda.cu)
-  target_link_libraries(trainer_cuda PRIVATE laminate_program laminate::cuda)
-  target_link_libraries(laminate PRIVATE trainer_cuda)
-  target_compile_definitions(laminate PRIVATE LAMINATE_WITH_CUDA)
-endif()
+laminate_add_cuda_part(laminate trainer/session_cuda.cu $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
+
+add_executable(capture_explorer capture_explorer/main.cpp)
+target_link_libraries(capture_explorer PRIVATE laminate_program laminate::cpu CLI11::CLI11)
+target_compile_definitions(capture_explorer PRIVATE
+  LAMINATE_TWO_BLOCKS="${CMAKE_CURRENT_SOURCE_DIR}/capture_explorer/two_blocks.safetensors")
+laminate_add_cuda_part(capture_explorer capture_explorer/on_gpu.cu)
 
 # Each lesson is built for the CPU as NAME, and by nvcc for the GPU as NAME_cuda. It fails if it does not learn.
 file(GLOB lessons CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} [0-9]*.cpp)

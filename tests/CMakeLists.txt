@@ -17,14 +17,15 @@ function(add_test_program name back_end)
 endfunction()
 
 # Each of these is compiled twice, and runs on the CPU and on both GPU paths.
-set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_test.cpp)
+set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_test.cpp capture_test.cpp
+                      long_stack_test.cpp)
 
 add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp decoder_test.cpp)
 
 if(LAMINATE_HAS_CUDA)
   laminate_as_cuda(wrappers ${on_every_back_end})
   add_test_program(cuda_tests laminate::cuda ${wrappers} cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu
-                   cuda_attention_test.cu cuda_large_test.cu)
+                   cuda_attention_test.cu cuda_large_test.cu cuda_capture_test.cu)
   target_link_libraries(cuda_tests PRIVATE $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
 
   # For live/wide_gradients.py, so it is built only when asked for.

@@ -79,6 +79,8 @@ TEST_P(FlashAttention, CudnnMatchesTheCpuAndNamesWhatItCannotTake) {
     task.head_dim = index == 2 ? 64 : 128;
     expect_right(vendor, task, exact_attention(task));
   }
+  const AttentionCase other_size{.sequences = 2, .length = 200, .heads = 2, .kv_heads = 1, .head_dim = 96};
+  expect_right(device_for(AttentionBackEnd::automatic), other_size, exact_attention(other_size));
   const AttentionCase packed{.sequences = 1, .length = 64, .heads = 1, .kv_heads = 1, .document = 9};
   EXPECT_TRUE(throws([&] { attend<bf16>(vendor, packed); }, {"cuDNN", "packed"}));
   EXPECT_TRUE(throws([&] { attend<float>(vendor, unpacked[1]); }, {"cuDNN", "bf16"}));

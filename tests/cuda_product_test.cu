@@ -54,6 +54,23 @@ struct SubtractPlainly {
   }
 };
 
+/// A rule whose arithmetic gives NaN.
+struct Poison {
+  static constexpr int moments = 0;
+  double lr = 1;
+
+  struct Update {
+    float infinity;
+
+    template <class R>
+    LAMINATE_HD void operator()(R& weight, R /*gradient*/, R* /*state*/) const {
+      weight = (weight + infinity) - infinity;
+    }
+  };
+
+  LAMINATE_HD Update at(Step /*step*/) const { return {INFINITY}; }
+};
+
 namespace {
 
 struct Shape {
@@ -113,9 +130,16 @@ TEST_P(Products, AreExactOnManyTiles) {
 
 TEST_P(Products, ThePlanNamesThePathOfTheUpdate) {
   auto model = make_model<Linear<256, 256>, bf16>(device());
-  const Plan plan = Trainer(model, Mean{}, AdamW{}).plan(Buffer<const float>{nullptr, 64, 256, 256});
-  EXPECT_EQ(plan.launches.back().name, "update");
+  const Plan plan =
+      Trainer(model, Mean{}, AdamW{}, {.whole_stack = false}).plan(Buffer<const float>{nullptr, 64, 256, 256});
+  EXPECT_EQ(plan.launches.back().name, "weight gradient + update");
   EXPECT_EQ(plan.launches.back().path, GetParam() == "Hopper" ? Path::hopper : Path::portable);
+}
+
+TEST_P(Products, StochasticRoundingKeepsNan) {
+  auto model = make_model<bf16>(device(), Linear<>({.in = 64, .out = 64, .bias = false}));
+  Trainer(model, Mean{}, Poison{}).step(random_matrix(1, 64, 1));
+  EXPECT_TRUE(std::ranges::all_of(model.get("weight"), [](float value) { return std::isnan(value); }));
 }
 
 TEST_P(Products, EveryPathRoundsAnUpdateAlike) {

@@ -22,8 +22,9 @@ detail::Json plan_json(const Job& job, const Job::Forecast& forecast) {
   const Plan& plan = forecast.plan;
   const auto in_mode = [&](SinkMode mode) { return std::ranges::count(plan.weights, mode, &WeightPlan::mode); };
   const auto updates_on = [&](Path path) {
-    return std::ranges::count_if(plan.launches,
-                                 [&](const Launch& launch) { return launch.name == "update" && launch.path == path; });
+    return std::ranges::count_if(plan.launches, [&](const Launch& launch) {
+      return launch.name.ends_with("update") && !launch.layer.empty() && launch.path == path;
+    });
   };
   return {{"peak_bytes", plan.peak_bytes()},
           {"parameter_bytes", plan.parameter_bytes},

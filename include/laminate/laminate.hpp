@@ -4,6 +4,7 @@
 
 #include <laminate/layers/activations.hpp>
 #include <laminate/layers/attention.hpp>
+#include <laminate/layers/branch.hpp>
 #include <laminate/layers/checkpoint.hpp>
 #include <laminate/layers/concat.hpp>
 #include <laminate/layers/cross_entropy.hpp>
@@ -14,12 +15,14 @@
 #include <laminate/layers/pointwise_loss.hpp>
 #include <laminate/layers/repeat.hpp>
 #include <laminate/layers/residual.hpp>
+#include <laminate/layers/scale.hpp>
 #include <laminate/layers/stack.hpp>
 #include <laminate/layers/swiglu.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/optim/sgd.hpp>
 #include <laminate/train/gradient_check.hpp>
 #include <laminate/train/gradients.hpp>
+#include <laminate/train/predictor.hpp>
 #include <laminate/train/trainer.hpp>
 
 #if !defined(__CUDACC__) || __has_include(<Eigen/Core>)

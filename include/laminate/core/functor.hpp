@@ -32,7 +32,7 @@ concept Epilogue = Functor<E> && Floating<typename E::Element> &&
 
 /// An epilogue that does nothing but change the cells of `planes` tensors of its Element, each shaped like the
 /// result. Knowing that, the Hopper product moves them itself, far ahead of the arithmetic.
-///   plane(k)                    tensor k; an empty view reads as zeros, and is not written
+///   plane(k)                    tensor k; after the first, an empty view reads as zeros and is not written
 ///   rewrite(at, values, cells)  changes the `Stored` cells, one from each plane
 template <class E>
 concept Rewriter = Epilogue<E> && (E::planes > 0) &&
@@ -107,8 +107,7 @@ struct StoreSum : EpilogueBase<T> {
 
   template <int W>
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, const Stored<T, W>& fetched) const {
-    const auto other = widen(fetched);
-    store(out, at, lanes<W>([&](int i) { return values[i] + other[i]; }));
+    store(out, at, plus(values, widen(fetched)));
   }
 };
 
@@ -128,10 +127,7 @@ struct AddBias {
 
   template <int W, Functor Fetched>
   LAMINATE_HD void finish(Cell<W> at, Pack<RealOf<Element>, W> values, const Fetched& fetched) const {
-    if (bias) {
-      const auto offsets = load_vector(bias, at);
-      values = lanes<W>([&](int i) { return values[i] + offsets[i]; });
-    }
+    if (bias) values = plus(values, load_vector(bias, at));
     next.finish(at, values, fetched);
   }
 };

@@ -94,8 +94,8 @@ LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, c
 #ifdef __CUDA_ARCH__
       // A GPU's arithmetic makes just one NaN, 0x7fffffff, which is also the only value that noise wraps around.
       const auto nudged = [&](int lane) {
-        const std::uint32_t bits = detail::bits_of(pack[lane]);
-        return max(static_cast<int>(bits + noise(lane)), static_cast<int>(bits));
+        const auto bits = static_cast<int>(detail::bits_of(pack[lane]));
+        return __viaddmax_s32(bits, static_cast<int>(noise(lane)), bits);
       };
       return __byte_perm(nudged(2 * i), nudged(2 * i + 1), 0x7632);
 #else
@@ -129,6 +129,11 @@ template <std::floating_point R, int W>
 LAMINATE_HD Pack<R, W> without_padding(const Pack<R, W>& pack, Cell<W> at, Index cols, R filler = 0) {
   if (at.col + W <= cols) return pack;
   return lanes<W>([&](int i) { return at.col + i < cols ? pack[i] : filler; });
+}
+
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> plus(const Pack<R, W>& a, const Pack<R, W>& b) {
+  return lanes<W>([&](int i) { return a[i] + b[i]; });
 }
 
 template <std::floating_point R, int W>

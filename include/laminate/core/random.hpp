@@ -43,17 +43,16 @@ private:
 
 namespace detail {
 
-/// The noise that stochastically rounds one row of a weight and its moments. One hash serves it all: an odd
-/// multiple of a uniform value, plus anything, is still uniform, which is all that unbiased rounding asks.
+/// The noise that stochastically rounds one row of a weight and its moments. One hash serves it all: a uniform
+/// value plus anything is still uniform, which is all that unbiased rounding asks.
 class RoundingNoise {
 public:
   LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row)
-      : hash_(mix(key + static_cast<std::uint32_t>(row) * 0x9e3779b1U)) {}
+      : hash_(mix(key + static_cast<std::uint32_t>(row) * 0x85ebca77U)) {}
 
-  /// Sixteen uniform bits for column `col` of tensor number `tensor`.
-  LAMINATE_HD std::uint32_t operator()(int tensor, std::int64_t col) const {
-    const auto odd = [](int index) { return mix(static_cast<std::uint32_t>(index)) | 1U; };
-    return (hash_ * odd(2 * tensor + 1) + static_cast<std::uint32_t>(col) * odd(2 * tensor + 2)) >> 16U;
+  /// Sixteen uniform bits. Steps of the golden ratio spread them evenly along the row.
+  LAMINATE_HD std::uint32_t operator()(std::int64_t col) const {
+    return (hash_ + static_cast<std::uint32_t>(col) * 0x9e37U) & 0xffffU;
   }
 
 private:

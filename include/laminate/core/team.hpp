@@ -52,10 +52,7 @@ public:
   template <std::invocable<At> Values>
   LAMINATE_HD R sum(const Values& values) const {
     Pack<R, width> sums{};
-    each([&](At at) {
-      const auto pack = without_padding(values(at), at, cols_);
-      sums = lanes<width>([&](int i) { return sums[i] + pack[i]; });
-    });
+    each([&](At at) { sums = plus(sums, without_padding(values(at), at, cols_)); });
     return threads_.reduce(sum_of_lanes(sums), [](R a, R b) { return a + b; });
   }
 
@@ -96,8 +93,7 @@ struct Tally {
   template <int W>
   LAMINATE_HD void add(Cell<W> at, const Pack<R, W>& values) const {
     if (!sums) return;
-    const auto before = load_vector(sums, at);
-    store(sums, Cell<W>{0, at.col}, lanes<W>([&](int i) { return before[i] + values[i]; }));
+    store(sums, Cell<W>{0, at.col}, plus(load_vector(sums, at), values));
   }
 };
 

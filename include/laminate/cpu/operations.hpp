@@ -30,8 +30,8 @@ struct OneThread {
 /// `name` labels the operation in a plan.
 class CpuOperations : public Queue {
 public:
-  /// What a step keeps in order to repeat itself. The CPU simply runs it again.
-  using Replay = Nothing;
+  /// Whether it has begin_stack, end_stack and reduce, which CudaOperations describes.
+  static constexpr bool fuses_stacks = false;
 
   CpuOperations(Cpu& device, std::shared_ptr<detail::Arena> arena) : Queue(std::move(arena)) {
     if (device.options().poison)
@@ -41,7 +41,7 @@ public:
   /// Runs the caller's own code. On CUDA, `work` is given the stream to launch on.
   template <std::invocable Work>
   void launch(std::string_view name, const Work& work) {
-    submit(name, Path::cpu, work);
+    submit(name, Path::cpu, 1, work);
   }
 
   /// Calls `functor(row, col)` on every element, in any order.
@@ -112,10 +112,7 @@ public:
     launch(name, [&] {
       detail::cpu::for_each_row(ceil_div(cols, row_padding), rows * row_padding, [&](Index cell) {
         Pack<R, row_padding> sums{};
-        for (At at{0, cell * row_padding}; at.row < rows; ++at.row) {
-          const auto values = source(at);
-          sums = lanes<row_padding>([&](int i) { return sums[i] + values[i]; });
-        }
+        for (At at{0, cell * row_padding}; at.row < rows; ++at.row) sums = plus(sums, source(at));
         store(result.view(), At{0, cell * row_padding}, sums);
       });
     });
@@ -186,12 +183,6 @@ public:
   template <Scalar From, Scalar To>
   void copy_out(View<const From> from, Buffer<To> to) {
     each("copy out", to.rows, to.cols, detail::CopyElement<From, To>{buffer(from), to});
-  }
-
-  /// Runs `body`, which makes the same calls on this object every time. CUDA captures them once.
-  template <std::invocable Body>
-  void repeat(Replay& /*replay*/, const Body& body) {
-    body();
   }
 
 private:

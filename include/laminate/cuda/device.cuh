@@ -78,8 +78,8 @@ public:
         memory_(ledger_for(options)) {
     require(options.kernels != Kernels::hopper || card_.runs_hopper_kernels, "the Hopper kernels cannot run: ",
             card_.capability == 90 ? "configure with -DCMAKE_CUDA_ARCHITECTURES=90a" : card_.name + " is no Hopper");
+    require(options.attention != AttentionBackEnd::cudnn || detail::gpu::has_cudnn, detail::gpu::without_cudnn);
     if (options.plan_only) return;
-    if (options.attention == AttentionBackEnd::cudnn) cudnn_ = detail::gpu::make_cudnn_attention(options.deterministic);
     if (!options.stream) own_stream_ = detail::gpu::make_stream(cudaStreamDefault);
     capture_stream_ = detail::gpu::make_stream(cudaStreamNonBlocking);
     cublasLtHandle_t blas = nullptr;

@@ -4,6 +4,7 @@
 #include <laminate/cuda/attention/runner.cuh>
 #include <laminate/cuda/product.cuh>
 #include <laminate/cuda/reduce.cuh>
+#include <laminate/cuda/stack/recorder.cuh>
 #include <laminate/cuda/sum_by_id.cuh>
 #include <vector>
 
@@ -12,7 +13,7 @@ namespace laminate {
 /// The operations that layers are written over, on CUDA. Their contracts are on CpuOperations.
 class CudaOperations : public detail::gpu::CudaQueue {
 public:
-  using Replay = detail::gpu::Graph;
+  static constexpr bool fuses_stacks = true;
 
   using CudaQueue::CudaQueue;
 
@@ -23,16 +24,25 @@ public:
 
   template <Source S, Epilogue E>
   void map(std::string_view name, Index rows, Index cols, const S& source, const E& epilogue) {
+    if (stacked(name, rows, detail::MapStep<S, E>{cols, source, epilogue})) return;
     launch(name, [&](cudaStream_t stream) { detail::gpu::map(stream, rows, cols, source, epilogue); });
   }
 
   template <RowFunctor F>
   void rows(std::string_view name, Index rows, Index cols, const F& functor) {
+    if (stacked(name, rows, detail::RowsStep<F>{cols, functor})) return;
+    if (stacked(name, rows, detail::TallyStep<F>{cols, functor, {}})) return;
     launch(name, [&](cudaStream_t stream) { detail::gpu::rows(stream, rows, cols, functor); });
   }
 
   template <RowFunctor F>
   Tensor<float> tallied_rows(std::string_view name, Index rows, Index cols, const F& functor) {
+    if (stack_) {
+      const auto partial = allocate<float>(stack_->blocks(), cols);
+      require(stacked(name, rows, detail::TallyStep<F>{cols, functor, partial.view()}), name,
+              " cannot join a whole stack");
+      return stack_->promise_sums<float>(partial);
+    }
     const auto sums = allocate<float>(detail::gpu::tally_blocks<typename F::Element>(rows, cols), cols);
     launch(name, [&](cudaStream_t stream) { detail::gpu::tallied_rows(stream, rows, functor, sums.view()); });
     return sums.rows() == 1 ? sums : column_sums(name, sums.rows(), cols, Read<float>{sums});
@@ -41,12 +51,20 @@ public:
   template <Source S>
   void sum(std::string_view name, Index row_count, Index cols, const S& source, double* total) {
     const auto row_sums = allocate<float>(1, row_count);
-    rows(name, row_count, cols, detail::gpu::SumEachRow<S>{source, row_sums.view().data});
-    launch(name, [&](cudaStream_t stream) { detail::gpu::add_up(stream, row_sums.view().data, row_count, total); });
+    const detail::SumEachRow<S> each_row{source, row_sums.view().data};
+    const bool done = stacked(name, row_count, detail::RowsStep<detail::SumEachRow<S>>{cols, each_row});
+    const auto finish = [=, this] {
+      if (!done) rows(name, row_count, cols, each_row);
+      launch(name, [&](cudaStream_t stream) { detail::gpu::add_up(stream, each_row.sums, row_count, total); });
+    };
+    stack_ ? stack_->postpone(finish) : finish();
   }
 
   template <Source S>
   Tensor<float> column_sums(std::string_view name, Index rows, Index cols, const S& source) {
+    if constexpr (std::same_as<S, Read<typename S::Element>>) {
+      if (stack_) return stack_->promise_sums(source.in);
+    }
     // Enough bands of rows to fill the card, then one more pass over their sums.
     const Index wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size,
                                          detail::gpu::column_blocks<typename S::Element>(cols));
@@ -58,6 +76,10 @@ public:
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
     const detail::Product<F, T> problem{terms};
     problem.check();
+    if (stack_ && terms.size() == 1) {
+      if (stacked(name, problem.rows(), detail::ProductStep<F, T, E>{terms[0], epilogue})) return;
+      if (stacked(name, problem.rows(), detail::ProductStep<F, T, AddBias<E>>{terms[0], {{}, epilogue}})) return;
+    }
     detail::gpu::ProductRunner(*this, name).run(problem, epilogue);
   }
 
@@ -69,8 +91,9 @@ public:
   template <Floating T>
   void sum_by_id(View<const Token> ids, View<const T> values, View<Token> first, View<float> sums) {
     const auto last = allocate<Token>(first.rows, 1);
-    launch("sum by id",
-           [&](cudaStream_t stream) { detail::gpu::sum_by_id(stream, ids, values, first, last.view(), sums); });
+    launch(
+        "sum by id",
+        [&](cudaStream_t stream) { detail::gpu::sum_by_id(stream, ids, values, first, last.view(), sums); }, 2);
   }
 
   template <Floating T>
@@ -116,14 +139,35 @@ public:
     });
   }
 
-  template <std::invocable Body>
-  void repeat(Replay& graph, const Body& body) {
-    if (rehearsing() || !device().options().graphs || device().capturing()) return body();
-    if (!graph) capture(graph, body);
-    graph.launch(device().stream());
+  /// From here on, operations on all `rows` rows that are among `steps` become one whole-stack kernel. Their
+  /// tensors stay until `reduce`, which must take every result of column_sums and tallied_rows.
+  template <Functor... Steps>
+  void begin_stack(detail::TypeSet<Steps...> steps, Index rows) {
+    stack_ = std::make_unique<detail::gpu::StackRecorder>(*this, steps, rows, !device().options().tf32);
+    pin_into(&stack_->pins);
+  }
+
+  /// Launches that kernel, and completes what `sum` was asked for.
+  void end_stack() { stack_->finish(); }
+
+  /// Forms each gradient and passes it to its epilogue, in one kernel. `names` label them.
+  template <Floating T, Epilogue E>
+  void reduce(std::vector<detail::Reduction<T, E>> jobs, std::vector<std::string> names) {
+    stack_->reduce(std::move(jobs), std::move(names));
+    pin_into(nullptr);
+    stack_.reset();
   }
 
 private:
+  template <Functor Step>
+  bool stacked(std::string_view name, Index rows, const Step& step) {
+    return stack_ && stack_->add(name, rows, step);
+  }
+
+  void before_launch() override {
+    if (stack_) stack_->flush();
+  }
+
   template <Source S>
   Tensor<float> banded_sums(std::string_view name, Index rows, Index cols, const S& source, Index bands) {
     auto sums = allocate<float>(bands, cols);
@@ -138,6 +182,8 @@ private:
     require(found || !device().capturing(), "inside a graph capture, every buffer must be in device memory");
     return found;
   }
+
+  std::unique_ptr<detail::gpu::StackRecorder> stack_;
 };
 
 }  // namespace laminate

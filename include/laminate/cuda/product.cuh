@@ -95,7 +95,7 @@ private:
       std::vector<Factors<T>> terms;
       const auto transposed = [&](View<const T> view) {
         copies.push_back(queue_.allocate<T>(view.cols, view.rows));
-        queue_.run("transpose", Path::portable,
+        queue_.run("transpose", Path::portable, 1,
                    [&](cudaStream_t stream) { transpose(stream, view, copies.back().view()); });
         return copies.back().view();
       };
@@ -122,7 +122,8 @@ private:
       const Index most = std::max(row_padding, INT32_MAX / stride / row_padding * row_padding);
       for (Index first = 0; first < b.rows; first += most) {
         const Index depth = std::min(most, b.rows - first);
-        parts.push_back({F == Form::atb ? a.slice_rows(first, depth) : a.slice_cols(first, depth), b.slice_rows(first, depth)});
+        parts.push_back(
+            {F == Form::atb ? a.slice_rows(first, depth) : a.slice_cols(first, depth), b.slice_rows(first, depth)});
       }
     }
     return parts;
@@ -140,12 +141,15 @@ private:
 
   /// Halves the result until no matrix is too long.
   template <Form F, Floating T, Floating Out>
-  void blas_term(const Factors<T>& term, View<Out> out, View<const Out> addend, Path path, std::span<std::byte> workspace) {
+  void blas_term(const Factors<T>& term, View<Out> out, View<const Out> addend, Path path,
+                 std::span<std::byte> workspace) {
     const auto block = [&](Index row, Index height, Index col, Index width) {
-      blas_term<F>(Product<F, T>::block_of(term, row, height, col, width), out.slice_rows(row, height).slice_cols(col, width),
+      blas_term<F>(Product<F, T>::block_of(term, row, height, col, width),
+                   out.slice_rows(row, height).slice_cols(col, width),
                    addend ? addend.slice_rows(row, height).slice_cols(col, width) : addend, path, workspace);
     };
-    if (const Index half = round_up(out.rows / 2, row_padding); half < out.rows && (too_long(out) || (F != Form::atb && too_long(term.a)))) {
+    if (const Index half = round_up(out.rows / 2, row_padding);
+        half < out.rows && (too_long(out) || (F != Form::atb && too_long(term.a)))) {
       block(0, half, 0, out.cols);
       return block(half, out.rows - half, 0, out.cols);
     }
@@ -153,8 +157,9 @@ private:
       block(0, out.rows, 0, half);
       return block(0, out.rows, half, out.cols - half);
     }
-    queue_.run(name_, path, [&](cudaStream_t stream) {
-      blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.data(), workspace.size()}, term, out, addend);
+    queue_.run(name_, path, 0, [&](cudaStream_t stream) {
+      blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.data(), workspace.size()}, term,
+                      out, addend);
     });
   }
 
@@ -177,7 +182,7 @@ private:
           terms[i] = product.block_of(product.terms[i], row, block.rows, col, block.cols);
         }
         through_blas(Product<F, T>{terms}, block, {}, Path::portable);
-        queue_.run(name_, Path::portable, [&](cudaStream_t stream) {
+        queue_.run(name_, Path::portable, 1, [&](cudaStream_t stream) {
           map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col});
         });
       }

@@ -26,54 +26,92 @@ public:
 
   /// Runs the caller's own kernels, which `work` launches on the stream that it is given.
   template <std::invocable<cudaStream_t> Work>
-  void launch(std::string_view name, const Work& work) {
-    run(name, Path::portable, work);
+  void launch(std::string_view name, const Work& work, int kernels = 1) {
+    run(name, Path::portable, kernels, work);
   }
 
-  /// The same on any path. For a profiler, the work lies in an NVTX range named "layer: operation".
+  /// The same on any path.
   template <std::invocable<cudaStream_t> Work>
-  void run(std::string_view name, Path path, const Work& work) {
-    submit(name, path, [&] {
-      const Range range(layer(), name);
+  void run(std::string_view name, Path path, int kernels, const Work& work) {
+    before_launch();
+    issue(name, path, kernels, work);
+  }
+
+  /// The same for Hopper kernels, all of which share one counter of tasks.
+  template <std::invocable<const sm90::Persistent&> Work>
+  void run_persistent(std::string_view name, const Work& work, int kernels = 1) {
+    require(static_cast<bool>(counter_), name, " needs operations that have an arena");
+    run(name, Path::hopper, kernels, [&](cudaStream_t stream) {
+      if (!std::exchange(counter_cleared_, true)) {
+        check(cudaMemsetAsync(counter_.view().data, 0, sizeof(unsigned), stream), name);
+      }
+      work({stream, device_.card().multiprocessors, {counter_.view().data}});
+    });
+  }
+
+  /// The same for one kernel that does the work of several layers.
+  template <std::invocable<cudaStream_t> Work>
+  void run_fused(std::string_view name, std::vector<std::string> parts, const Work& work) {
+    issue(name, Path::portable, 1, work);
+    note_parts(std::move(parts));
+  }
+
+  /// "layer: operation".
+  std::string label(std::string_view name) const {
+    return std::string(layer()).append(layer().empty() ? "" : ": ").append(name);
+  }
+
+  const Cuda& device() const { return device_; }
+  cublasLtHandle_t blas() const { return device_.blas_.get(); }
+
+  VendorAttention& cudnn() const {
+    if (!device_.cudnn_) device_.cudnn_ = make_cudnn_attention(device_.options().deterministic);
+    return *device_.cudnn_;
+  }
+
+protected:
+  virtual void before_launch() {}
+
+private:
+  /// Names work for a profiler.
+  struct Range {
+    explicit Range(const std::string& label) { nvtxRangePushA(label.c_str()); }
+    Range(const Range&) = delete;
+    Range& operator=(const Range&) = delete;
+    ~Range() { nvtxRangePop(); }
+  };
+
+  template <std::invocable<cudaStream_t> Work>
+  void issue(std::string_view name, Path path, int kernels, const Work& work) {
+    submit(name, path, kernels, [&] {
+      const Range range(label(name));
       work(stream_);
       check(cudaGetLastError(), name);
     });
   }
 
-  /// The same for a Hopper kernel, all of which share one counter of tasks.
-  template <std::invocable<const sm90::Persistent&> Work>
-  void run_persistent(std::string_view name, const Work& work) {
-    run(name, Path::hopper, [&](cudaStream_t stream) {
-      if (!counter_) counter_ = allocate<unsigned>(1, 1);
-      if (!std::exchange(counter_cleared_, true))
-        check(cudaMemsetAsync(counter_.view().data, 0, sizeof(unsigned), stream), name);
-      work({stream, device_.card().multiprocessors, {counter_.view().data}});
-    });
-  }
+  bool inside_foreign_graph() const override { return device_.capturing(); }
 
-  const Cuda& device() const { return device_; }
-  cublasLtHandle_t blas() const { return device_.blas_.get(); }
-  VendorAttention& cudnn() const { return *device_.cudnn_; }
-
-protected:
-  /// Captures the work that `body` gives this queue.
-  template <std::invocable Body>
-  void capture(Graph& graph, const Body& body) {
+  void begin_capture() override {
+    if (!device_.options().graphs) return;
+    Graph::begin(device_.capture_stream_.get());
     stream_ = device_.capture_stream_.get();
     counter_cleared_ = false;  // a graph must clear it for itself
-    graph.capture(stream_, body);
-    stream_ = device_.stream();
   }
 
-private:
-  struct Range {
-    Range(std::string_view layer, std::string_view name) {
-      nvtxRangePushA(std::string(layer).append(layer.empty() ? "" : ": ").append(name).c_str());
-    }
-    Range(const Range&) = delete;
-    Range& operator=(const Range&) = delete;
-    ~Range() { nvtxRangePop(); }
-  };
+  void cancel_capture() override {
+    if (device_.options().graphs) Graph::cancel(std::exchange(stream_, device_.stream()));
+  }
+
+  bool end_capture(AnyGraph& graph) override {
+    if (!device_.options().graphs) return true;
+    if (!graph) graph = std::make_shared<Graph>();
+    return static_cast<Graph*>(graph.get())->end(std::exchange(stream_, device_.stream()));
+  }
+
+  void replay(const AnyGraph& graph) override {
+    if (graph) static_cast<const Graph*>(graph.get())->launch(stream_);
+  }
 
   Cuda& device_;
   cudaStream_t stream_;

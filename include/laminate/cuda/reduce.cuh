@@ -56,11 +56,15 @@ inline constexpr int widest_team = 1024;
 inline constexpr Index card_threads = Index{132} * 1024;
 
 template <RowFunctor F>
-__global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index cols, F functor) {
+__device__ auto team_for(Index row, Index cols) {
   using Group = RowThreads<pack_width<typename F::Element>>;
+  return Team<Group, float>({static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)}, row, cols);
+}
+
+template <RowFunctor F>
+__global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index cols, F functor) {
   const Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y;
-  const Group threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
-  if (row < rows) functor(Team<Group, RealOf<typename F::Element>>(threads, row, cols));
+  if (row < rows) functor(team_for<F>(row, cols));
 }
 
 /// The threads along x share a row, and each takes about two cells of it.
@@ -77,29 +81,33 @@ void rows(cudaStream_t stream, Index rows, Index cols, const F& functor) {
   rows_kernel<<<static_cast<unsigned>(ceil_div<Index>(rows, block.y)), block, 0, stream>>>(rows, cols, functor);
 }
 
-/// Each team takes many rows and keeps a tally, in shared memory if `staged`. A block leaves its row of `sums`.
+/// The block's teams take rows from `first` on, `step` apart, and each keeps its row of `tallies` if it has one.
+/// Unless `sums` is empty, the block then leaves their total in its row there.
+template <RowFunctor F>
+__device__ void tally_rows(const F& functor, Index first, Index end, Index step, View<float> tallies,
+                           View<float> sums) {
+  constexpr int width = pack_width<typename F::Element>;
+  const Tally<float> tally{tallies.slice_rows(threadIdx.y, threadIdx.y < tallies.rows ? 1 : 0)};
+  if (tally.sums)
+    team_for<F>(0, tallies.cols).each([&](Cell<width> at) { store(tally.sums, at, Pack<float, width>{}); });
+  for (Index row = first + threadIdx.y; row < end; row += step) functor(team_for<F>(row, tallies.cols), tally);
+  __syncthreads();
+  if (!sums || threadIdx.y != 0) return;
+  team_for<F>(blockIdx.x, sums.cols).each([&](Cell<width> at) {
+    auto sum = load_vector(tallies, at);
+    for (Index other = 1; other < tallies.rows; ++other) sum = plus(sum, load(tallies, Cell<width>{other, at.col}));
+    store(sums, at, sum);
+  });
+}
+
+/// Unless `staged`, there is one team, which keeps its tally in `sums` itself.
 template <RowFunctor F>
 __global__ void __launch_bounds__(widest_team)
     tallied_rows_kernel(Index rows, F functor, View<float> sums, bool staged) {
-  constexpr int width = pack_width<typename F::Element>;
-  const RowThreads<width> threads{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
-  const auto team_for = [&](Index row) { return Team<RowThreads<width>, float>(threads, row, sums.cols); };
   const View<float> tallies{staged ? reinterpret_cast<float*>(block_memory()) : &sums(blockIdx.x, 0), blockDim.y,
                             sums.cols, sums.stride};
-  team_for(threadIdx.y).each([&](Cell<width> at) { store(tallies, at, Pack<float, width>{}); });
-  for (Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y; row < rows; row += Index{gridDim.x} * blockDim.y) {
-    functor(team_for(row), Tally<float>{tallies.slice_rows(threadIdx.y, 1)});
-  }
-  __syncthreads();
-  if (!staged || threadIdx.y != 0) return;
-  team_for(blockIdx.x).each([&](Cell<width> at) {
-    auto sum = load_vector(tallies, at);
-    for (Index other = 1; other < tallies.rows; ++other) {
-      const auto more = load(tallies, Cell<width>{other, at.col});
-      sum = lanes<width>([&](int i) { return sum[i] + more[i]; });
-    }
-    store(sums, at, sum);
-  });
+  tally_rows(functor, Index{blockIdx.x} * blockDim.y, rows, Index{gridDim.x} * blockDim.y, tallies,
+             staged ? sums : View<float>{});
 }
 
 /// Enough blocks to fill the card, if each team then has a few rows.
@@ -117,20 +125,6 @@ void tallied_rows(cudaStream_t stream, Index rows, const F& functor, View<float>
   launch_kernel(tallied_rows_kernel<F>, {stream, dim3(sums.rows), block, staged ? static_cast<int>(bytes) : 0}, rows,
                 functor, sums, staged);
 }
-
-/// Row functor: the first half of a sum over everything.
-template <Source S>
-struct SumEachRow {
-  using Element = typename S::Element;
-  S source;
-  float* sums;
-
-  template <Threads Group>
-  LAMINATE_HD void operator()(const Team<Group, float>& team) const {
-    const float sum = team.sum(source);
-    if (team.leads()) sums[team.row()] = sum;
-  }
-};
 
 template <std::floating_point Total>
 __global__ void __launch_bounds__(widest_team) add_up_kernel(const float* values, Index count, Total* total) {
@@ -159,7 +153,7 @@ __global__ void __launch_bounds__(column_packs* column_lanes)
   static_assert(sizeof partial <= portable_shared_bytes);
   const Index col = (Index{blockIdx.x} * column_packs + threadIdx.x) * width;
   Pack<float, width> own{};
-  const auto add = [&](const Pack<float, width>& pack) { own = lanes<width>([&](int i) { return own[i] + pack[i]; }); };
+  const auto add = [&](const Pack<float, width>& pack) { own = plus(own, pack); };
   if (col < cols) {
 #pragma unroll 4
     for (Index row = Index{blockIdx.y} * column_lanes + threadIdx.y; row < rows;

@@ -27,4 +27,36 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Where this lane points, for load_square and store_square, in a warp's 16 rows of a bf16 matrix of `Rows` rows.
+/// Square number `index` starts at column 16 × index.
+template <int Rows>
+__device__ int square_offset(int index) {
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  return swizzled_in<Rows>(lane % 16, 2 * index + lane / 16);
+}
+
+/// Reads 16 × 16 bf16 values as four 8 × 8 matrices, first down and then across, into `pairs`[0 … 3]. That is
+/// the order of a fragment, unless each matrix is Transposed.
+template <bool Transposed = false>
+__device__ void load_square(std::uint32_t from, std::uint32_t* pairs) {  // NOLINT(readability-non-const-parameter)
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(from)
+                 : "memory");
+  }
+}
+
+/// The reverse, from sm_90 on.
+__device__ inline void store_square(std::uint32_t to, const std::uint32_t* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]),
+               "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 }  // namespace laminate::detail::gpu

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(block_size)
   const Index col = (Index{blockIdx.y} * warp_size + threadIdx.x) * width;
   const Index end = last(id, 0) + 1;
   Pack<float, width> own{};
-  const auto add = [&](const Pack<float, width>& pack) { own = lanes<width>([&](int i) { return own[i] + pack[i]; }); };
+  const auto add = [&](const Pack<float, width>& pack) { own = plus(own, pack); };
   for (Index start = leader + Index{threadIdx.y} * warp_size; start < end; start += block_size) {
     const Index row = start + threadIdx.x;
     for (unsigned found = __ballot_sync(whole_warp, row < end && ids(row, 0) == id); found != 0; found &= found - 1) {

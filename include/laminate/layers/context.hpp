@@ -60,6 +60,7 @@ public:
 
   Context(D& device, std::shared_ptr<detail::Arena> arena, const detail::Weights<P>& weights, detail::FaultNote* note)
       : Ops(device, std::move(arena)),
+        device_(&device),
         weights_(weights),
         sink_(*this, weights),
         totals_(this->allocate_bytes(sizeof(detail::Totals))),
@@ -82,12 +83,20 @@ public:
 
   /// A parameter's values in the compute type. An absent parameter gives an empty view.
   View<const Element> weight(const Parameter& parameter) {
-    return parameter ? read(parameter).compute.view() : View<Element>{};
+    return parameter ? slot_of(parameter).compute.view() : View<Element>{};
   }
 
   /// The same in the parameter type, for arithmetic that needs more than bf16.
   View<const typename P::Master> master(const Parameter& parameter) {
-    return parameter ? read(parameter).master.view() : View<typename P::Master>{};
+    return parameter ? slot_of(parameter).master.view() : View<typename P::Master>{};
+  }
+
+  using Ops::read;
+
+  /// A scalar's value, for a functor to call.
+  ScalarValue read(const DeviceScalar& scalar) const {
+    require(scalar.lives_on(device_), "a DeviceScalar is used by a model on another device");
+    return {0, scalar.data()};
   }
 
   /// Whether backward will want this parameter's gradient.
@@ -190,6 +199,7 @@ public:
   template <std::invocable Make>
   Tensor<Real> shared_table(const std::string& key, const Make& make) {
     auto& table = tables_[key];
+    const auto muting = this->mute(false);  // the next to ask may be on the side of a branch that runs
     if (!table) table = make();
     return table;
   }
@@ -213,7 +223,7 @@ private:
     }
   }
 
-  const typename detail::Weights<P>::Slot& read(const Parameter& parameter) {
+  const typename detail::Weights<P>::Slot& slot_of(const Parameter& parameter) {
     const auto& slot = weights_[parameter.slot()];
     require(!sink_.finished_with(parameter), slot.name, " is read after its gradient went to the sink, which may ",
             "have updated it; compute dx first");
@@ -221,6 +231,7 @@ private:
     return slot;
   }
 
+  const D* device_;
   const detail::Weights<P>& weights_;
   GradientSink<Ops, P> sink_;
   Allocation totals_;

@@ -20,10 +20,7 @@ struct SumOfParts {
   template <int W>
   LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
     Pack<R, W> sum = load(parts, at);
-    for (int part = 1; part < count; ++part) {
-      const auto more = load(parts, Cell<W>{at.row + part * pitch, at.col});
-      sum = lanes<W>([&](int i) { return sum[i] + more[i]; });
-    }
+    for (int part = 1; part < count; ++part) sum = plus(sum, load(parts, Cell<W>{at.row + part * pitch, at.col}));
     return sum;
   }
 };

@@ -1,8 +1,10 @@
 #pragma once
 /// What a rehearsal learns about a step.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <laminate/memory/scalar.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,14 +17,27 @@ enum class Path : std::uint8_t {
   portable,  ///< our kernels for sm_80 and later, after cuBLASLt where there is a product
   vendor,    ///< cuBLASLt alone, for a product with nothing to fuse
   hopper,    ///< our sm_90a kernels
+  host,      ///< the application's, between two graphs
 };
+
+inline const char* name_of(Path path) {
+  return std::array{"cpu", "portable", "vendor", "hopper", "host"}[static_cast<std::size_t>(path)];
+}
 
 /// One operation of a step.
 struct Launch {
-  std::string_view name;
+  std::string_view name;  ///< " + " joins what has been fused
   Path path;
   std::string layer{};  ///< or for an update, the weight; empty outside the net
+  int kernels = 1;      ///< how many of ours it launches; 0 for a call that leaves the choice to a vendor's library
+  bool conditional = false;          ///< it lies on one side of a host's branch
+  std::vector<std::string> parts{};  ///< of a kernel that spans layers
 };
+
+/// Why host work splits a step.
+inline std::string reason_for(const Launch& work) {
+  return (work.layer.empty() ? "the net " : "layer " + work.layer + ' ').append(work.name);
+}
 
 /// What the gradient sink does with a weight's gradient.
 enum class SinkMode : std::uint8_t {
@@ -46,6 +61,7 @@ struct Plan {
   int backward_passes = 1;        ///< 2 if clipping has no room to hold the gradients
   std::vector<WeightPlan> weights;
   std::vector<Launch> launches;
+  std::vector<detail::SeenScalar> host_scalars{};  ///< it holds for as long as these keep their values
 
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
 };

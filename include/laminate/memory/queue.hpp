@@ -3,15 +3,35 @@
 #include <concepts>
 #include <laminate/memory/arena.hpp>
 #include <laminate/memory/plan.hpp>
+#include <laminate/memory/recording.hpp>
+#include <laminate/memory/scalar.hpp>
 #include <laminate/memory/tensor.hpp>
 #include <memory>
 #include <vector>
 
 namespace laminate {
 
-/// What the operations of both back ends share: an arena, and the choice between running and recording.
+namespace detail {
+
+/// Gives a variable another value for as long as it lives.
+template <std::copyable T>
+class [[nodiscard]] Override {
+public:
+  Override(T& variable, std::type_identity_t<T> value) : variable_(variable), outer_(std::exchange(variable, value)) {}
+  Override(const Override&) = delete;
+  Override& operator=(const Override&) = delete;
+  ~Override() { variable_ = outer_; }
+
+private:
+  T& variable_;
+  T outer_;
+};
+
+}  // namespace detail
+
+/// What the operations of both back ends share: an arena, and the choice of what becomes of each launch.
 /// Over an imaginary arena this is a rehearsal: the same code makes the same allocations, and nothing runs.
-class Queue {
+class Queue : protected detail::GraphMaker {
 public:
   explicit Queue(std::shared_ptr<detail::Arena> arena) : arena_(std::move(arena)) {}
 
@@ -25,52 +45,110 @@ public:
 
   Allocation allocate_bytes(std::size_t bytes) {
     Allocation memory = arena_->allocate(bytes);
-    if (poison_ && !rehearsing()) poison_(memory.get(), bytes);
+    if (poison_ && !rehearsing() && wants_launch()) poison_(memory.get(), bytes);
+    if (pins_ != nullptr) pins_->push_back(memory);
     return memory;
   }
 
   /// Runs `work`, or in a rehearsal notes it instead. `name` must outlive the plan: use a literal.
   template <std::invocable Work>
-  void submit(std::string_view name, Path path, const Work& work) {
+  void submit(std::string_view name, Path path, int kernels, const Work& work) {
     if (rehearsing()) {
-      launches_.push_back({name, path, std::string(layer_)});
-    } else {
+      launches_.push_back({name, path, std::string(layer_), kernels, conditional_});
+    } else if (wants_launch()) {
       work();
     }
   }
 
-  /// Gives operations the name of a layer for as long as it lives.
-  class Scope {
-  public:
-    Scope(Queue& queue, std::string_view layer) : queue_(queue), outer_(queue.layer_) {
-      if (!layer.empty()) queue.layer_ = layer;
-    }
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope() { queue_.layer_ = outer_; }
+  /// Runs `body`, which makes the same calls on this object whenever the host decides alike. A GPU captures
+  /// them once.
+  template <std::invocable Body>
+  void repeat(detail::Recording& recording, const Body& body) {
+    if (rehearsing() || inside_foreign_graph()) return body();
+    detail::Playhead playhead(recording, *this);
+    if (playhead.replay_whole()) return;
+    const detail::Override playing(playhead_, &playhead);
+    body();
+    playhead.end_segment();
+  }
 
-  private:
-    Queue& queue_;
-    std::string_view outer_;
-  };
+  /// Has the host decide something. The launches so far go to the device first, so this splits the step's graph.
+  /// `decide` may call copy_out and copy_in, but must allocate no tensor. A rehearsal notes `reason` instead.
+  template <std::predicate Decide>
+  bool decide_on_host(std::string_view reason, const Decide& decide) {
+    if (rehearsing()) launches_.push_back({reason, Path::host, std::string(layer_), 0, conditional_});
+    if (rehearsing() || muted_) return false;
+    require(!inside_foreign_graph(), "host work cannot run inside a graph capture: ", reason);
+    detail::Playhead* playhead = playhead_;
+    const detail::Override direct(playhead_, nullptr);
+    if (playhead != nullptr) playhead->pause();
+    const bool decision = decide();
+    if (playhead != nullptr) playhead->resume(decision);
+    return decision;
+  }
 
-  /// An empty name leaves the present one.
-  [[nodiscard]] Scope scope(std::string_view layer) { return {*this, layer}; }
+  /// The same for work that decides nothing.
+  template <std::invocable Work>
+  void on_host(std::string_view reason, const Work& work) {
+    decide_on_host(reason, [&] {
+      work();
+      return false;
+    });
+  }
+
+  /// Runs `body`, but its launches only if `taken`. It allocates either way, so that one plan is exact for both.
+  template <std::invocable Body>
+  auto only_if(bool taken, const Body& body) {
+    const detail::Override conditional(conditional_, true);
+    const auto muting = mute(muted_ || !taken);
+    return body();
+  }
+
+  bool conditional() const { return conditional_; }
+  bool muted() const { return muted_; }
+  detail::Override<bool> mute(bool muted) { return {muted_, muted}; }
+
+  ScalarValue read(const HostScalar& scalar) {
+    if (rehearsing()) seen_.push_back({scalar.value_, *scalar.value_});
+    return {*scalar.value_};
+  }
+
+  /// While the result lives, operations carry the name of this layer. An empty name leaves the present one.
+  detail::Override<std::string_view> scope(std::string_view layer) { return {layer_, layer.empty() ? layer_ : layer}; }
   std::string_view layer() const { return layer_; }
 
   /// What a rehearsal has noted.
   const std::vector<Launch>& launches() const { return launches_; }
+  const std::vector<detail::SeenScalar>& seen_scalars() const { return seen_; }
   const detail::Arena& arena() const { return *arena_; }
 
 protected:
   /// `poison` is called on each fresh tensor.
   void poison_with(std::function<void(std::byte*, std::size_t)> poison) { poison_ = std::move(poison); }
 
+  /// Unless it is null, `pins` gets a handle to each fresh tensor.
+  void pin_into(std::vector<Allocation>* pins) { pins_ = pins; }
+
+  /// Says what the launch that was last submitted does.
+  void note_parts(std::vector<std::string> parts) {
+    if (rehearsing()) launches_.back().parts = std::move(parts);
+  }
+
+  /// Whether the application is capturing this work into a graph of its own.
+  virtual bool inside_foreign_graph() const { return false; }
+
 private:
+  bool wants_launch() { return !muted_ && (playhead_ == nullptr || playhead_->wants_launch()); }
+
   std::shared_ptr<detail::Arena> arena_;
   std::vector<Launch> launches_;
+  std::vector<detail::SeenScalar> seen_;
   std::string_view layer_;
   std::function<void(std::byte*, std::size_t)> poison_;
+  std::vector<Allocation>* pins_ = nullptr;
+  detail::Playhead* playhead_ = nullptr;
+  bool conditional_ = false;
+  bool muted_ = false;
 };
 
 /// The operations of a back end: CpuOperations or CudaOperations. docs/architecture.md lists them.

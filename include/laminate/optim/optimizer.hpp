@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/core/steps.hpp>
 #include <laminate/optim/gradient.hpp>
 #include <laminate/optim/report.hpp>
 #include <laminate/optim/schedule.hpp>
@@ -151,20 +152,28 @@ public:
 
   template <Operations Ops>
   void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
+    const auto muting = ops.mute(false);
     ops.each("begin update", 1, 1,
              BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
   }
 
   template <Operations Ops>
   void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient) const {
-    const SlotState& own = slots_[static_cast<std::size_t>(slot)];
-    typename UpdateEpilogue<Rule, P>::Tensors tensors{
-        weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
-    for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(slot)); ++k) {
-      tensors.moments[k] = own.moments[k].view().data;
-    }
     const auto scope = ops.scope(weights_[slot].name);
-    gradient.into(ops, "update", UpdateEpilogue<Rule, P>(tensors, &state()->groups[own.group], slot));
+    gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update", epilogue_for(slot));
+  }
+
+  /// After a whole stack: all updates at once, by slot.
+  template <Operations Ops>
+  void update_all(Ops& ops, const std::map<int, Gradient<typename P::Compute>>& gradients) const {
+    std::vector<Reduction<typename P::Compute, UpdateEpilogue<Rule, P>>> jobs;
+    std::vector<std::string> names;
+    for (const auto& [slot, gradient] : gradients) {
+      jobs.push_back({{}, gradient.dense, epilogue_for(slot)});
+      if (!gradient.dense) jobs.back().term = {gradient.pairs.front().dy, gradient.pairs.front().x};
+      names.push_back(weights_[slot].name);
+    }
+    ops.reduce(std::move(jobs), std::move(names));
   }
 
 private:
@@ -182,6 +191,16 @@ private:
   template <Operations Ops>
   static void clear(Ops& ops, const Tensor<Moment>& moment) {
     ops.map("clear moments", moment.rows(), moment.cols(), Constant<Moment>{0}, Store(moment.view()));
+  }
+
+  UpdateEpilogue<Rule, P> epilogue_for(int slot) const {
+    const SlotState& own = slots_[static_cast<std::size_t>(slot)];
+    typename UpdateEpilogue<Rule, P>::Tensors tensors{
+        weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
+    for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(slot)); ++k) {
+      tensors.moments[k] = own.moments[k].view().data;
+    }
+    return {tensors, &state()->groups[own.group], slot};
   }
 
   static void check(const Rule& settings) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <laminate/core/extent.hpp>
+#include <laminate/core/type_list.hpp>
 #include <map>
 #include <string>
 #include <utility>
@@ -91,20 +92,17 @@ class LayerNames {
 public:
   template <std::destructible L>
   void add(const L& layer, const std::string& name) {
-    names_[{&layer, &tag<L>}] = name;
+    names_[{&layer, &type_tag<L>}] = name;
   }
 
   /// Empty for a layer that is not part of the net.
   template <std::destructible L>
   std::string_view find(const L& layer) const {
-    const auto found = names_.find({&layer, &tag<L>});
+    const auto found = names_.find({&layer, &type_tag<L>});
     return found == names_.end() ? std::string_view() : found->second;
   }
 
 private:
-  template <std::destructible L>
-  static constexpr char tag = 0;
-
   std::map<std::pair<const void*, const void*>, std::string> names_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 /// Decides, from a first rehearsal, what the sink does with each weight's gradient.
 
+#include <algorithm>
 #include <laminate/memory/plan.hpp>
 #include <laminate/optim/gradient.hpp>
 #include <vector>
@@ -17,14 +18,19 @@ class Census {
 public:
   explicit Census(int slots) : entries_(static_cast<std::size_t>(slots)) {}
 
+  /// A `conditional` contribution may be left out, so it cannot be one term among several of a product.
   template <Floating T>
-  void count(int slot, const Gradient<T>& gradient) {
+  void count(int slot, const Gradient<T>& gradient, bool conditional) {
     Entry& entry = entries_[static_cast<std::size_t>(slot)];
     entry.uses += 1;
-    entry.only_pairs = entry.only_pairs && !gradient.pairs.empty();
+    entry.only_pairs = entry.only_pairs && !gradient.pairs.empty() && !conditional;
     entry.any_dense = entry.any_dense || gradient.dense;
     entry.kept_bytes += gradient.bytes();
     entry.dense_bytes = tensor_bytes<RealOf<T>>(gradient.rows, gradient.cols);
+  }
+
+  bool all_single() const {
+    return std::ranges::all_of(entries_, [](const Entry& entry) { return entry.uses <= 1; });
   }
 
   /// `hold` says that no update may start before backward ends.

@@ -64,6 +64,7 @@ public:
   /// Shows `visit` each gradient that is being held.
   void inspect(const Consumer& visit) const {
     for (std::size_t slot = 0; slot < pending_.size(); ++slot) {
+      const auto muting = ops_.mute(!pending_[slot].live);
       if (pending_[slot].gradient) visit(static_cast<int>(slot), pending_[slot].gradient);
     }
   }
@@ -89,6 +90,7 @@ private:
   struct Pending {
     Gradient gradient;
     int uses = 0;
+    bool live = false;  ///< some use was not on a side of a branch that the host left out
   };
 
   bool frozen(const Parameter& weight) const { return weights_[weight.slot()].frozen; }
@@ -101,7 +103,7 @@ private:
   void receive(int slot, Gradient gradient) {
     if (routes_.empty()) return consumer_(slot, gradient);
     const detail::Route route = routes_[static_cast<std::size_t>(slot)];
-    auto& [held, uses] = pending_[static_cast<std::size_t>(slot)];
+    auto& [held, uses, live] = pending_[static_cast<std::size_t>(slot)];
     require(++uses <= route.uses, unlike_rehearsal, weights_[slot].name);
     const bool usable_as_sum = gradient.dense && (route.uses == 1 || gradient.dense.unique());
     if (uses == 1 && (route.mode != SinkMode::materialise || usable_as_sum)) {
@@ -111,15 +113,20 @@ private:
         held = Gradient{.rows = gradient.rows,
                         .cols = gradient.cols,
                         .dense = ops_.template allocate<R>(gradient.rows, gradient.cols)};
-      gradient.add_to(ops_, held.dense.view(), uses == 1);
+      gradient.add_to(ops_, held.dense.view(), !live);
     } else {
       held.pairs.push_back(std::move(gradient.pairs.front()));
     }
     gradient = {};
+    live = live || !ops_.muted();
     if (uses == route.uses && !hold_) consume(slot);
   }
 
-  void consume(int slot) { consumer_(slot, std::exchange(pending_[static_cast<std::size_t>(slot)].gradient, {})); }
+  void consume(int slot) {
+    Pending& own = pending_[static_cast<std::size_t>(slot)];
+    const auto muting = ops_.mute(!own.live);
+    consumer_(slot, std::exchange(own.gradient, {}));
+  }
 
   Ops& ops_;
   const detail::Weights<P>& weights_;

@@ -105,11 +105,11 @@ private:
       for (int k = 0; k < slots; ++k) moments[k][i] = state[k];
     }
 
-    const RoundingNoise noise(step_.noise_key, at.row);
-    const auto noise_for = [&](int tensor) { return [&, tensor](int lane) { return noise(tensor, at.col + lane); }; };
-    Fetched<W> next{narrow_stochastically<Element>(weight, noise_for(0)), {}};
+    const RoundingNoise row_noise(step_.noise_key, at.row);
+    const auto noise = [&](int lane) { return row_noise(at.col + lane); };
+    Fetched<W> next{narrow_stochastically<Element>(weight, noise), {}};
     LAMINATE_UNROLL
-    for (int k = 0; k < slots; ++k) next.moments[k] = narrow_stochastically<Moment>(moments[k], noise_for(k + 1));
+    for (int k = 0; k < slots; ++k) next.moments[k] = narrow_stochastically<Moment>(moments[k], noise);
     return next;
   }
 

@@ -87,20 +87,29 @@ std::vector<Tensor<T>> flatten(const V& value) {
   return tensors;
 }
 
-/// Copies tensors to as many of the application's matrices.
+template <Floating T>
+std::vector<View<const T>> views_of(const std::vector<Tensor<T>>& tensors) {
+  return {tensors.begin(), tensors.end()};
+}
+
+/// Copies views to as many of the application's matrices.
 template <Operations Ops, Floating T, Matrices M>
-void deliver(Ops& ops, const std::vector<Tensor<T>>& tensors, M&& matrices, const char* what) {
+void deliver(Ops& ops, const std::vector<View<const T>>& views, M&& matrices, const char* what) {
   std::size_t count = 0;
   for_each_matrix(matrices, [&](const auto&) { ++count; });
-  require(count == tensors.size(), "there are ", count, " buffers for ", what, ", which has ", tensors.size(),
-          " tensors");
-  auto tensor = tensors.begin();
+  require(count == views.size(), "there are ", count, " buffers for ", what, ", which has ", views.size(), " tensors");
+  auto view = views.begin();
   for_each_matrix(matrices, [&](auto& matrix) {
     const auto to = buffer(matrix);
-    require(to.rows == tensor->rows() && to.cols == tensor->cols(), "the buffer for ", what, " is [", to.rows, ", ",
-            to.cols, "], but must be [", tensor->rows(), ", ", tensor->cols(), "]");
-    ops.copy_out(View<const T>(*tensor++), to);
+    require(to.rows == view->rows && to.cols == view->cols, "the buffer for ", what, " is [", to.rows, ", ", to.cols,
+            "], but must be [", view->rows, ", ", view->cols, "]");
+    ops.copy_out(*view++, to);
   });
+}
+
+template <Operations Ops, Floating T, Matrices M>
+void deliver(Ops& ops, const std::vector<Tensor<T>>& tensors, M&& matrices, const char* what) {
+  deliver(ops, views_of(tensors), matrices, what);
 }
 
 /// For each sequence, finds where each row's document starts.

@@ -34,7 +34,8 @@ public:
     return {.parameter_bytes = weights_.bytes(),
             .working_bytes = ctx.arena().high_water(),
             .weights = {},
-            .launches = ctx.launches()};
+            .launches = ctx.launches(),
+            .host_scalars = ctx.seen_scalars()};
   }
 
   /// What the device would hold after `reserve(working_bytes)`.
@@ -66,10 +67,21 @@ public:
     return std::make_unique<Ctx>(device_, std::move(arena), weights_, note());
   }
 
+  /// If the application is capturing a graph, throws unless that could hold the plan's work.
+  void check_capture(const Plan& plan) const {
+    const auto host = std::ranges::find(plan.launches, Path::host, &Launch::path);
+    if ((plan.host_scalars.empty() && host == plan.launches.end()) || !device_.capturing()) return;
+    require(plan.host_scalars.empty(),
+            "the application's graph would keep a HostScalar's value for ever: use a DeviceScalar");
+    throw Error(reason_for(*host) + ", so it cannot run inside a graph capture");
+  }
+
   /// Rehearses `body`, then runs it.
   template <std::invocable<Ctx&> Body>
   void run(const Body& body) {
-    body(*context(rehearse(body).working_bytes));
+    const Plan plan = rehearse(body);
+    check_capture(plan);
+    body(*context(plan.working_bytes));
     raise_fault();
   }
 

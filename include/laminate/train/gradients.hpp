@@ -95,6 +95,7 @@ public:
       auto back = start(ctx);
       back(detail::flatten<Element>(detail::stage<Element>(ctx, output, "the output")));
     });
+    model_.engine().check_capture(plan);
     auto ctx = model_.engine().context(plan.working_bytes);
     pass_.back = start(*ctx);
     pass_.ctx = std::move(ctx);

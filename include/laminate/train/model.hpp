@@ -21,6 +21,7 @@ public:
   using Policy = typename detail::PolicyOf<Types>::type;
   using Element = typename Policy::Compute;
   using Real = typename Policy::Real;
+  using NetType = Net;
   using DeviceType = D;
   using Ctx = Context<D, Policy>;
 
@@ -73,7 +74,8 @@ public:
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
-    engine_.run([&](Ctx& ctx) { detail::deliver(ctx, infer(ctx, input, options), output, "the output"); });
+    engine_.run(
+        [&](Ctx& ctx) { detail::deliver(ctx, infer(ctx, stage_input(ctx, input, options)), output, "the output"); });
   }
 
   /// The net's output, on the host.
@@ -81,7 +83,7 @@ public:
   HostMatrix<Real> predict(const Input& input, const BatchOptions& options = {}) {
     HostMatrix<Real> result;
     engine_.run([&](Ctx& ctx) {
-      const auto outputs = infer(ctx, input, options);
+      const auto outputs = infer(ctx, stage_input(ctx, input, options));
       result = HostMatrix<Real>(outputs.front().rows(), outputs.front().cols());
       detail::deliver(ctx, outputs, result, "the output");
     });
@@ -105,6 +107,20 @@ public:
   detail::Engine<D, Policy>& engine() { return engine_; }
   const detail::Engine<D, Policy>& engine() const { return engine_; }
 
+  /// For the library's own use: the two halves of a prediction.
+  template <Matrices Input>
+  static auto stage_input(Ctx& ctx, const Input& input, const BatchOptions& options) {
+    require(options.micro_batches == 1, "predict does not take micro_batches; call it on each part");
+    return detail::stage_batch<Nothing>(ctx, input, Nothing{}, options);
+  }
+
+  template <Value X, Scalar Target>
+  std::vector<Tensor<Element>> infer(Ctx& ctx, detail::Batch<X, Target> batch) const {
+    detail::count_targets(ctx, LossBase<Nothing>{}, batch);
+    ctx.begin(Ctx::Mode::infer, std::move(batch.sequences));
+    return detail::flatten<Element>(ctx.forward(net_, std::move(batch.input)).output);
+  }
+
 private:
   static ParameterVisitor declare(Net& net) {
     ParameterVisitor visitor;
@@ -115,15 +131,6 @@ private:
   void set_frozen(const Selector& selector, bool frozen) {
     for (const int slot : selector.slots(weights())) engine_.weights()[slot].frozen = frozen;
     engine_.revise();
-  }
-
-  template <Matrices Input>
-  std::vector<Tensor<Element>> infer(Ctx& ctx, const Input& input, const BatchOptions& options) const {
-    require(options.micro_batches == 1, "predict does not take micro_batches; call it on each part");
-    auto batch = detail::stage_batch<Nothing>(ctx, input, Nothing{}, options);
-    detail::count_targets(ctx, LossBase<Nothing>{}, batch);
-    ctx.begin(Ctx::Mode::infer, std::move(batch.sequences));
-    return detail::flatten<Element>(ctx.forward(net_, std::move(batch.input)).output);
   }
 
   Net net_;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <laminate/layers/row_local.hpp>
 #include <laminate/memory/timeline.hpp>
 #include <laminate/optim/norm.hpp>
+#include <laminate/train/explain.hpp>
 #include <laminate/train/model.hpp>
-#include <list>
+#include <laminate/train/programs.hpp>
 
 namespace laminate {
 
@@ -18,6 +20,11 @@ struct TrainerOptions {
   /// When clipping: 1 holds all gradients for the norm, and 2 runs the batch twice instead, first for the
   /// norm alone. 0 takes the first if it fits.
   int backward_passes = 0;
+
+  CaptureOptions capture{};
+
+  /// Whether a small net may run forward, loss and backward as one kernel. docs/capture.md says which do.
+  bool whole_stack = true;
 };
 
 /// Trains a model, which must outlive it. Each batch shape is planned once, and on CUDA captured once.
@@ -29,7 +36,8 @@ public:
         loss_(std::move(loss)),
         options_(options),
         optimizer_(model.engine().weights(), rule),
-        seed_(model.options().seed) {
+        seed_(model.options().seed),
+        programs_(options.capture) {
     options.schedule.check();
     detail::require_non_negative("clip", options.clip);
     require(options.backward_passes >= 0 && options.backward_passes <= (clips() ? 2 : 1), "backward_passes is ",
@@ -65,13 +73,10 @@ public:
   template <Matrices Input, Targets Target = Nothing>
   void step(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
     Program& program = prepared(input, target, options);
+    engine().check_capture(program.plan);
     const auto ctx = engine().context(program.plan.working_bytes);
-    if (const auto arena = ctx->arena().weak_from_this(); arena.lock() != program.arena.lock()) {
-      program.replay = {};  // it holds the addresses of an arena that has been replaced
-      program.arena = arena;
-    }
     const auto batch = stage(*ctx, input, target, options);
-    ctx->repeat(program.replay, [&] { run(*ctx, batch, program); });
+    programs_.run(*ctx, program, [&] { run(*ctx, batch, program); });
     engine().raise_fault();
   }
 
@@ -81,6 +86,15 @@ public:
   Plan plan(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
     return planned(input, target, options).plan;
   }
+
+  /// The same step as graphs, breaks and kernels.
+  template <Matrices Input, Targets Target = Nothing>
+  Explanation explain(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
+    const Program& program = planned(input, target, options);
+    return {program.plan, program.details.first_launch, counts()};
+  }
+
+  const CaptureCounts& counts() const { return programs_.counts(); }
 
   /// Allocates all that such a step needs, without training. Do this before capturing `step` in a graph of
   /// your own. Throws OutOfMemory, having allocated nothing, if the step does not fit.
@@ -133,6 +147,7 @@ public:
 
   /// For the library's own use.
   const detail::Optimizer<Rule, typename M::Policy>& optimizer() const { return optimizer_; }
+  const detail::Recording& latest_recording() const { return programs_.latest(); }
 
   /// For the library's own use: takes over a checkpoint's counts and seed, and makes room for its moments.
   void restore(const StepReport& report, std::uint64_t seed, const std::map<int, std::size_t>& moments) {
@@ -148,16 +163,16 @@ private:
   using Ctx = typename M::Ctx;
   using Gradient = detail::Gradient<typename M::Element>;
 
-  /// All that is known about the step for one batch shape.
-  struct Program {
-    std::vector<Index> shape;
-    std::vector<detail::Route> routes{};
-    Plan plan{};
-    typename Ctx::Replay replay{};
-    std::weak_ptr<const detail::Arena> arena{};
-  };
+  using Steps = decltype(detail::whole_stack_steps<Ctx, typename M::NetType, L>());
+  static constexpr bool can_fuse_stack = detail::AllSupported<Steps>;
 
-  static constexpr std::size_t most_programs = 32;
+  /// What is known about the step for one batch shape, beside its plan.
+  struct Details {
+    std::vector<detail::Route> routes;
+    bool whole_stack = false;
+    std::size_t first_launch = 0;
+  };
+  using Program = typename detail::Programs<Details>::Program;
 
   auto& engine() const { return model_.engine(); }
   bool clips() const { return options_.clip > 0; }
@@ -185,6 +200,9 @@ private:
   /// The step itself.
   template <Value X, Scalar Target>
   void run(Ctx& ctx, const detail::Batch<X, Target>& batch, const Program& program) const {
+    if constexpr (can_fuse_stack) {
+      if (program.details.whole_stack) return run_whole_stack(ctx, batch, program);
+    }
     const auto measure = [&](int /*slot*/, const Gradient& gradient) {
       detail::add_squared_norm(ctx, gradient, &ctx.totals()->squared_norm);
     };
@@ -202,11 +220,31 @@ private:
         ctx.each("clear loss", 1, 1, detail::Assign<double>{&ctx.totals()->loss, 0});
       }
       using Consumer = typename std::remove_reference_t<decltype(ctx.sink())>::Consumer;
-      ctx.sink().open(pass < passes ? Consumer(measure) : Consumer(update), program.routes, holds(passes));
+      ctx.sink().open(pass < passes ? Consumer(measure) : Consumer(update), program.details.routes, holds(passes));
       sweep(ctx, batch);
       if (clips() && passes == 1) ctx.sink().inspect(measure);
       ctx.sink().release();
     }
+  }
+
+  template <Value X, Scalar Target>
+  void run_whole_stack(Ctx& ctx, const detail::Batch<X, Target>& batch, const Program& program) const {
+    std::map<int, Gradient> gradients;
+    detail::count_targets(ctx, loss_, batch);
+    ctx.sink().open([&](int slot, const Gradient& gradient) { gradients[slot] = gradient; }, program.details.routes);
+    ctx.begin_stack(Steps{}, batch.rows);
+    sweep(ctx, batch);
+    ctx.sink().release();
+    ctx.end_stack();
+    optimizer_.begin(ctx, ctx.totals(), options_.schedule, options_.clip, seed_);
+    optimizer_.update_all(ctx, gradients);
+  }
+
+  /// Every block reads all the weights, so they must stay in cache, and a large batch is better served by
+  /// large products.
+  bool suits_whole_stack(const detail::Census& census, Index rows) const {
+    return can_fuse_stack && options_.whole_stack && !clips() && options_.sink == SinkMode::automatic &&
+           census.all_single() && engine().weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
   }
 
   /// Rehearses twice: once to count each weight's uses, and once as the step will really run.
@@ -215,24 +253,32 @@ private:
     const auto& weights = engine().weights();
     detail::Census census(weights.size());
     engine().rehearse([&](Ctx& ctx) {
-      ctx.sink().open([&](int slot, const Gradient& gradient) { census.count(slot, gradient); });
-      sweep(ctx, stage(ctx, input, target, options));
+      ctx.sink().open([&](int slot, const Gradient& gradient) { census.count(slot, gradient, ctx.conditional()); });
+      const auto batch = stage(ctx, input, target, options);
+      program.details.first_launch = ctx.launches().size();
+      sweep(ctx, batch);
+      program.details.whole_stack = suits_whole_stack(census, batch.rows);
     });
     const auto plan_with = [&](int passes) {
-      program.routes = census.routes(options_.sink, holds(passes));
+      program.details.routes = census.routes(options_.sink, holds(passes));
       program.plan.backward_passes = passes;
       program.plan = engine().rehearse([&](Ctx& ctx) { run(ctx, stage(ctx, input, target, options), program); });
       program.plan.backward_passes = passes;
     };
+    const auto too_large = [&] { return held_with(program.plan) > model_.device().memory().capacity(); };
     plan_with(std::max(options_.backward_passes, 1));
-    if (clips() && options_.backward_passes == 0 && held_with(program.plan) > model_.device().memory().capacity()) {
+    if (program.details.whole_stack && too_large()) {
+      program.details.whole_stack = false;  // it holds every activation and gradient at once
+      plan_with(1);
+    }
+    if (clips() && options_.backward_passes == 0 && too_large()) {
       const std::size_t in_one_pass = program.plan.working_bytes;
       plan_with(2);
       if (program.plan.working_bytes >= in_one_pass) plan_with(1);
     }
     program.plan.optimizer_bytes = optimizer_.bytes();
     for (int slot = 0; slot < weights.size(); ++slot) {
-      const detail::Route route = program.routes[static_cast<std::size_t>(slot)];
+      const detail::Route route = program.details.routes[static_cast<std::size_t>(slot)];
       if (route.uses > 0) program.plan.weights.push_back({weights[slot].name, route.mode, route.uses});
     }
     require(!program.plan.weights.empty(), "there is nothing to train: no weight that is not frozen gets a gradient");
@@ -242,19 +288,10 @@ private:
     return engine().held_with(plan.working_bytes) + optimizer_.missing_bytes();
   }
 
-  /// The program for this shape, moved to the front of the cache.
   template <Matrices Input, Targets Target>
   Program& planned(const Input& input, const Target& target, const BatchOptions& options) {
-    if (std::exchange(revision_, engine().revision()) != engine().revision()) programs_.clear();
-    auto shape = detail::shape_key(input, target, options);
-    if (const auto known = std::ranges::find(programs_, shape, &Program::shape); known != programs_.end()) {
-      programs_.splice(programs_.begin(), programs_, known);
-      return programs_.front();
-    }
-    Program program{std::move(shape)};
-    make_plan(program, input, target, options);
-    if (programs_.size() == most_programs) programs_.pop_back();
-    return programs_.emplace_front(std::move(program));
+    return programs_.find(detail::shape_key(input, target, options), engine().revision(),
+                          [&](Program& program) { make_plan(program, input, target, options); });
   }
 
   template <Matrices Input, Targets Target>
@@ -274,8 +311,7 @@ private:
   TrainerOptions options_;
   detail::Optimizer<Rule, typename M::Policy> optimizer_;
   std::uint64_t seed_;
-  std::list<Program> programs_;  // most recently used first
-  int revision_ = 0;
+  detail::Programs<Details> programs_;
 };
 
 }  // namespace laminate

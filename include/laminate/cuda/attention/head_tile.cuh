@@ -93,23 +93,12 @@ private:
   /// The 16 × 16 values from row `top` and column 16 × `group`, as four 8 × 8 matrices: first down, then across.
   template <bool Transposed>
   __device__ Pack<std::uint32_t, 4> square(int top, int group) const {
-    const std::uint32_t from =
-        address_ + swizzled_in<rows>(lane_id() % 16, 2 * group + lane_id() / 16) + top * box_row_bytes;
     Pack<std::uint32_t, 4> m;
-    if constexpr (Transposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(from)
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(from)
-                   : "memory");
-    }
+    load_square<Transposed>(address_ + square_offset<rows>(group) + top * box_row_bytes, m.values);
     return m;
   }
 
+  // NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes to them
   __device__ static void multiply(float* sums, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -40,8 +40,9 @@ public:
       if (shape_.head_dim == 128) return flash_backward<128>(io, epilogue);
     }
     const auto scratch = queue_.allocate<float>(shape_.heads, shape_.rows);
-    queue_.launch("plain attention backward",
-                  [&](cudaStream_t stream) { attention_backward(stream, shape_, io, scratch.view()); });
+    queue_.launch(
+        "plain attention backward",
+        [&](cudaStream_t stream) { attention_backward(stream, shape_, io, scratch.view()); }, 2);
     finish(io, epilogue);
   }
 
@@ -49,12 +50,21 @@ private:
   using Call = VendorAttention::Call;
   static constexpr std::string_view backward_name = "attention backward";
 
-  bool on_vendor() const { return device_.options().attention == AttentionBackEnd::cudnn; }
+  /// Our flash kernels are ahead at the head sizes that they take. At the others, cuDNN is far ahead of our plain one.
+  bool on_vendor() const {
+    const CudaOptions& options = device_.options();
+    if (options.attention != AttentionBackEnd::automatic) return options.attention == AttentionBackEnd::cudnn;
+    const bool vendor_takes =
+        has_cudnn && shape_.starts == nullptr && shape_.head_dim % 8 == 0 && shape_.head_dim < 128;
+    return vendor_takes && shape_.head_dim != 64 && shape_.length >= 128 && options.kernels != Kernels::portable &&
+           !options.deterministic;
+  }
+
   Index padded_rows() const { return round_up(shape_.rows, attention_tile); }
 
   template <Floating T>
   void check_vendor() const {
-    if (!on_vendor()) return;
+    if (device_.options().attention != AttentionBackEnd::cudnn) return;
     require(std::same_as<T, bf16>, "cuDNN attention needs bf16 activations");
     require(shape_.starts == nullptr, "cuDNN attention does not take packed documents");
     require(shape_.head_dim % 8 == 0, "cuDNN attention needs a head_dim that is a multiple of 8, but it is ",
@@ -66,8 +76,9 @@ private:
   void with_vendor(std::string_view name, Index floats, const Work& work) {
     const Index rows = shape_.rows / shape_.length * round_up(shape_.length, attention_tile);
     const auto bytes = static_cast<std::size_t>(rows * shape_.heads * floats) * sizeof(float) + (1U << 20U);
+    if (!device_.plans_only()) queue_.cudnn();  // a rehearsal starts it, ahead of any capture
     const Allocation workspace = queue_.allocate_bytes(bytes);
-    queue_.run(name, Path::vendor, [&](cudaStream_t stream) { work({stream, shape_, workspace.get(), bytes}); });
+    queue_.run(name, Path::vendor, 0, [&](cudaStream_t stream) { work({stream, shape_, workspace.get(), bytes}); });
   }
 
   template <int HeadDim>
@@ -86,16 +97,20 @@ private:
     const auto table = queue_.allocate<float>(Index{2} * shape_.heads, padded_rows());
     const QueryStatistics statistics{table.view()};
     if (!device_.hopper() || device_.options().deterministic) {
-      queue_.launch(backward_name,
-                    [&](cudaStream_t stream) { flash_attention_backward<HeadDim>(stream, shape_, io, statistics); });
+      queue_.launch(
+          backward_name,
+          [&](cudaStream_t stream) { flash_attention_backward<HeadDim>(stream, shape_, io, statistics); }, 3);
       return finish(io, epilogue);
     }
     const auto scratch = queue_.allocate<float>(padded_rows(), io.qkv.cols);
     const sm90::GradientSums sums{scratch.view().data, padded_rows(), shape_.value_col(0), shape_.scale<float>()};
-    queue_.run_persistent(backward_name, [&](const sm90::Persistent& where) {
-      sm90::flash_attention_backward<HeadDim>(where, shape_, io, statistics, sums);
-      map(where.stream, shape_.rows, io.qkv.cols, sums, epilogue);
-    });
+    queue_.run_persistent(
+        backward_name,
+        [&](const sm90::Persistent& where) {
+          sm90::flash_attention_backward<HeadDim>(where, shape_, io, statistics, sums);
+          map(where.stream, shape_.rows, io.qkv.cols, sums, epilogue);
+        },
+        3);
   }
 
   /// Passes a gradient that has been stored through the epilogue.

@@ -28,13 +28,18 @@ public:
   virtual void backward(const Call& call, const AttentionGradient<bf16>& io) = 0;
 };
 
+inline constexpr const char* without_cudnn =
+    "cuDNN attention was asked for, but this program was built without it: link laminate::cudnn";
+
 #ifdef LAMINATE_WITH_CUDNN
+inline constexpr bool has_cudnn = true;
+
 /// Defined in cudnn.hpp.
 std::unique_ptr<VendorAttention> make_cudnn_attention(bool deterministic);
 #else
-inline std::unique_ptr<VendorAttention> make_cudnn_attention(bool /*deterministic*/) {
-  throw Error("cuDNN attention was asked for, but this program was built without it: link laminate::cudnn");
-}
+inline constexpr bool has_cudnn = false;
+
+inline std::unique_ptr<VendorAttention> make_cudnn_attention(bool /*deterministic*/) { throw Error(without_cudnn); }
 #endif
 
 }  // namespace laminate::detail::gpu

@@ -24,14 +24,11 @@ public:
   struct Setup {
     CUtensorMap maps[E::planes]{};
     bool present[E::planes]{};
-    int bytes = 0;
 
     explicit Setup(const E& epilogue) {
       for (int k = 0; k < E::planes; ++k) {
         present[k] = static_cast<bool>(epilogue.plane(k));
-        if (!present[k]) continue;
-        maps[k] = tensor_map<T>(epilogue.plane(k));
-        bytes += box_bytes;
+        maps[k] = tensor_map<T>(epilogue.plane(present[k] ? k : 0));
       }
     }
   };
@@ -55,8 +52,10 @@ public:
     for (RingCursor<Slots> cursor; out.next(); cursor.advance()) {
       const Corner at = out.corner();
       slots_[cursor.stage].empty().wait(cursor.parity);
-      for_each_box(cursor.stage,
-                   [&](const CUtensorMap& map, std::uint32_t box) { store_box(map, at.row, at.col, box); });
+#pragma unroll
+      for (int k = 0; k < E::planes; ++k) {
+        if (setup_.present[k]) store_box(setup_.maps[k], at.row, at.col, box(cursor.stage, k));
+      }
       commit_stores();
       wait_for_stores();
       bring(in, cursor.stage);
@@ -117,50 +116,74 @@ private:
     __device__ Corner corner() const { return within(tile, chunk % chunks); }
   };
 
-  template <std::invocable<const CUtensorMap&, std::uint32_t> Visit>
-  __device__ void for_each_box(std::uint32_t slot, const Visit& visit) const {
-#pragma unroll
-    for (int k = 0; k < E::planes; ++k) {
-      if (setup_.present[k]) visit(setup_.maps[k], shared_address(shared_) + slot * chunk_bytes + k * box_bytes);
-    }
+  __device__ std::uint32_t box(std::uint32_t slot, int plane) const {
+    return shared_address(shared_) + slot * chunk_bytes + plane * box_bytes;
   }
 
   __device__ void bring(Route& route, std::uint32_t slot) const {
     if (!route.next()) return;
     const Corner at = route.corner();
     const Barrier full = slots_[slot].full();
-    full.arrive_expecting(setup_.bytes);
-    for_each_box(slot, [&](const CUtensorMap& map, std::uint32_t box) { copy_box(box, map, at.row, at.col, full); });
+    full.arrive_expecting(chunk_bytes);
+    // An absent plane is read from beyond the first, where TMA finds zeros.
+#pragma unroll
+    for (int k = 0; k < E::planes; ++k)
+      copy_box(box(slot, k), setup_.maps[k], setup_.present[k] ? at.row : walk_.rows, at.col, full);
+  }
+
+  /// A lane's four pairs of square number `index` in its warp's rows of a plane.
+  using Pairs = Stored<T, 2>[4];
+
+  template <bool Writes>
+  __device__ void exchange(Pairs& pairs, int plane, int index) const {
+    const int top = static_cast<int>(threadIdx.x / 32 % 4) * 16 * box_row_bytes;
+    if constexpr (sizeof(T) == 2) {
+      const std::uint32_t at = box(cursor_.stage, plane) + top + gpu::square_offset<box_rows>(index);
+      auto words = lanes<4>([&](int i) { return Writes ? pairs[i][0] : 0U; });
+      Writes ? gpu::store_square(at, words.values) : gpu::load_square(at, words.values);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i][0] = words[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const unsigned byte = (gpu::fragment_col() + 16 * index + gpu::fragment_step(2 * i)) * sizeof(T);
+        const int offset = top + i % 2 * 8 * box_row_bytes + gpu::swizzled(gpu::fragment_row(0), byte / 16) + byte % 16;
+        auto& cell =
+            *reinterpret_cast<Stored<T, 2>*>(shared_ + cursor_.stage * chunk_bytes + plane * box_bytes + offset);
+        Writes ? cell = pairs[i] : pairs[i] = cell;
+      }
+    }
   }
 
   /// Runs the epilogue on one chunk, in the layout of the sums.
   __device__ void rewrite(int chunk, const float* sums) {
-    constexpr int batch = 8;  // pairs whose reads start together
+    constexpr int squares = box_cols<T> / 16;
     const Corner at = within(corner_, chunk);
-    const int top = static_cast<int>(threadIdx.x / 32 % 4) * 16;
-    const auto col = [&](int pair) { return gpu::fragment_col() + pair / 2 * 8; };
-    const auto cell = [&](int pair, int k) -> Stored<T, 2>& {
-      const unsigned byte = col(pair) * sizeof(T);
-      return *reinterpret_cast<Stored<T, 2>*>(shared_ + cursor_.stage * chunk_bytes +
-                                              gpu::swizzled(gpu::fragment_row(0), byte / 16) + byte % 16 +
-                                              (top + pair % 2 * 8) * box_row_bytes + k * box_bytes);
+    const int top = at.row + static_cast<int>(threadIdx.x / 32 % 4) * 16;
+    Pairs planes[squares][E::planes];
+    const auto read = [&](int square) {
+#pragma unroll
+      for (int k = 0; k < E::planes; ++k) exchange<false>(planes[square][k], k, square);
     };
     slots_[cursor_.stage].full().wait(cursor_.parity);
+    read(0);
 #pragma unroll
-    for (int first = 0; first < box_cols<T> / 4; first += batch) {
-      Stored<T, 2> cells[batch][E::planes];
+    for (int square = 0; square < squares; ++square) {
+      if (square + 1 < squares) read(square + 1);
 #pragma unroll
-      for (int i = 0; i < batch * E::planes; ++i) {
-        const int k = i % E::planes;
-        cells[i / E::planes][k] = k == 0 || setup_.present[k] ? cell(first + i / E::planes, k) : Stored<T, 2>{};
+      for (int pair = 0; pair < 4; ++pair) {
+        const int first = 8 * square + 2 * pair;
+        Stored<T, 2> cells[E::planes];
+#pragma unroll
+        for (int k = 0; k < E::planes; ++k) cells[k] = planes[square][k][pair];
+        const Cell<2> where{top + gpu::fragment_row(gpu::half_of(first)),
+                            at.col + gpu::fragment_col() + gpu::fragment_step(first)};
+        epilogue_.rewrite(where, Pack<float, 2>{sums[first], sums[first + 1]}, cells);
+#pragma unroll
+        for (int k = 0; k < E::planes; ++k) planes[square][k][pair] = cells[k];
       }
 #pragma unroll
-      for (int pair = first; pair < first + batch; ++pair) {
-        const Cell<2> where{at.row + top + gpu::fragment_row(pair % 2), at.col + col(pair)};
-        epilogue_.rewrite(where, Pack<float, 2>{sums[2 * pair], sums[2 * pair + 1]}, cells[pair - first]);
-#pragma unroll
-        for (int k = 0; k < E::planes; ++k) cell(pair, k) = cells[pair - first][k];
-      }
+      for (int k = 0; k < E::planes; ++k) exchange<true>(planes[square][k], k, square);
     }
     fence_shared_writes();
     slots_[cursor_.stage].empty().arrive_as_warp();

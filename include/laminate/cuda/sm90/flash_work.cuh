@@ -75,12 +75,7 @@ __device__ void copy_head(std::uint32_t to, const CUtensorMap& map, int top, int
 template <int Rows, int Pairs>
 __device__ void write_operand(std::uint32_t to, const std::uint32_t (&pairs)[Pairs]) {
 #pragma unroll
-  for (int i = 0; i < Pairs; i += 4) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                     to + gpu::swizzled_in<Rows>(gpu::lane_id() % 16, i / 2 + gpu::lane_id() / 16)),
-                 "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
-                 : "memory");
-  }
+  for (int i = 0; i < Pairs / 4; ++i) gpu::store_square(to + gpu::square_offset<Rows>(i), pairs + 4 * i);
 }
 
 /// Has a warp `fill` its staging memory once the last store has left it, and then one lane `send` it.

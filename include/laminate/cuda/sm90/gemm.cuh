@@ -27,7 +27,7 @@ template <Tiling Tile>
 struct GemmProblem {
   TileWalk<Tile> walk;
   TaskCounter counter;
-  int late = 0; // LAB
+  int late = 0;  // LAB
   int terms = 0;
   int stages_of[most_terms]{};  ///< how many ring stages each term's depth takes
   int stages = 0;               ///< all of them
@@ -66,7 +66,9 @@ public:
     RingCursor<Tile::stages> cursor;
     for (int turn = 0, tile = tiles[0]; tile != tiles.end; tile = tiles[++turn]) {
       const bool leads = cluster_rank<Tile>() == 0;
-      const auto claim = [&] { return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count()); };
+      const auto claim = [&] {
+        return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count());
+      };
       // The ring may hold a whole shallow tile. Claimed ahead of that, the next would be taken long before its turn.
       const bool early = !problem_.late || problem_.stages > 2 * Tile::stages;
       int next = leads && early ? claim() : 0;

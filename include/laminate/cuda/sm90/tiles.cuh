@@ -64,7 +64,8 @@ public:
     const int left = tile / (band_ * down_) * band_;
     const int width = min(band_, across_ - left);
     const int index = tile - left * down_;
-    return {(index / width * Tile::cluster + cluster_rank<Tile>()) * tile_rows<Tile>, (left + index % width) * Tile::cols};
+    return {(index / width * Tile::cluster + cluster_rank<Tile>()) * tile_rows<Tile>,
+            (left + index % width) * Tile::cols};
   }
 
   /// The row of the result where a tile goes.

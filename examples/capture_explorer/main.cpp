@@ -1,0 +1,40 @@
+/// The command line of capture_explorer. The lesson itself is explorer.hpp.
+
+#include <CLI/CLI.hpp>
+
+#include "explorer.hpp"
+
+#ifndef LAMINATE_WITH_CUDA
+bool explorer::has_gpu() { return false; }
+explorer::Json explorer::explore_on_gpu(const Settings& /*settings*/) {
+  throw Error("this program was built without CUDA");
+}
+#endif
+
+int main(int argc, char** argv) try {
+  using namespace explorer;
+  Settings settings{.reference = LAMINATE_TWO_BLOCKS};
+  std::string backend = has_gpu() ? "graph" : "plain";
+  std::filesystem::path json_out;
+  CLI::App app("Shows what splits a step's graph, what has it captured again, and that the results stay the same.");
+  app.add_option("--seed", settings.seed, "Of the weights and the data")->check(CLI::NonNegativeNumber);
+  app.add_option("--backend", backend,
+                 "graph needs a GPU; plain launches each operation, on the CPU if there is no GPU")
+      ->check(CLI::IsMember({"plain", "graph"}))
+      ->capture_default_str();
+  app.add_option("--json-out", json_out, "Write the report to this file too");
+  app.add_option("--reference", settings.reference, "PyTorch's run of the two blocks")->capture_default_str();
+  CLI11_PARSE(app, argc, argv);
+
+  settings.graphs = backend == "graph";
+  require(has_gpu() || !settings.graphs, "--backend is graph, but there is no usable GPU");
+  Json report{{"backend", backend}, {"device", has_gpu() ? "cuda" : "cpu"}};
+  Cpu cpu;
+  report.update(has_gpu() ? explore_on_gpu(settings) : explore(cpu, cpu, settings));
+  const std::string text = report.dump(2) + '\n';
+  std::cout << text;
+  if (!json_out.empty()) detail::write_text(json_out, text);
+} catch (const std::exception& error) {
+  std::cerr << "capture_explorer: " << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,106 @@
+#pragma once
+/// Which nets and losses can run as one whole-stack kernel, and the kinds of step that they expand into. The
+/// steps hold the layers' own functors, and the layers' own forward and backward put them in order.
+
+#include <laminate/core/steps.hpp>
+#include <laminate/core/type_list.hpp>
+#include <laminate/layers/cross_entropy.hpp>
+#include <laminate/layers/norm.hpp>
+#include <laminate/layers/pointwise.hpp>
+#include <laminate/layers/pointwise_loss.hpp>
+#include <laminate/layers/repeat.hpp>
+#include <laminate/layers/residual.hpp>
+
+namespace laminate::detail {
+
+/// Among the steps of a layer that the kernel cannot take: one that is wide, of dynamic width, or of another kind.
+struct Unsupported {};
+
+template <Index... Widths>
+inline constexpr bool narrow_widths = ((Widths > 0 && Widths <= widest_in_stack) && ...);
+
+template <LayerContext C, class Part>
+  requires HasWidths<Part> || Loss<Part>
+constexpr auto steps_of();
+
+/// Overloads, so that a type that is derived from a layer finds that layer's steps.
+template <LayerContext C>
+struct StepsOf {
+  using T = typename C::Element;
+
+  template <class Base, class Steps>
+    requires std::is_class_v<Base>
+  struct Found {
+    using Layer = Base;
+    static constexpr Steps steps{};
+  };
+
+  template <Index In, Index Out>
+    requires narrow_widths<In, Out>
+  static auto find(const Linear<In, Out>*)
+      -> Found<Linear<In, Out>,
+               TypeSet<ProductStep<Form::abt, T, AddBias<Store<T>>>, ProductStep<Form::abt, T, AddBias<StoreSum<T>>>,
+                       ProductStep<Form::ab, T, Store<T>>>>;
+
+  template <PointwiseFunction F>
+  static auto find(const Pointwise<F>*)
+      -> Found<Pointwise<F>, TypeSet<ProductStep<Form::abt, T, AddBias<Activate<F, T>>>,
+                                     MapStep<Read<T>, Activate<F, T>>, MapStep<ThroughDerivative<F, T>, Store<T>>>>;
+
+  template <Index Width, bool Centred>
+    requires narrow_widths<Width>
+  static auto find(const Norm<Width, Centred>*)
+      -> Found<Norm<Width, Centred>, TypeSet<RowsStep<NormRows<T, Centred>>, TallyStep<NormGradientRows<T, Centred>>>>;
+
+  template <Layer... Layers>
+  static auto find(const Stack<Layers...>*)
+      -> Found<Stack<Layers...>, decltype((TypeSet<>{} | ... | steps_of<C, Layers>()))>;
+
+  template <Layer... Layers>
+  static auto find(const Residual<Layers...>*)
+      -> Found<Residual<Layers...>,
+               decltype(steps_of<C, Stack<Layers...>>() | TypeSet<MapStep<Read<T>, StoreSum<T>>>{})>;
+
+  template <Index Count, Layer Block>
+  static auto find(const Repeat<Count, Block>*) -> Found<Repeat<Count, Block>, decltype(steps_of<C, Block>())>;
+
+  template <ErrorFunction F, Functor Target>
+  static auto of_loss(std::type_identity<PointwiseLoss<F, Target>>)
+      -> TypeSet<RowsStep<SumEachRow<ElementErrors<F, T, false>>>, MapStep<ElementErrors<F, T, true>, Store<T>>>;
+
+  static auto of_loss(std::type_identity<CrossEntropy>) -> TypeSet<RowsStep<CrossEntropyRows<T>>>;
+};
+
+/// Whether L runs forward with the very function of its base.
+template <class L, class Base, class C>
+concept KeepsForward =
+    std::same_as<L, Base> || std::same_as<decltype(&L::template forward<C>), decltype(&Base::template forward<C>)> ||
+    std::same_as<decltype(&L::template forward<C, TensorOf<C>>), decltype(&Base::template forward<C, TensorOf<C>>)>;
+
+template <LayerContext C, class Part>
+  requires HasWidths<Part> || Loss<Part>
+constexpr auto steps_of() {
+  if constexpr (requires { StepsOf<C>::of_loss(std::type_identity<Part>{}); }) {
+    return decltype(StepsOf<C>::of_loss(std::type_identity<Part>{})){};
+  } else if constexpr (requires(const Part* part) {
+                         requires KeepsForward<Part, typename decltype(StepsOf<C>::find(part))::Layer, C>;
+                       }) {
+    return decltype(StepsOf<C>::find(std::declval<const Part*>()))::steps;
+  } else {
+    return TypeSet<Unsupported>{};
+  }
+}
+
+template <LayerContext C, Layer Net, Loss L>
+constexpr auto whole_stack_steps() {
+  if constexpr (C::fuses_stacks) {
+    return steps_of<C, Net>() | steps_of<C, L>();
+  } else {
+    return TypeSet<Unsupported>{};
+  }
+}
+
+template <class Steps>
+concept AllSupported = !std::same_as<Steps, decltype(Steps{} | TypeSet<Unsupported>{})>;
+
+}  // namespace laminate::detail

@@ -1,0 +1,69 @@
+#pragma once
+/// What a model's type expands into, for one batch shape. io/explain_json.hpp writes the same as JSON.
+
+#include <laminate/memory/plan.hpp>
+#include <laminate/memory/recording.hpp>
+#include <optional>
+#include <ostream>
+#include <span>
+
+namespace laminate {
+
+struct Explanation {
+  /// Launches that run as one graph, and the host work that follows them, if any. Between two pieces of host
+  /// work there may be no launches, and then there is no graph.
+  struct Segment {
+    std::vector<Launch> launches;
+    std::optional<Launch> host_work;
+  };
+
+  std::vector<Segment> segments;
+  CaptureCounts counts;  ///< so far, over all shapes
+
+  /// The launches from `first` on are the step's; those before it copy the batch in.
+  Explanation(const Plan& plan, std::size_t first, const CaptureCounts& so_far) : segments(1), counts(so_far) {
+    for (const Launch& launch : std::span(plan.launches).subspan(first)) {
+      if (launch.path == Path::host) {
+        segments.back().host_work = launch;
+        segments.emplace_back();
+      } else {
+        segments.back().launches.push_back(launch);
+      }
+    }
+  }
+
+  int graphs() const {
+    return static_cast<int>(
+        std::ranges::count_if(segments, [](const Segment& segment) { return !segment.launches.empty(); }));
+  }
+
+  /// Why the step is split, once for each break.
+  std::vector<std::string> reasons() const {
+    std::vector<std::string> all;
+    for (const Segment& segment : segments) {
+      if (segment.host_work) all.push_back(reason_for(*segment.host_work));
+    }
+    return all;
+  }
+
+  friend std::ostream& operator<<(std::ostream& out, const Explanation& own) {
+    out << "graphs: " << own.graphs() << ", breaks: " << own.segments.size() - 1
+        << "; so far, captures: " << own.counts.captures << ", updates: " << own.counts.updates
+        << ", replays: " << own.counts.replays << '\n';
+    int graph = 0;
+    for (const Segment& segment : own.segments) {
+      if (!segment.launches.empty()) out << "graph " << ++graph << '\n';
+      for (const Launch& launch : segment.launches) {
+        out << "  " << message(std::left, std::setw(10), name_of(launch.path)) << launch.layer
+            << (launch.layer.empty() ? "" : ": ") << launch.name;
+        if (launch.kernels > 1) out << " (" << launch.kernels << " kernels)";
+        out << (launch.conditional ? " (if its side of the branch is taken)\n" : "\n");
+        for (const std::string& part : launch.parts) out << "              " << part << '\n';
+      }
+      if (segment.host_work) out << "break: " << reason_for(*segment.host_work) << '\n';
+    }
+    return out;
+  }
+};
+
+}  // namespace laminate

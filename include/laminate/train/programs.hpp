@@ -1,0 +1,110 @@
+#pragma once
+/// The cache of plans and graphs behind a Trainer or a Predictor.
+
+#include <algorithm>
+#include <laminate/memory/queue.hpp>
+#include <list>
+
+namespace laminate {
+
+/// Which batch shapes share a graph. A shared graph is updated whenever the shape changes. That runs the net's
+/// host code again, but makes no new graph unless the kernels' chain is of another length.
+enum class Lengths : std::uint8_t {
+  per_shape,  ///< none: the cheapest steps, for a few shapes
+  automatic,  ///< the first shape has its own, and all later ones share a second
+  dynamic,    ///< all
+};
+
+struct CaptureOptions {
+  Lengths lengths = Lengths::per_shape;
+  int most_shapes = 32;  ///< beyond this, the plan and graphs of the shape that was used longest ago are dropped
+};
+
+namespace detail {
+
+/// `Details` is what else its owner knows about a shape.
+template <std::default_initializable Details>
+class Programs {
+  /// Graphs, and what they were last captured for.
+  struct Tape {
+    Recording recording;
+    std::int64_t program = 0;
+    std::weak_ptr<const Arena> arena{};
+  };
+
+public:
+  struct Program {
+    std::vector<Index> shape;
+    std::int64_t id;
+    Plan plan{};
+    Details details{};
+    std::shared_ptr<Tape> tape{};
+  };
+
+  explicit Programs(const CaptureOptions& options) : options_(options) {
+    require(options.most_shapes > 0, "most_shapes must be positive, but is ", options.most_shapes);
+  }
+
+  const CaptureCounts& counts() const { return *counts_; }
+
+  void clear() {
+    programs_.clear();
+    shared_.reset();
+    any_run_ = false;
+  }
+
+  /// The program for a shape. If there is none, or the model's `revision` or a host scalar has changed, `plan`
+  /// fills in a new one.
+  template <std::invocable<Program&> Make>
+  Program& find(std::vector<Index> shape, int revision, const Make& plan) {
+    const auto outdated = [](const Program& program) {
+      return std::ranges::any_of(program.plan.host_scalars, &SeenScalar::changed);
+    };
+    if (std::exchange(revision_, revision) != revision || std::ranges::any_of(programs_, outdated)) clear();
+    if (const auto known = std::ranges::find(programs_, shape, &Program::shape); known != programs_.end()) {
+      programs_.splice(programs_.begin(), programs_, known);
+      return programs_.front();
+    }
+    Program program{std::move(shape), ++last_id_};
+    plan(program);
+    if (std::ssize(programs_) == options_.most_shapes) programs_.pop_back();
+    return programs_.emplace_front(std::move(program));
+  }
+
+  /// Runs `body`, or the graphs that stand for it.
+  template <std::invocable Body>
+  void run(Queue& queue, Program& program, const Body& body) {
+    if (!program.tape) program.tape = next_tape();
+    Tape& tape = *program.tape;
+    const auto arena = queue.arena().shared_from_this();
+    if (std::exchange(tape.program, program.id) != program.id || tape.arena.lock() != arena) tape.recording.outdate();
+    tape.arena = arena;
+    queue.repeat(tape.recording, body);
+  }
+
+  /// The graphs of the shape that was used last.
+  const Recording& latest() const {
+    require(!programs_.empty() && programs_.front().tape, "nothing has run on the last shape");
+    return programs_.front().tape->recording;
+  }
+
+private:
+  std::shared_ptr<Tape> next_tape() {
+    const auto fresh = [&] { return std::make_shared<Tape>(Tape{{.counts = counts_}}); };
+    const bool first = !std::exchange(any_run_, true);
+    if (options_.lengths == Lengths::per_shape || (options_.lengths == Lengths::automatic && first)) return fresh();
+    if (!shared_) shared_ = fresh();
+    return shared_;
+  }
+
+  CaptureOptions options_;
+  std::shared_ptr<CaptureCounts> counts_ = std::make_shared<CaptureCounts>();
+  std::list<Program> programs_;  // most recently used first
+  std::shared_ptr<Tape> shared_;
+  std::int64_t last_id_ = 0;
+  int revision_ = 0;
+  bool any_run_ = false;
+};
+
+}  // namespace detail
+}  // namespace laminate
