@@ -5,7 +5,7 @@ include(GoogleTest)
 string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 string(REPLACE "-O3" "-O0" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 
-add_library(test_support STATIC support/reference.cpp support/layer_cases.cpp)
+add_library(test_support STATIC support/reference.cpp support/layer_cases.cpp support/attention_cases.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_support PUBLIC LAMINATE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(test_support PUBLIC laminate_program laminate_headers GTest::gtest_main PRIVATE laminate::cpu)

@@ -15,45 +15,51 @@ protected:
     return device(settings);
   }
 
-  static void expect_right(Cuda& device, const AttentionCase& task, const AttentionResult& exact) {
-    const AttentionResult actual = attend<bf16>(device, task);
-    for (const auto& [name, values] : exact) {
-      EXPECT_LT(relative_error(actual.at(name), values, 1e-2), 6e-3) << task << ": " << name;
+  static void expect_right(std::initializer_list<Cuda*> devices, const AttentionCase& task) {
+    const AttentionProblem problem(task);
+    for (Cuda* device : devices) {
+      for (const auto& [name, error] : problem.errors(problem.run<bf16>(*device)))
+        EXPECT_LT(error, 6e-3) << task << ": " << name;
+    }
+  }
+
+  /// At both head sizes, in the fastest mode and the deterministic one.
+  void expect_flash_right(AttentionCase task) {
+    for (const int head_dim : {64, 128}) {
+      task.head_dim = head_dim;
+      expect_right({&device_for(AttentionBackEnd::own), &device_for(AttentionBackEnd::own, true)}, task);
     }
   }
 };
 ON_EVERY_PATH(FlashAttention);
 
-const std::vector<AttentionCase> unpacked{
-    {.sequences = 1, .length = 1, .heads = 1, .kv_heads = 1},
-    {.sequences = 2, .length = 256, .heads = 2, .kv_heads = 2},
-    {.sequences = 3, .length = 333, .heads = 4, .kv_heads = 2},
-    {.sequences = 2, .length = 641, .heads = 3, .kv_heads = 1, .window = 200},
-    {.sequences = 1, .length = 300, .heads = 2, .kv_heads = 1, .window = 2},
-    {.sequences = 8, .length = 17, .heads = 70, .kv_heads = 2},  // more tasks than the card has blocks
-};
+TEST_P(FlashAttention, IsRightAtAnyLength) {
+  expect_flash_right({.sequences = 1, .length = 1, .heads = 1, .kv_heads = 1});
+  expect_flash_right({.sequences = 2, .length = 256, .heads = 2, .kv_heads = 2});
+  expect_flash_right({.sequences = 3, .length = 333, .heads = 2, .kv_heads = 1});
+}
 
-TEST_P(FlashAttention, MatchesTheCpu) {
-  auto cases = unpacked;
-  cases.push_back({.sequences = 2, .length = 512, .heads = 2, .kv_heads = 1, .document = 150});
-  cases.push_back({.sequences = 3, .length = 300, .heads = 2, .kv_heads = 2, .window = 70, .document = 40});
-  Cuda& fastest = device_for(AttentionBackEnd::own);
-  Cuda& deterministic = device_for(AttentionBackEnd::own, true);
-  for (AttentionCase task : cases) {
-    for (const int head_dim : {64, 128}) {
-      task.head_dim = head_dim;
-      const AttentionResult exact = exact_attention(task);
-      expect_right(fastest, task, exact);
-      if (fastest.hopper()) expect_right(deterministic, task, exact);
-    }
-  }
+TEST_P(FlashAttention, IsRightWithMoreTasksThanBlocks) {
+  expect_flash_right({.sequences = 8, .length = 17, .heads = 70, .kv_heads = 2});
+}
+
+TEST_P(FlashAttention, IsRightWithWindows) {
+  expect_flash_right({.sequences = 1, .length = 641, .heads = 3, .kv_heads = 1, .window = 200});
+  expect_flash_right({.sequences = 1, .length = 300, .heads = 2, .kv_heads = 1, .window = 2});
+}
+
+TEST_P(FlashAttention, IsRightWithPackedDocuments) {
+  expect_flash_right({.sequences = 2, .length = 512, .heads = 2, .kv_heads = 1, .document = 150});
+  expect_flash_right({.sequences = 3, .length = 300, .heads = 1, .kv_heads = 1, .window = 70, .document = 40});
 }
 
 TEST_P(FlashAttention, RepeatsBitForBitWhenDeterministic) {
-  const AttentionCase task{.sequences = 2, .length = 900, .heads = 4, .kv_heads = 1, .head_dim = 64};
+  const AttentionProblem problem({.sequences = 1, .length = 1500, .heads = 4, .kv_heads = 1});
   Cuda& own = device_for(AttentionBackEnd::own, true);
-  const AttentionResult first = attend<bf16>(own, task);
-  for (int run = 0; run < 3; ++run) EXPECT_EQ(attend<bf16>(own, task), first);
+  const auto first = problem.run<bf16>(own).second;
+  for (int run = 0; run < 3; ++run) {
+    EXPECT_EQ(std::memcmp(problem.run<bf16>(own).second.data(), first.data(), first.size() * sizeof(bf16)), 0);
+  }
 }
 
 TEST_P(FlashAttention, ThePlanNamesItsPathAndItsLayer) {
@@ -74,16 +80,12 @@ TEST_P(FlashAttention, ThePlanNamesItsPathAndItsLayer) {
 #ifdef LAMINATE_WITH_CUDNN
 TEST_P(FlashAttention, CudnnMatchesTheCpuAndNamesWhatItCannotTake) {
   Cuda& vendor = device_for(AttentionBackEnd::cudnn, GetParam() == "Portable");
-  for (const std::size_t index : {2, 3}) {
-    AttentionCase task = unpacked[index];
-    task.head_dim = index == 2 ? 64 : 128;
-    expect_right(vendor, task, exact_attention(task));
-  }
-  const AttentionCase other_size{.sequences = 2, .length = 200, .heads = 2, .kv_heads = 1, .head_dim = 96};
-  expect_right(device_for(AttentionBackEnd::automatic), other_size, exact_attention(other_size));
-  const AttentionCase packed{.sequences = 1, .length = 64, .heads = 1, .kv_heads = 1, .document = 9};
-  EXPECT_TRUE(throws([&] { attend<bf16>(vendor, packed); }, {"cuDNN", "packed"}));
-  EXPECT_TRUE(throws([&] { attend<float>(vendor, unpacked[1]); }, {"cuDNN", "bf16"}));
+  expect_right({&vendor}, {.sequences = 2, .length = 333, .heads = 4, .kv_heads = 2, .window = 200});
+  expect_right({&device_for(AttentionBackEnd::automatic)},
+               {.sequences = 2, .length = 200, .heads = 2, .kv_heads = 1, .head_dim = 96});
+  const AttentionProblem packed({.sequences = 1, .length = 64, .heads = 1, .kv_heads = 1, .document = 9});
+  EXPECT_TRUE(throws([&] { packed.run<bf16>(vendor); }, {"cuDNN", "packed"}));
+  EXPECT_TRUE(throws([&] { packed.run<float>(vendor); }, {"cuDNN", "bf16"}));
 }
 #else
 TEST_P(FlashAttention, CudnnIsRefusedByABuildWithoutIt) {

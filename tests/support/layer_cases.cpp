@@ -1,7 +1,5 @@
 #include "support/layer_cases.hpp"
 
-#include "support/attention_cases.hpp"
-
 namespace laminate::test {
 
 const Observations& exact_observations(Index scale) {
@@ -11,11 +9,6 @@ const Observations& exact_observations(Index scale) {
     known[scale] = observe_layers<double>(cpu, scale);
   }
   return known[scale];
-}
-
-AttentionResult exact_attention(const AttentionCase& task) {
-  Cpu cpu({.poison = true});
-  return attend<double>(cpu, task);
 }
 
 }  // namespace laminate::test

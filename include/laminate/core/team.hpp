@@ -21,7 +21,8 @@ public:
   static constexpr int width = Group::width;
   using At = Cell<width>;
 
-  LAMINATE_HD Team(Group threads, Index row, Index cols) : threads_(threads), row_(row), cols_(cols) {}
+  LAMINATE_HD Team(Group threads, Index row, Index cols)
+      : threads_(threads), row_(row), cols_(static_cast<unsigned>(cols)) {}
 
   LAMINATE_HD Index row() const { return row_; }
 
@@ -34,19 +35,17 @@ public:
 #ifdef __CUDA_ARCH__
 #pragma unroll 2
 #endif
-    for (Index col = threads_.rank() * width; col < cols_; col += threads_.size() * width) visit(At{row_, col});
+    for (unsigned col = first_col(); col < cols_; col += step()) visit(At{row_, col});
   }
 
   /// The same from the end, where a pass that has just been made has left the most in cache.
   template <std::invocable<At> Visit>
   LAMINATE_HD void each_backwards(const Visit& visit) const {
-    const Index step = threads_.size() * width;
-    Index col = threads_.rank() * width + Index{static_cast<int>(cols_) / static_cast<int>(step)} * step;
-    if (col >= cols_) col -= step;
+    const unsigned cells = cols_ > first_col() ? ceil_div(cols_ - first_col(), step()) : 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 2
 #endif
-    for (; col >= 0; col -= step) visit(At{row_, col});
+    for (unsigned left = cells; left > 0; --left) visit(At{row_, first_col() + (left - 1) * step()});
   }
 
   template <std::invocable<At> Values>
@@ -79,9 +78,12 @@ public:
   }
 
 private:
+  LAMINATE_HD unsigned first_col() const { return static_cast<unsigned>(threads_.rank()) * width; }
+  LAMINATE_HD unsigned step() const { return static_cast<unsigned>(threads_.size()) * width; }
+
   Group threads_;
   Index row_;
-  Index cols_;
+  unsigned cols_;  // 32 bits, since a GPU takes long over a 64-bit loop
 };
 
 /// A team's running sums of columns, over the rows that it takes. An empty one ignores what it is given.

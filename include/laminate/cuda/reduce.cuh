@@ -55,10 +55,12 @@ inline constexpr int widest_team = 1024;
 /// Threads that keep a large card busy. It is a constant, so that sums are added in the same order on every card.
 inline constexpr Index card_threads = Index{132} * 1024;
 
-template <RowFunctor F>
+/// With OneWarp, the compiler knows the team's size.
+template <RowFunctor F, bool OneWarp = false>
 __device__ auto team_for(Index row, Index cols) {
   using Group = RowThreads<pack_width<typename F::Element>>;
-  return Team<Group, float>({static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)}, row, cols);
+  return Team<Group, float>({static_cast<int>(threadIdx.x), OneWarp ? warp_size : static_cast<int>(blockDim.x)}, row,
+                            cols);
 }
 
 template <RowFunctor F>
@@ -83,19 +85,22 @@ void rows(cudaStream_t stream, Index rows, Index cols, const F& functor) {
 
 /// The block's teams take rows from `first` on, `step` apart, and each keeps its row of `tallies` if it has one.
 /// Unless `sums` is empty, the block then leaves their total in its row there.
-template <RowFunctor F>
-__device__ void tally_rows(const F& functor, Index first, Index end, Index step, View<float> tallies,
+template <bool OneWarp, RowFunctor F>
+__device__ void tally_rows(const F& functor, unsigned first, unsigned end, unsigned step, View<float> tallies,
                            View<float> sums) {
   constexpr int width = pack_width<typename F::Element>;
   const Tally<float> tally{tallies.slice_rows(threadIdx.y, threadIdx.y < tallies.rows ? 1 : 0)};
   if (tally.sums)
-    team_for<F>(0, tallies.cols).each([&](Cell<width> at) { store(tally.sums, at, Pack<float, width>{}); });
-  for (Index row = first + threadIdx.y; row < end; row += step) functor(team_for<F>(row, tallies.cols), tally);
+    team_for<F, OneWarp>(0, tallies.cols).each([&](Cell<width> at) { store(tally.sums, at, Pack<float, width>{}); });
+#pragma unroll 1
+  for (unsigned row = first + threadIdx.y; row < end; row += step)
+    functor(team_for<F, OneWarp>(row, tallies.cols), tally);
   __syncthreads();
   if (!sums || threadIdx.y != 0) return;
-  team_for<F>(blockIdx.x, sums.cols).each([&](Cell<width> at) {
+  team_for<F, OneWarp>(blockIdx.x, sums.cols).each([&](Cell<width> at) {
     auto sum = load_vector(tallies, at);
-    for (Index other = 1; other < tallies.rows; ++other) sum = plus(sum, load(tallies, Cell<width>{other, at.col}));
+    for (int other = 1; other < static_cast<int>(tallies.rows); ++other)
+      sum = plus(sum, load(tallies, Cell<width>{other, at.col}));
     store(sums, at, sum);
   });
 }
@@ -106,8 +111,8 @@ __global__ void __launch_bounds__(widest_team)
     tallied_rows_kernel(Index rows, F functor, View<float> sums, bool staged) {
   const View<float> tallies{staged ? reinterpret_cast<float*>(block_memory()) : &sums(blockIdx.x, 0), blockDim.y,
                             sums.cols, sums.stride};
-  tally_rows(functor, Index{blockIdx.x} * blockDim.y, rows, Index{gridDim.x} * blockDim.y, tallies,
-             staged ? sums : View<float>{});
+  tally_rows<false>(functor, blockIdx.x * blockDim.y, static_cast<unsigned>(rows), gridDim.x * blockDim.y, tallies,
+                    staged ? sums : View<float>{});
 }
 
 /// Enough blocks to fill the card, if each team then has a few rows.

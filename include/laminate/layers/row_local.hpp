@@ -16,6 +16,9 @@ namespace laminate::detail {
 /// Among the steps of a layer that the kernel cannot take: one that is wide, of dynamic width, or of another kind.
 struct Unsupported {};
 
+template <class Steps>
+concept AllSupported = !std::same_as<Steps, decltype(Steps{} | TypeSet<Unsupported>{})>;
+
 template <Index... Widths>
 inline constexpr bool narrow_widths = ((Widths > 0 && Widths <= widest_in_stack) && ...);
 
@@ -28,11 +31,10 @@ template <LayerContext C>
 struct StepsOf {
   using T = typename C::Element;
 
-  template <class Base, class Steps>
-    requires std::is_class_v<Base>
+  template <HasWidths Base, std::default_initializable Set>
   struct Found {
     using Layer = Base;
-    static constexpr Steps steps{};
+    using Steps = Set;
   };
 
   template <Index In, Index Out>
@@ -77,15 +79,20 @@ concept KeepsForward =
     std::same_as<L, Base> || std::same_as<decltype(&L::template forward<C>), decltype(&Base::template forward<C>)> ||
     std::same_as<decltype(&L::template forward<C, TensorOf<C>>), decltype(&Base::template forward<C, TensorOf<C>>)>;
 
+template <HasWidths L, LayerContext C>
+using FoundFor = decltype(StepsOf<C>::find(std::declval<const L*>()));
+
+/// The order matters: only a supported layer is sure to have a forward that takes a tensor of elements.
+template <class L, class C>
+concept RowLocal = AllSupported<typename FoundFor<L, C>::Steps> && KeepsForward<L, typename FoundFor<L, C>::Layer, C>;
+
 template <LayerContext C, class Part>
   requires HasWidths<Part> || Loss<Part>
 constexpr auto steps_of() {
   if constexpr (requires { StepsOf<C>::of_loss(std::type_identity<Part>{}); }) {
     return decltype(StepsOf<C>::of_loss(std::type_identity<Part>{})){};
-  } else if constexpr (requires(const Part* part) {
-                         requires KeepsForward<Part, typename decltype(StepsOf<C>::find(part))::Layer, C>;
-                       }) {
-    return decltype(StepsOf<C>::find(std::declval<const Part*>()))::steps;
+  } else if constexpr (RowLocal<Part, C>) {
+    return typename FoundFor<Part, C>::Steps{};
   } else {
     return TypeSet<Unsupported>{};
   }
@@ -99,8 +106,5 @@ constexpr auto whole_stack_steps() {
     return TypeSet<Unsupported>{};
   }
 }
-
-template <class Steps>
-concept AllSupported = !std::same_as<Steps, decltype(Steps{} | TypeSet<Unsupported>{})>;
 
 }  // namespace laminate::detail

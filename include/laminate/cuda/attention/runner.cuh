@@ -31,8 +31,9 @@ public:
     check_vendor<T>();
     if constexpr (std::same_as<T, bf16>) {
       if (on_vendor()) {
-        // Room for fp32 sums of dq, dk and dv for every query head.
-        with_vendor(backward_name, 3 * shape_.head_dim + 4,
+        // Room for fp32 sums of dq, dk and dv for every query head. To fix its order, it stores all the scores too.
+        const Index scores = device_.options().deterministic ? round_up(shape_.length, attention_tile) : 0;
+        with_vendor(backward_name, 3 * shape_.head_dim + 4 + scores,
                     [&](const Call& call) { queue_.cudnn().backward(call, io); });
         return finish(io, epilogue);
       }

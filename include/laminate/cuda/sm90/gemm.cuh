@@ -27,7 +27,6 @@ template <Tiling Tile>
 struct GemmProblem {
   TileWalk<Tile> walk;
   TaskCounter counter;
-  int late = 0;  // LAB
   int terms = 0;
   int stages_of[most_terms]{};  ///< how many ring stages each term's depth takes
   int stages = 0;               ///< all of them
@@ -70,7 +69,7 @@ public:
         return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count());
       };
       // The ring may hold a whole shallow tile. Claimed ahead of that, the next would be taken long before its turn.
-      const bool early = !problem_.late || problem_.stages > 2 * Tile::stages;
+      const bool early = problem_.stages > 2 * Tile::stages;
       int next = leads && early ? claim() : 0;
       const Corner corner = walk_.corner(tile);
       for (int term = 0; term < problem_.terms; ++term) {
@@ -211,16 +210,11 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
 #endif
 }
 
-inline int knob(const char* name, int otherwise = 0) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}  // LAB
-
 /// How many columns of B to keep in L2 while the rows of A pass.
 template <Form F, Floating T>
 Index band_cols(const Product<F, T>& product) {
-  const Index band_bytes = Index{knob("BANDMB", 4)} << 20;
-  return std::max<Index>(knob("BANDMIN", 2048), band_bytes / (product.depth() * Index{sizeof(T)}));
+  constexpr Index band_bytes = 4 << 20;
+  return std::max<Index>(2048, band_bytes / (product.depth() * Index{sizeof(T)}));
 }
 
 /// Only a product of one term can have its depth split by the walk.
@@ -228,7 +222,6 @@ template <Tiling Tile, Outlet O, Form F, Floating T>
 void gemm(const Persistent& where, const Product<F, T>& product, const TileWalk<Tile>& walk,
           const typename O::Function& epilogue) {
   GemmProblem<Tile> problem{walk, where.counter};
-  problem.late = knob("LATE");  // LAB
   for (const auto& term : product.terms) {
     problem.a[problem.terms] = tensor_map(term.a, {.tf32 = true});
     problem.b[problem.terms] = tensor_map(term.b, {.tf32 = true});

@@ -12,10 +12,6 @@ struct Square {
   static constexpr int slabs = 2, cols = 128, cluster = Cluster, stages = Stages;
 };
 
-struct Wide {
-  static constexpr int slabs = 1, cols = 256, cluster = 2, stages = 4;
-};
-
 template <class E>
 concept Conveyable = Rewriter<E> && E::planes <= 4;
 
@@ -23,8 +19,7 @@ template <Form F, Floating T, Epilogue E>
 void product(const Persistent& where, const Product<F, T>& problem, const E& epilogue) {
   if constexpr (Conveyable<E>) {
     constexpr int slots = std::min(4, 8 / E::planes);
-    if (knob("UPD") == 0) gemm<Square<5, 2>, Conveyor<E, Square<5, 2>, slots>>(where, problem, epilogue);
-    if (knob("UPD") == 1) gemm<Wide, Conveyor<E, Wide, slots>>(where, problem, epilogue);
+    gemm<Square<5, 2>, Conveyor<E, Square<5, 2>, slots>>(where, problem, epilogue);
   } else {
     gemm<Square<6, 2>, Drain<E, Square<6, 2>>>(where, problem, epilogue);
   }

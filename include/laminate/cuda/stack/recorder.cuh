@@ -3,6 +3,7 @@
 #include <functional>
 #include <laminate/core/type_list.hpp>
 #include <laminate/cuda/queue.cuh>
+#include <laminate/cuda/stack/kernel.cuh>
 #include <laminate/cuda/stack/reductions.cuh>
 #include <map>
 
@@ -15,7 +16,7 @@ public:
   StackRecorder(CudaQueue& queue, TypeSet<Steps...> /*kinds*/, Index rows, bool strict)
       : queue_(queue), kinds_{&type_tag<Steps>...}, run_(run_stack<Steps...>) {
     program_.rows = static_cast<int>(rows);
-    program_.block_rows = static_cast<int>(round_up<Index>(ceil_div<Index>(rows, card_threads / 1024), 8));
+    program_.block_rows = stack_block_rows(rows);
     program_.strict = strict;
   }
 

@@ -1,10 +1,15 @@
 #pragma once
 /// The kernel that follows a whole stack: it reduces every weight's gradient over the rows, and updates it.
 
-#include <laminate/cuda/stack/kernel.cuh>
+#include <algorithm>
+#include <cstring>
+#include <laminate/core/steps.hpp>
+#include <laminate/cuda/stack/warp_product.cuh>
 #include <span>
 
 namespace laminate::detail::gpu {
+
+inline constexpr int reduction_threads = 12 * warp_size;
 
 /// With both factors of `term` it forms aᵀ b, with only a the sums of its columns, and with neither those of `sums`.
 template <Floating T, Epilogue E>
@@ -23,36 +28,40 @@ struct ReductionList {
   }
 };
 
-using StackPartials = Pack<float, 4>[2][stack_threads];
+using StackPartials = Pack<float, 4>[2][reduction_threads];
 
-/// Four warps share each quarter of the block's square, and split the depth.
+/// Three warps share each quarter of the block's square, and split the depth.
 template <Floating T, Epilogue E>
 __device__ void reduce_product(const Factors<T>& term, int index, bool strict, const E& epilogue,
                                StackPartials& partials) {
-  constexpr int parts = stack_warps / 4;
+  constexpr int parts = reduction_threads / warp_size / 4;
   const int across = ceil_div(static_cast<int>(term.b.cols), 32);
   const int warp = static_cast<int>(threadIdx.x / warp_size);
-  WarpProduct<Form::atb, T> product(term, static_cast<int>(term.a.cols), index / across * 32 + warp % 2 * 16,
-                                    index % across * 32 + warp / 2 % 2 * 16);
+  const int top = index / across * 32 + warp % 2 * square_side;
+  const int left = index % across * 32 + warp / 2 % 2 * square_side;
   const int half = warp / 4;  // the first two parts each finish one row of their lanes
-  const bool finishes = half < 2 && product.inside(half);
-  decltype(epilogue.fetch(Cell<4>{})) fetched;
-  if (finishes) fetched = epilogue.fetch(product.cell(half));
-  product.add(warp / 4, parts, strict && sizeof(T) == 4);
-  partials[0][threadIdx.x] = product.sums[0];
-  partials[1][threadIdx.x] = product.sums[1];
+  const Cell<4> at = square_cell(top, left, half);
+  const bool finishes = half < 2 && at.row < term.a.cols && at.col < term.b.cols;
+  decltype(epilogue.fetch(at)) fetched;
+  if (finishes) fetched = epilogue.fetch(at);
+  const auto depth = static_cast<int>(term.a.rows);
+  const int share = round_up(ceil_div(depth, parts), 16);
+  const TwoByFour sums = square_of<Form::atb>(term, static_cast<int>(term.a.cols), top, left, warp / 4 * share,
+                                              min((warp / 4 + 1) * share, depth), strict);
+  partials[0][threadIdx.x] = sums.at[0];
+  partials[1][threadIdx.x] = sums.at[1];
   __syncthreads();
   if (!finishes) return;
   Pack<float, 4> sum{};
   for (int part = 0; part < parts; ++part)
     sum = plus(sum, partials[half][part * 4 * warp_size + threadIdx.x % (4 * warp_size)]);
-  epilogue.finish(product.cell(half), sum, fetched);
+  epilogue.finish(at, sum, fetched);
 }
 
 template <Floating T, Epilogue E>
 __device__ void reduce_columns(View<const T> values, int index, const E& epilogue, StackPartials& partials) {
   constexpr int across = 8;
-  constexpr int down = stack_threads / across;
+  constexpr int down = reduction_threads / across;
   const Cell<4> at{0, index * 32 + threadIdx.x % across * 4};
   const bool finishes = threadIdx.x < across && at.col < values.cols;
   decltype(epilogue.fetch(at)) fetched;
@@ -71,7 +80,8 @@ __device__ void reduce_columns(View<const T> values, int index, const E& epilogu
 }
 
 template <Floating T, Epilogue E>
-__global__ void __launch_bounds__(stack_threads) reductions_kernel(const __grid_constant__ ReductionList<T, E> list) {
+__global__ void __launch_bounds__(reduction_threads, 2)
+    reductions_kernel(const __grid_constant__ ReductionList<T, E> list) {
   __shared__ StackPartials partials;
   static_assert(sizeof partials <= portable_shared_bytes);
   int number = 0;
@@ -91,7 +101,7 @@ void run_reductions(cudaStream_t stream, std::span<const Reduction<T, E>> jobs, 
   std::memcpy(list.jobs, jobs.data(), jobs.size_bytes());
   for (std::size_t i = 0; i < jobs.size(); ++i)
     list.blocks_before[i + 1] = list.blocks_before[i] + list.blocks_for(jobs[i]);
-  reductions_kernel<<<list.blocks_before[jobs.size()], stack_threads, 0, stream>>>(list);
+  reductions_kernel<<<list.blocks_before[jobs.size()], reduction_threads, 0, stream>>>(list);
 }
 
 }  // namespace laminate::detail::gpu
