@@ -79,19 +79,6 @@ private:
   Trainer<typename DecoderFixture<T, D>::M, CrossEntropy, AdamW> trainer_;
 };
 
-/// Source: a tensor's squares.
-template <Floating T>
-struct Squares {
-  using Element = T;
-  View<const T> in;
-
-  template <int W>
-  LAMINATE_HD auto operator()(Cell<W> at) const {
-    const auto values = load(in, at);
-    return lanes<W>([&](int i) { return values[i] * values[i]; });
-  }
-};
-
 /// Epilogue: x += distance × values. It rounds stochastically, or bf16 would lose so small a move.
 template <Floating T>
 struct MoveAlong : EpilogueBase<T> {
@@ -181,7 +168,7 @@ private:
     engine().run([&](Ctx& ctx) {
       const TokenBatch batch = stage(ctx);
       const Tensor<T> dx = sweep(ctx, Mode::train, batch, embed(ctx, batch));
-      ctx.sum("squared norm", dx.rows(), dx.cols(), Squares<T>{dx}, &ctx.totals()->squared_norm);
+      ctx.sum("squared norm", dx.rows(), dx.cols(), detail::Squares<Read<T>>{{dx}}, &ctx.totals()->squared_norm);
       const double squared_norm = totals(ctx).squared_norm;
       require(ctx.rehearsing() || (squared_norm > 0 && std::isfinite(squared_norm)),
               "the step is wrong: the input gradient's squared norm is ", squared_norm);

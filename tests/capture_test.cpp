@@ -182,5 +182,16 @@ TEST_P(Capture, AChangedScalarIsNeverStale) {
   EXPECT_TRUE(throws([&] { captures_with(device(), DeviceScalar(own, 1)); }, {"another device"}));
 }
 
+TEST_P(Capture, AScalarThatHostWorkSetsChangesFromTheNextCall) {
+  const HostScalar factor(1);
+  double next = 1;
+  auto model = make_model(device(), Stack(Log([&](const HostValues&) { factor.set(next); }), Scale(factor)));
+  Predictor predictor(model);
+  for (const float value : {2.0F, 2.0F, 3.0F, 3.0F}) {
+    const double current = std::exchange(next, value);
+    EXPECT_EQ(predictor.predict(HostMatrix<float>(1, 1, 1))(0, 0), current);
+  }
+}
+
 }  // namespace
 }  // namespace laminate::test

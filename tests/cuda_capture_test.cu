@@ -4,20 +4,33 @@
 #include "support/layer_cases.hpp"
 
 namespace laminate::test {
+
+struct OwnBlock : Residual<LayerNorm<13>, Linear<13, 70>, Pointwise<LeakySoftsign>, Linear<70, 13>> {};
+
+/// Its backward may do anything, so the whole-stack kernel must not take it.
+struct OwnBackward : Residual<Linear<13, 13>> {
+  template <class C, class Saved>
+  TensorOf<C> backward(C& ctx, Saved saved, TensorOf<C> dy) const {
+    return Residual::backward(ctx, std::move(saved), std::move(dy));
+  }
+};
+static_assert(detail::RowLocal<OwnBlock, Context<Cuda, Precision<float>>>);
+static_assert(!detail::RowLocal<OwnBackward, Context<Cuda, Precision<float>>>);
+
 namespace {
 
 using Graphs = BackEnd;
 ON_EVERY_PATH(Graphs);
 
-/// A graph's kernel nodes, in order: true for each that is ours.
-std::vector<bool> kernels_of(const detail::AnyGraph& any) {
-  const cudaGraph_t graph = static_cast<const detail::gpu::Graph*>(any.get())->nodes();
+/// A graph's kernel nodes, in order: 1 for each that is ours, and 0 for a vendor's.
+std::vector<int> kernels_of(const detail::AnyGraph& any) {
+  cudaGraph_t graph = static_cast<const detail::gpu::Graph*>(any.get())->nodes();
   std::size_t count = 0;
   check(cudaGraphGetNodes(graph, nullptr, &count), "test");
   std::vector<cudaGraphNode_t> nodes(count);
   check(cudaGraphGetNodes(graph, nodes.data(), &count), "test");
-  std::vector<bool> ours;
-  for (const cudaGraphNode_t node : nodes) {
+  std::vector<int> ours;
+  for (cudaGraphNode_t node : nodes) {
     cudaGraphNodeType type{};
     check(cudaGraphNodeGetType(node, &type), "test");
     if (type != cudaGraphNodeTypeKernel) continue;
@@ -26,14 +39,14 @@ std::vector<bool> kernels_of(const detail::AnyGraph& any) {
     const char* name = "";
     if (cudaGraphKernelNodeGetParams(node, &parameters) == cudaSuccess) cudaFuncGetName(&name, parameters.func);
     cudaGetLastError();
-    ours.push_back(std::string_view(name).find("laminate") != std::string_view::npos);
+    ours.push_back(std::string_view(name).find("laminate") != std::string_view::npos ? 1 : 0);
   }
   return ours;
 }
 
 /// A vendor may run one call as several kernels, so each run of theirs counts as one.
-std::vector<bool> condensed(std::vector<bool> kernels) {
-  kernels.erase(std::unique(kernels.begin(), kernels.end(), [](bool a, bool b) { return !a && !b; }), kernels.end());
+std::vector<int> condensed(std::vector<int> kernels) {
+  kernels.erase(std::ranges::unique(kernels, [](int a, int b) { return a + b == 0; }).begin(), kernels.end());
   return kernels;
 }
 
@@ -45,9 +58,9 @@ void expect_explained(T& trainer, const Input& input, const Target& target, int 
   EXPECT_EQ(trainer.counts().captures, graphs);
   auto real = trainer.latest_recording().segments.begin();
   for (const auto& segment : explanation.segments) {
-    std::vector<bool> expected;
+    std::vector<int> expected;
     for (const Launch& launch : segment.launches)
-      expected.insert(expected.end(), std::max(launch.kernels, 1), launch.kernels > 0);
+      expected.insert(expected.end(), std::max(launch.kernels, 1), std::min(launch.kernels, 1));
     EXPECT_EQ(condensed(kernels_of(real++->second.graph)), condensed(expected)) << explanation;
   }
 }
@@ -68,7 +81,7 @@ TEST_P(Graphs, HoldTheKernelsThatExplainLists) {
 
 TEST_P(Graphs, OfTheApplicationRefuseWhatWouldGoStale) {
   Cuda& own = device();
-  const auto refused = [&](auto layer, const std::string& piece) {
+  const auto refused = [&](const auto& layer, const std::string& piece) {
     auto model = make_model(own, Stack(Linear<>({.in = 5, .out = 1}), layer));
     Trainer trainer(model, Mean{}, Sgd{});
     const Buffer<const float> x{nullptr, 3, 5, 5};
@@ -78,8 +91,6 @@ TEST_P(Graphs, OfTheApplicationRefuseWhatWouldGoStale) {
   refused(Scale(HostScalar()), "DeviceScalar");
   refused(Log([](const HostValues&) {}), "layer 1 logs a tensor");
 }
-
-struct OwnBlock : Residual<LayerNorm<13>, Linear<13, 70>, Pointwise<LeakySoftsign>, Linear<70, 13>> {};
 
 template <class Net, class Types, class L, class Target>
 void expect_like_the_layers(Cuda& device, const L& loss, Index rows, const Target& target, double tolerance,

@@ -11,25 +11,22 @@ from timing import graphed, main, report
 from torch import Tensor, nn
 
 
-class Residual(nn.Sequential):
-    def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        result: Tensor = input + super().forward(input)
-        return result
-
-
 def measure(case: str, variant: str) -> None:
     torch.set_default_device("cuda")
     torch.backends.cuda.matmul.allow_tf32 = True
     batch, length, width = map(int, case.rpartition("/")[2].split("x"))
     wide = 4 * width
-    model = nn.Sequential(
-        *(Residual(nn.LayerNorm(width), nn.Linear(width, wide), nn.GELU(), nn.Linear(wide, width)) for _ in range(6))
+    model = nn.ModuleList(
+        nn.Sequential(nn.LayerNorm(width), nn.Linear(width, wide), nn.GELU(), nn.Linear(wide, width)) for _ in range(6)
     )
     x, target = torch.randn(2, batch, length, width)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.005, fused=True)
 
     def plain_loss() -> Tensor:
-        return nn.functional.mse_loss(model(x), target)
+        y = x
+        for block in model:
+            y = y + block(y)
+        return nn.functional.mse_loss(y, target)
 
     loss = plain_loss if variant == "eager" else torch.compile(plain_loss)
 

@@ -1,12 +1,15 @@
 #pragma once
 // Five experiments on how a step becomes a graph: what splits it, what makes it be captured again, and what
-// stays the same. Read it from top to bottom. Every figure comes from the library's own plans and counters.
+// stays the same. Read it from top to bottom. Every figure is observed as the program runs.
+
+#include <execinfo.h>
 
 #include <chrono>
 #include <iostream>
 #include <laminate/io/safetensors.hpp>
 #include <laminate/laminate.hpp>
 #include <numeric>
+#include <set>
 
 #include "settings.hpp"
 
@@ -126,36 +129,36 @@ std::int64_t recaptures(D& device, std::uint64_t seed, const S& factor) {
   return predictor.counts().captures - 1;
 }
 
-// How many block bodies a type spells out, and the compiler therefore expands.
-constexpr int bodies(const Block* /*net*/) { return 1; }
+// A block that notes from where in the compiled code it is run. Each such place is a body that was expanded.
+struct WatchedBlock : Block {
+  std::set<std::vector<void*>>* places;
 
-template <Index Count, Layer Inner>
-constexpr int bodies(const Repeat<Count, Inner>* /*net*/) {
-  return bodies(static_cast<const Inner*>(nullptr));
-}
-
-template <Layer... Layers>
-constexpr int bodies(const Stack<Layers...>* /*net*/) {
-  return (bodies(static_cast<const Layers*>(nullptr)) + ...);
-}
+  template <LayerContext C>
+  auto forward(C& ctx, TensorOf<C> x) const {
+    std::vector<void*> calls(256);
+    calls.resize(static_cast<std::size_t>(backtrace(calls.data(), 256)));
+    if (ctx.rehearsing()) places->insert(calls);
+    return Block::forward(ctx, std::move(x));
+  }
+};
 
 // D. A Repeat is one region of code that a loop runs, so depth costs no compile time. Its names and its results
-// are those of the flat Stack.
-template <Layer Net, Device D>
-auto region(D& device, std::uint64_t seed, const std::string& prefix, Json& report) {
+// are those of the flat Stack. `make` builds a net of six blocks.
+template <Device D, std::invocable<WatchedBlock> Make>
+auto region(D& device, std::uint64_t seed, const std::string& prefix, Json& report, const Make& make) {
   const auto x = noise(32, RandomKey(seed));
+  std::set<std::vector<void*>> places;
   const auto began = std::chrono::steady_clock::now();
-  auto model = make_model<Net>(device, {.seed = seed});
+  auto model = make_model(device, make(WatchedBlock{{}, &places}), {.seed = seed});
   Predictor predictor(model);
   auto output = predictor.predict(x).values;
   report[prefix + "_s"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
 
-  // The operations of the expanded bodies: those of the first blocks, which are named "0.…", "1.…".
-  const int expanded = bodies(&model.net());
-  report[prefix + "_frames"] = expanded;
+  // The operations of the expanded bodies: those of as many blocks, which are named "0.…", "1.…".
+  report[prefix + "_frames"] = places.size();
   report[prefix + "_ops"] = std::ranges::count_if(
       predictor.explain(x).segments.front().launches,
-      [&](const Launch& launch) { return !launch.layer.empty() && std::stoi(launch.layer) < expanded; });
+      [&](const Launch& launch) { return !launch.layer.empty() && std::stoul(launch.layer) < places.size(); });
   std::vector<std::string> names;
   for (const WeightInfo& weight : model.weights()) names.push_back(weight.name);
   return std::pair(names, output);
@@ -190,9 +193,12 @@ Json explore(D& device, D& plain, const Settings& settings) {
   report["attr_recompiles"] = recaptures(device, seed, HostScalar());
   report["buffer_recompiles"] = recaptures(device, seed, DeviceScalar(device, 1));
 
-  const auto flat = region<Stack<Block, Block, Block, Block, Block, Block>>(device, seed, "whole", report["regional"]);
-  report["regional"]["same_names_and_results"] =
-      flat == region<Repeat<6, Block>>(device, seed, "per_block", report["regional"]);
+  Json& regional = report["regional"];
+  const auto flat =
+      region(device, seed, "whole", regional, [](const WatchedBlock& b) { return Stack(b, b, b, b, b, b); });
+  const auto looped =
+      region(device, seed, "per_block", regional, [](const WatchedBlock& b) { return Repeat<6, WatchedBlock>(b); });
+  regional["same_names_and_results"] = flat == looped;
 
   const auto drawn = [&](const std::string& name) {
     const auto key = RandomKey(seed).fork(static_cast<std::int64_t>(std::hash<std::string>()(name)));

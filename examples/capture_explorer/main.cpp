@@ -11,8 +11,10 @@ explorer::Json explorer::explore_on_gpu(const Settings& /*settings*/) {
 }
 #endif
 
-int main(int argc, char** argv) try {
-  using namespace explorer;
+namespace explorer {
+namespace {
+
+int run(int argc, char** argv) {
   Settings settings{.reference = LAMINATE_TWO_BLOCKS};
   std::string backend = has_gpu() ? "graph" : "plain";
   std::filesystem::path json_out;
@@ -34,7 +36,13 @@ int main(int argc, char** argv) try {
   const std::string text = report.dump(2) + '\n';
   std::cout << text;
   if (!json_out.empty()) detail::write_text(json_out, text);
-} catch (const std::exception& error) {
+  return 0;
+}
+
+}  // namespace
+}  // namespace explorer
+
+int main(int argc, char** argv) try { return explorer::run(argc, argv); } catch (const std::exception& error) {
   std::cerr << "capture_explorer: " << error.what() << '\n';
   return 1;
 }

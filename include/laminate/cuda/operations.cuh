@@ -66,8 +66,8 @@ public:
       if (stack_) return stack_->promise_sums(source.in);
     }
     // Enough bands of rows to fill the card, then one more pass over their sums.
-    const Index wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size,
-                                         detail::gpu::column_blocks<typename S::Element>(cols));
+    const auto wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size,
+                                        detail::gpu::column_blocks<typename S::Element>(cols));
     auto sums = banded_sums(name, rows, cols, source, std::clamp<Index>(rows / 128, 1, std::min<Index>(wanted, 128)));
     return sums.rows() == 1 ? sums : banded_sums(name, sums.rows(), cols, Read<float>{sums}, 1);
   }
@@ -158,14 +158,15 @@ public:
     stack_.reset();
   }
 
+protected:
+  void before_launch() override {
+    if (stack_) stack_->flush();
+  }
+
 private:
   template <Functor Step>
   bool stacked(std::string_view name, Index rows, const Step& step) {
     return stack_ && stack_->add(name, rows, step);
-  }
-
-  void before_launch() override {
-    if (stack_) stack_->flush();
   }
 
   template <Source S>

@@ -106,11 +106,8 @@ private:
     }
   }
 
-  /// Some of cuBLASLt's kernels go wrong, without an error, on a matrix that spans more elements than this.
-  template <Floating T>
-  static bool too_long(View<T> view) {
-    return view.rows > 1 && view.rows * view.stride > INT32_MAX;
-  }
+  /// Some of cuBLASLt's kernels go wrong, without an error, on a matrix that spans 2³¹ elements.
+  static Index most_rows(Index stride) { return std::max(row_padding, INT32_MAX / stride / row_padding * row_padding); }
 
   /// The terms, cut wherever their depth would make a factor too long.
   template <Form F, Floating T>
@@ -118,8 +115,7 @@ private:
     if constexpr (F == Form::abt) return {product.terms.begin(), product.terms.end()};
     std::vector<Factors<T>> parts;
     for (const auto& [a, b] : product.terms) {
-      const Index stride = std::max(b.stride, F == Form::atb ? a.stride : 0);
-      const Index most = std::max(row_padding, INT32_MAX / stride / row_padding * row_padding);
+      const Index most = most_rows(std::max(b.stride, F == Form::atb ? a.stride : 0));
       for (Index first = 0; first < b.rows; first += most) {
         const Index depth = std::min(most, b.rows - first);
         parts.push_back(
@@ -139,28 +135,23 @@ private:
     }
   }
 
-  /// Halves the result until no matrix is too long.
+  /// Forms the result in blocks, if need be, so that no matrix is too long.
   template <Form F, Floating T, Floating Out>
   void blas_term(const Factors<T>& term, View<Out> out, View<const Out> addend, Path path,
                  std::span<std::byte> workspace) {
-    const auto block = [&](Index row, Index height, Index col, Index width) {
-      blas_term<F>(Product<F, T>::block_of(term, row, height, col, width),
-                   out.slice_rows(row, height).slice_cols(col, width),
-                   addend ? addend.slice_rows(row, height).slice_cols(col, width) : addend, path, workspace);
-    };
-    if (const Index half = round_up(out.rows / 2, row_padding);
-        half < out.rows && (too_long(out) || (F != Form::atb && too_long(term.a)))) {
-      block(0, half, 0, out.cols);
-      return block(half, out.rows - half, 0, out.cols);
+    const Index height = most_rows(std::max(out.stride, F == Form::atb ? 0 : term.a.stride));
+    const Index width = F == Form::abt ? most_rows(term.b.stride) : out.cols;
+    for (Index row = 0; row < out.rows; row += height) {
+      for (Index col = 0; col < out.cols; col += width) {
+        const Index rows = std::min(height, out.rows - row);
+        const Index cols = std::min(width, out.cols - col);
+        const auto block = [&](auto view) { return view ? view.slice_rows(row, rows).slice_cols(col, cols) : view; };
+        queue_.run(name_, path, 0, [&](cudaStream_t stream) {
+          blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.data(), workspace.size()},
+                          Product<F, T>::block_of(term, row, rows, col, cols), block(out), block(addend));
+        });
+      }
     }
-    if (const Index half = round_up(out.cols / 2, row_padding); half < out.cols && F == Form::abt && too_long(term.b)) {
-      block(0, out.rows, 0, half);
-      return block(0, out.rows, half, out.cols - half);
-    }
-    queue_.run(name_, path, 0, [&](cudaStream_t stream) {
-      blas_product<F>({queue_.blas(), stream, queue_.device().options().tf32, workspace.data(), workspace.size()}, term,
-                      out, addend);
-    });
   }
 
   /// The portable twin: cuBLASLt forms a block in fp32, and a pointwise kernel runs the epilogue on it.

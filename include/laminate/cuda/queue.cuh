@@ -72,24 +72,6 @@ public:
 protected:
   virtual void before_launch() {}
 
-private:
-  /// Names work for a profiler.
-  struct Range {
-    explicit Range(const std::string& label) { nvtxRangePushA(label.c_str()); }
-    Range(const Range&) = delete;
-    Range& operator=(const Range&) = delete;
-    ~Range() { nvtxRangePop(); }
-  };
-
-  template <std::invocable<cudaStream_t> Work>
-  void issue(std::string_view name, Path path, int kernels, const Work& work) {
-    submit(name, path, kernels, [&] {
-      const Range range(label(name));
-      work(stream_);
-      check(cudaGetLastError(), name);
-    });
-  }
-
   bool inside_foreign_graph() const override { return device_.capturing(); }
 
   void begin_capture() override {
@@ -111,6 +93,24 @@ private:
 
   void replay(const AnyGraph& graph) override {
     if (graph) static_cast<const Graph*>(graph.get())->launch(stream_);
+  }
+
+private:
+  /// Names work for a profiler.
+  struct Range {
+    explicit Range(const std::string& label) { nvtxRangePushA(label.c_str()); }
+    Range(const Range&) = delete;
+    Range& operator=(const Range&) = delete;
+    ~Range() { nvtxRangePop(); }
+  };
+
+  template <std::invocable<cudaStream_t> Work>
+  void issue(std::string_view name, Path path, int kernels, const Work& work) {
+    submit(name, path, kernels, [&] {
+      const Range range(label(name));
+      work(stream_);
+      check(cudaGetLastError(), name);
+    });
   }
 
   Cuda& device_;

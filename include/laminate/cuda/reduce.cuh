@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index col
 /// The threads along x share a row, and each takes about two cells of it.
 template <Floating T>
 dim3 team_block(Index cols) {
-  const Index packs = ceil_div<Index>(cols, pack_width<T>);
+  const auto packs = ceil_div<Index>(cols, pack_width<T>);
   if (packs <= 4 * warp_size) return {warp_size, 4};
   return {static_cast<unsigned>(std::min<Index>(round_up<Index>(packs / 2, warp_size), widest_team))};
 }

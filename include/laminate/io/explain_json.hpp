@@ -34,7 +34,8 @@ inline std::string to_json(const Explanation& explanation) {
                           {"kernels", launch.kernels},
                           {"conditional", launch.conditional}});
     }
-    const auto reason = segment.host_work ? detail::Json(reason_for(*segment.host_work)) : detail::Json();
+    const auto& work = segment.host_work;
+    const auto reason = work ? detail::Json(reason_for(*work)) : detail::Json();
     segments.push_back({{"launches", launches}, {"break", reason}});
   }
   const CaptureCounts& counts = explanation.counts;

@@ -73,18 +73,26 @@ struct StepsOf {
   static auto of_loss(std::type_identity<CrossEntropy>) -> TypeSet<RowsStep<CrossEntropyRows<T>>>;
 };
 
-/// Whether L runs forward with the very function of its base.
-template <class L, class Base, class C>
-concept KeepsForward =
-    std::same_as<L, Base> || std::same_as<decltype(&L::template forward<C>), decltype(&Base::template forward<C>)> ||
-    std::same_as<decltype(&L::template forward<C, TensorOf<C>>), decltype(&Base::template forward<C, TensorOf<C>>)>;
+/// Whether L, derived from a combinator, runs both passes with the very functions of that. Passes of its own
+/// might use a sum over the rows, which a whole stack forms only at its end.
+template <class L, class Base, class C, class X, class Saved>
+concept KeepsPasses =
+    (std::same_as<decltype(&L::template forward<C>), decltype(&Base::template forward<C>)> &&
+     std::same_as<decltype(&L::template backward<C, Saved>), decltype(&Base::template backward<C, Saved>)>) ||
+    (std::same_as<decltype(&L::template forward<C, X>), decltype(&Base::template forward<C, X>)> &&
+     std::same_as<decltype(&L::template backward<C, Saved, X>), decltype(&Base::template backward<C, Saved, X>)>);
+
+template <class L, class Base, class C, class X = TensorOf<C>>
+concept RunsAs =
+    std::same_as<L, Base> ||
+    KeepsPasses<L, Base, C, X, typename decltype(std::declval<const Base&>().forward(std::declval<C&>(), X()))::Saved>;
 
 template <HasWidths L, LayerContext C>
 using FoundFor = decltype(StepsOf<C>::find(std::declval<const L*>()));
 
 /// The order matters: only a supported layer is sure to have a forward that takes a tensor of elements.
 template <class L, class C>
-concept RowLocal = AllSupported<typename FoundFor<L, C>::Steps> && KeepsForward<L, typename FoundFor<L, C>::Layer, C>;
+concept RowLocal = AllSupported<typename FoundFor<L, C>::Steps> && RunsAs<L, typename FoundFor<L, C>::Layer, C>;
 
 template <LayerContext C, class Part>
   requires HasWidths<Part> || Loss<Part>

@@ -26,7 +26,7 @@ inline const char* name_of(Path path) {
 
 /// One operation of a step.
 struct Launch {
-  std::string_view name;  ///< " + " joins what has been fused
+  std::string name;  ///< " + " joins what has been fused
   Path path;
   std::string layer{};  ///< or for an update, the weight; empty outside the net
   int kernels = 1;      ///< how many of ours it launches; 0 for a call that leaves the choice to a vendor's library

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <laminate/memory/arena.hpp>
 #include <laminate/memory/plan.hpp>
@@ -50,11 +51,11 @@ public:
     return memory;
   }
 
-  /// Runs `work`, or in a rehearsal notes it instead. `name` must outlive the plan: use a literal.
+  /// Runs `work`, or in a rehearsal notes it instead.
   template <std::invocable Work>
   void submit(std::string_view name, Path path, int kernels, const Work& work) {
     if (rehearsing()) {
-      launches_.push_back({name, path, std::string(layer_), kernels, conditional_});
+      launches_.push_back({std::string(name), path, std::string(layer_), kernels, conditional_});
     } else if (wants_launch()) {
       work();
     }
@@ -76,7 +77,7 @@ public:
   /// `decide` may call copy_out and copy_in, but must allocate no tensor. A rehearsal notes `reason` instead.
   template <std::predicate Decide>
   bool decide_on_host(std::string_view reason, const Decide& decide) {
-    if (rehearsing()) launches_.push_back({reason, Path::host, std::string(layer_), 0, conditional_});
+    if (rehearsing()) launches_.push_back({std::string(reason), Path::host, std::string(layer_), 0, conditional_});
     if (rehearsing() || muted_) return false;
     require(!inside_foreign_graph(), "host work cannot run inside a graph capture: ", reason);
     detail::Playhead* playhead = playhead_;
@@ -109,9 +110,14 @@ public:
   detail::Override<bool> mute(bool muted) { return {muted_, muted}; }
 
   ScalarValue read(const HostScalar& scalar) {
-    if (rehearsing()) seen_.push_back({scalar.value_, *scalar.value_});
+    if (const auto seen = std::ranges::find(seen_, scalar.value_, &detail::SeenScalar::scalar); seen != seen_.end())
+      return {seen->value};
+    seen_.push_back({scalar.value_, *scalar.value_});
     return {*scalar.value_};
   }
+
+  /// Has `read` give the values that a plan was made with, even if host work changes them in the middle of a step.
+  void keep_scalars(std::vector<detail::SeenScalar> planned) { seen_ = std::move(planned); }
 
   /// While the result lives, operations carry the name of this layer. An empty name leaves the present one.
   detail::Override<std::string_view> scope(std::string_view layer) { return {layer_, layer.empty() ? layer_ : layer}; }

@@ -1,6 +1,7 @@
 #pragma once
 /// Numbers that a layer reads and the application changes between steps. Each is a handle: copies share a value.
 
+#include <bit>
 #include <functional>
 #include <laminate/core/functor.hpp>
 #include <laminate/memory/arena.hpp>
@@ -66,12 +67,11 @@ namespace detail {
 
 /// A host scalar as a rehearsal saw it.
 struct SeenScalar {
-  std::shared_ptr<const double> scalar;
+  std::shared_ptr<double> scalar;
   double value;
 
-  bool changed() const {
-    return std::memcmp(scalar.get(), &value, sizeof value) != 0;
-  }  // NOLINT(*-memory-comparison, *-flp37-c): NaN too
+  /// By its bits, so that NaN equals itself.
+  bool changed() const { return std::bit_cast<std::uint64_t>(*scalar) != std::bit_cast<std::uint64_t>(value); }
 };
 
 }  // namespace detail

@@ -61,7 +61,7 @@ void add_squared_norm_by_gram(Ops& ops, const Gradient<T>& gradient, double* tot
     for (std::size_t j = i; j < pairs.size(); ++j) {
       const auto gram = [&](const Tensor<T>& a, const Tensor<T>& b) {
         if (i == j) return ops.template gram<T>("gram matrix", a);
-        const Gram<R> cross{ops.template allocate<R>(a.rows(), b.rows())};
+        Gram<R> cross{ops.template allocate<R>(a.rows(), b.rows())};
         const Factors<T> term{a, b};
         ops.template product<Form::abt, T>("gram matrix", {&term, 1}, Store(cross.parts.view()));
         return cross;

@@ -50,6 +50,9 @@ struct Explanation {
     out << "graphs: " << own.graphs() << ", breaks: " << own.segments.size() - 1
         << "; so far, captures: " << own.counts.captures << ", updates: " << own.counts.updates
         << ", replays: " << own.counts.replays << '\n';
+    const auto ending = [](const Launch& launch) {
+      return launch.conditional ? " (if its side of the branch is taken)\n" : "\n";
+    };
     int graph = 0;
     for (const Segment& segment : own.segments) {
       if (!segment.launches.empty()) out << "graph " << ++graph << '\n';
@@ -57,10 +60,10 @@ struct Explanation {
         out << "  " << message(std::left, std::setw(10), name_of(launch.path)) << launch.layer
             << (launch.layer.empty() ? "" : ": ") << launch.name;
         if (launch.kernels > 1) out << " (" << launch.kernels << " kernels)";
-        out << (launch.conditional ? " (if its side of the branch is taken)\n" : "\n");
+        out << ending(launch);
         for (const std::string& part : launch.parts) out << "              " << part << '\n';
       }
-      if (segment.host_work) out << "break: " << reason_for(*segment.host_work) << '\n';
+      if (const auto& work = segment.host_work) out << "break: " << reason_for(*work) << ending(*work);
     }
     return out;
   }

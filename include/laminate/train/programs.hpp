@@ -79,6 +79,7 @@ public:
     const auto arena = queue.arena().shared_from_this();
     if (std::exchange(tape.program, program.id) != program.id || tape.arena.lock() != arena) tape.recording.outdate();
     tape.arena = arena;
+    queue.keep_scalars(program.plan.host_scalars);
     queue.repeat(tape.recording, body);
   }
 

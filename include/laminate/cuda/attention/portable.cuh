@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
   };
   const auto log_sum = own(statistics.log_sums(stream.head));
   const auto expected = own(statistics.expectations(stream.head));
-  const float scale = shape.scale<float>();
+  const auto scale = shape.scale<float>();
   float dq[HeadDim / 2] = {};
   stream.each(io.qkv, [&](float (&scores)[Tile::rows / 2], Tile keys, Tile values) {
     float gradient[Tile::rows / 2];
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
       copy_async(shared_address(staged(buffer) + i), all + first_query(step) + i % rows);
     }
   };
-  const float scale = shape.scale<float>();
+  const auto scale = shape.scale<float>();
   float dk[HeadDim / 2] = {};
   float dv[HeadDim / 2] = {};
   double_buffered(tiles * shape.group(), fetch, [&](int step, int buffer) {

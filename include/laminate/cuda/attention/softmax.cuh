@@ -21,7 +21,7 @@ public:
   /// The rows are the queries from `top` on. Those beyond the batch see what its last row does.
   __device__ static Mask of_queries(const AttentionShape& shape, int top) {
     return Mask([&](int half) {
-      const Index query = math::min<Index>(top + fragment_row(half), shape.rows - 1);
+      const auto query = math::min<Index>(top + fragment_row(half), shape.rows - 1);
       return int2{static_cast<int>(shape.first_key(query)), static_cast<int>(query + 1)};
     });
   }

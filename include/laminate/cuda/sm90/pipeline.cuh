@@ -195,6 +195,7 @@ __device__ inline void store_box(const CUtensorMap& map, int row, int col, std::
 }
 
 /// Starts adding contiguous floats in shared memory to those at `to`, atomically.
+// NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes there
 __device__ inline void add_floats(float* to, std::uint32_t from, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
                "r"(bytes)

@@ -27,7 +27,7 @@ void product(const Persistent& where, const Product<F, T>& problem, const E& epi
 
 /// Into how many parts to split the depth of a Gram matrix, whose tiles alone would not fill the card.
 inline int gram_parts(int multiprocessors, Index size, Index depth) {
-  const Index across = ceil_div<Index>(size, 128);
+  const auto across = ceil_div<Index>(size, 128);
   const Index tiles = across * (across + 1) / 2;
   const Index rounds = depth >= 8192 ? 2 : 1;
   return static_cast<int>(std::clamp<Index>(rounds * multiprocessors / tiles, 1, ceil_div<Index>(depth, 512)));

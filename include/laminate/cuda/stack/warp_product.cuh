@@ -88,7 +88,7 @@ __device__ __noinline__ TwoByFour square_product(SmallFactor<T, ADepth> a, Small
     }
     return sums;
   }
-  const auto add = [&]<int Steps, bool Whole>() {
+  const auto add = [&]<int Steps, bool Whole> {
     TwoByFour as[Steps];
     TwoByFour bs[Steps];
 #pragma unroll
