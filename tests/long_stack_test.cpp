@@ -13,7 +13,7 @@ ON_EVERY_PATH(LongStack);
 
 TEST_P(LongStack, Of64LayersTrainsAsARepeatDoes) {
   const auto trained = [&](auto net) {
-    auto model = make_model(device(), net);
+    auto model = make_model(device(), std::move(net));
     Trainer trainer(model, Mean{}, Sgd{.lr = 0.1});
     trainer.step(random_matrix(3, 4, 1));
     EXPECT_EQ(trainer.report().outcome, Outcome::updated);
