@@ -54,6 +54,11 @@ ROWS = [
     Row("attention/cuda/16x2048x9:3x64/both", ("cudnn", "flash")),
     Row("capture/cuda/4x8x16", ("graphed", "compiled", "eager")),
     Row("capture/cuda/32x128x64", ("graphed", "compiled", "eager")),
+    *(
+        Row(f"mixers/cuda/{mixer}/{shape}/both", ("triton",))
+        for mixer in ("rglru", "samu")
+        for shape in ("4x2048x2048", "1x8192x2560", "1x32768x1024", "1x32768x2048")
+    ),
 ]
 
 

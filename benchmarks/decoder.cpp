@@ -1,6 +1,5 @@
 /// Times a Llama-family decoder's steps. `decoder --help` lists the options.
 
-#include <CLI/CLI.hpp>
 #include <chrono>
 #include <iostream>
 #include <laminate/models/hub_config.hpp>
@@ -8,6 +7,7 @@
 
 #include "cases.hpp"
 #include "decoder_comparison.hpp"
+#include "options.hpp"
 
 namespace laminate::bench {
 
@@ -124,7 +124,6 @@ int run(int argc, char** argv) {
   CLI::App app(
       "Times a decoder's forward, frozen, ckpt, adamw and clip steps, in bf16 on a GPU and in fp32 on the CPU.\n"
       "Google Benchmark's options apply too, such as --benchmark_filter=REGEX and --benchmark_list_tests.");
-  app.allow_extras();
   app.add_option("--deadline", options.deadline, "Skip the cases that have not started after this many seconds")
       ->check(CLI::Range(0.0, 1e9));
   app.add_option("--memory-limit", options.memory_limit, "Skip the cases that need more bytes, saying how many")
@@ -145,21 +144,7 @@ int run(int argc, char** argv) {
   chosen->add_option("--json", options.json,
                      "Merge the results, and the attention back ends' comparison, into this file");
   app.name("decoder");
-  std::vector<std::string> given(argv + 1, argv + argc);
-  std::ranges::reverse(given);  // as CLI11 wants them
-  try {
-    app.parse(given);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error);
-  }
-
-  std::vector<std::string> rest = app.remaining(true);
-  std::vector<char*> arguments{argv[0]};
-  for (std::string& argument : rest) arguments.push_back(argument.data());
-  auto count = static_cast<int>(arguments.size());
-  arguments.push_back(nullptr);
-  benchmark::Initialize(&count, arguments.data());
-  if (benchmark::ReportUnrecognizedArguments(count, arguments.data())) return 1;
+  if (const auto status = parse_options(app, argc, argv)) return *status;
 
   Suite suite(options);
   if (chosen->count_all() > 0) {

@@ -125,7 +125,7 @@ public:
 private:
   using Ctx = typename DecoderFixture<T, D>::M::Ctx;
   using Mode = typename Ctx::Mode;
-  using TokenBatch = detail::Batch<Tensor<Token>, Token>;
+  using TokenBatch = detail::Batch<Tensor<Token>, Token, RealOf<T>>;
 
   static auto after_embedding(const Decoder<>& net) {
     static_assert(Decoder<>::size == 4, "a decoder is expected to be an embedding, blocks, a norm and a head");
@@ -146,7 +146,7 @@ private:
   /// From the embeddings to the loss. In Mode::train it returns their gradient.
   Tensor<T> sweep(Ctx& ctx, Mode mode, const TokenBatch& batch, Tensor<T> x) const {
     x.track(true);
-    const detail::Batch<Tensor<T>, Token> embedded{std::move(x), batch.target, batch.sequences, batch.rows};
+    const detail::Batch<Tensor<T>, Token, RealOf<T>> embedded{std::move(x), batch.target, batch.sequences, batch.rows};
     return detail::sweep(ctx, mode, body_, CrossEntropy{}, embedded, this->model.options().prediction_budget);
   }
 

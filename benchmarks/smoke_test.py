@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -134,6 +135,42 @@ class Capture(Test):
         cases = self.checked_cases("capture", "--benchmark_filter=/cpu/")
         self.assertEqual(list(cases), ["4x8x16", "32x128x64"])
         self.assertEqual(cases["4x8x16"]["launches"], cases["32x128x64"]["launches"])
+
+
+class Mixers(Test):
+    def test_every_part_of_both_passes_its_check(self) -> None:
+        for mixer in ("rglru", "samu"):
+            cases = self.checked_cases("mixers", f"--benchmark_filter=cpu/{mixer}")
+            self.assertEqual(list(cases), ["forward", "backward", "both"])
+            self.assertLess(cases["forward"]["peak_bytes"], cases["both"]["peak_bytes"])
+
+    def test_the_paired_report_alternates_and_names_the_schedule(self) -> None:
+        output = self.folder / "report.json"
+        shapes = ("--case", "2x40x64", "--case", "1x33x32:serial")
+        done = run(PROGRAMS / "mixers", *shapes, "--device", "cpu", "--repetitions", 3, "--output", output)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        report = json.loads(output.read_text())
+        self.assertEqual(report["schema_version"], 1)
+        rows = report["rows"]
+        self.assertEqual([row["architecture"] for row in rows], ["rglru", "samu"] * 2)
+        orders = [[entry["order_index"] for entry in row["rounds"]] for row in rows]
+        self.assertEqual(orders, [[0, 1], [1, 0], [1, 0], [0, 1]])
+        self.assertEqual([row["parameters"] for row in rows[:2]], [64 * 64 // 8 + 3 * 64, 3 * 64 + 4])
+        self.assertEqual({row["schedule"]["backward"] for row in rows}, {"serial"})
+        for row in rows:
+            timing = row["forward_backward"]
+            self.assertEqual(len(timing["samples_ms"]), 6)
+            self.assertAlmostEqual(timing["median_ms"], statistics.median(timing["samples_ms"]))
+            self.assertAlmostEqual(timing["std_ms"], statistics.pstdev(timing["samples_ms"]))
+            self.assertGreater(row["peak_allocated_delta_bytes"], 0)
+
+    def test_a_bad_case_is_named_before_any_is_run(self) -> None:
+        output = self.folder / "report.json"
+        for case, cause in (("2x40", "2x40"), ("1x8x24", "16"), ("1x8x32:fast", "fast"), ("1x8x32:look-back", "CPU")):
+            done = run(PROGRAMS / "mixers", "--case", "1x8x32", "--case", case, "--device", "cpu", "--output", output)
+            self.assert_refused(done, cause)
+            self.assertFalse(output.exists())
+        self.assert_refused(run(PROGRAMS / "mixers", "--output", output, "--benchmark_filter=cpu"), "paired")
 
 
 class Table(Test):

@@ -5,7 +5,8 @@ include(GoogleTest)
 string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 string(REPLACE "-O3" "-O0" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 
-add_library(test_support STATIC support/reference.cpp support/layer_cases.cpp support/attention_cases.cpp)
+add_library(test_support STATIC support/reference.cpp support/layer_cases.cpp support/attention_cases.cpp
+                                support/mixer_cases.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_support PUBLIC LAMINATE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(test_support PUBLIC laminate_program laminate_headers GTest::gtest_main PRIVATE laminate::cpu)
@@ -18,7 +19,7 @@ endfunction()
 
 # Each of these is compiled twice, and runs on the CPU and on both GPU paths.
 set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_test.cpp capture_test.cpp
-                      long_stack_test.cpp)
+                      long_stack_test.cpp mixers_test.cpp)
 
 add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp decoder_test.cpp)
 

@@ -15,6 +15,8 @@
 #include <laminate/layers/pointwise_loss.hpp>
 #include <laminate/layers/repeat.hpp>
 #include <laminate/layers/residual.hpp>
+#include <laminate/layers/rg_lru.hpp>
+#include <laminate/layers/samu.hpp>
 #include <laminate/layers/scale.hpp>
 #include <laminate/layers/stack.hpp>
 #include <laminate/layers/swiglu.hpp>

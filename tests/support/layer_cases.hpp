@@ -62,6 +62,10 @@ void for_each_layer_case(Index scale, const Check& check) {
   for (Index row = 0; row < rows; ++row) positions.values[row] = static_cast<Token>((row + 1) % (3 * scale));
   check("packed attention", Attention<>({.width = width, .heads = 2, .head_dim = 4}), x,
         BatchOptions{.length = length, .positions = buffer(positions)});
+  check("packed rg-lru", RgLru<>({.width = width, .blocks = scale}), x,
+        BatchOptions{.length = length, .positions = buffer(positions)});
+  check("samu", Samu<>({.width = width + 1, .phase_amplitude = 0.7, .radial_amplitude = 0.5}),
+        random_matrix<R>(rows, width + 1, 1), BatchOptions{.length = length});
 
   const Residual block(RmsNorm<>({.width = width}), linear(width, width));
   plain("repeated checkpoints", Repeat<2, Checkpoint<std::remove_const_t<decltype(block)>>>(Checkpoint(block)));

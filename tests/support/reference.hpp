@@ -11,6 +11,7 @@ namespace laminate::test {
 std::filesystem::path data_folder();
 
 /// A tensor of a file there. A vector comes as one row.
-HostMatrix<float> reference(const std::filesystem::path& file, const std::string& tensor);
+template <class T = float>
+HostMatrix<T> reference(const std::filesystem::path& file, const std::string& tensor);
 
 }  // namespace laminate::test

@@ -1,6 +1,6 @@
 #pragma once
-/// Scalar functions for functors, callable on both back ends. In float on a GPU, exp, sqrt and divide are
-/// the hardware's approximations, which are good to a few units in the last place.
+/// Scalar functions for functors, callable on both back ends. In float on a GPU, exp, exp2, sqrt, rsqrt and divide
+/// are the hardware's approximations, which are good to a few units in the last place.
 
 #include <cmath>
 #include <concepts>
@@ -11,13 +11,20 @@ namespace laminate::math {
 inline constexpr float log2_e = 1.4426950408889634F;  // NOLINT(modernize-use-std-numbers): also device code
 
 template <std::floating_point R>
-LAMINATE_HD R exp(R x) {
+LAMINATE_HD R exp2(R x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::same_as<R, float>) {
-    x *= log2_e;
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }
+#endif
+  return std::exp2(x);
+}
+
+template <std::floating_point R>
+LAMINATE_HD R exp(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<R, float>) return exp2(x * log2_e);
 #endif
   return std::exp(x);
 }
@@ -31,6 +38,18 @@ LAMINATE_HD R sqrt(R x) {
   }
 #endif
   return std::sqrt(x);
+}
+
+/// 1 / √x.
+template <std::floating_point R>
+LAMINATE_HD R rsqrt(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<R, float>) {
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
+  return 1 / std::sqrt(x);
 }
 
 template <std::floating_point R>
@@ -72,6 +91,7 @@ LAMINATE_HD bool is_finite(R x) {
 /// Where a running maximum starts. It is finite, so that the difference of two is never NaN.
 inline constexpr float lowest = -3e38F;
 
+inline constexpr double ln_2 = 0.69314718055994530942;  // NOLINT(modernize-use-std-numbers): also device code
 inline constexpr double pi = 3.14159265358979323846;  // NOLINT(modernize-use-std-numbers): also device code
 
 }  // namespace laminate::math

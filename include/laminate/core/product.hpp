@@ -59,5 +59,33 @@ struct Product {
   }
 };
 
+/// `count` products of one shape, as a block-diagonal weight needs. A matrix with a row for each token is cut into
+/// blocks by columns, and the weight and its gradient by rows. Blocks need no alignment.
+template <Form F, Floating T>
+struct BlockProduct {
+  using Out = std::conditional_t<F == Form::atb, RealOf<T>, T>;
+
+  Factors<T> whole;
+  View<Out> out;
+  Index count;
+
+  Factors<T> term(Index block) const {
+    return {by_cols(whole.a, block), F == Form::atb ? by_cols(whole.b, block) : by_rows(whole.b, block)};
+  }
+
+  View<Out> result(Index block) const { return F == Form::atb ? by_rows(out, block) : by_cols(out, block); }
+
+private:
+  template <Floating V>
+  View<V> by_rows(View<V> view, Index block) const {
+    return view.slice_rows(block * (view.rows / count), view.rows / count);
+  }
+
+  template <Floating V>
+  View<V> by_cols(View<V> view, Index block) const {
+    return view.slice_cols(block * (view.cols / count), view.cols / count);
+  }
+};
+
 }  // namespace detail
 }  // namespace laminate

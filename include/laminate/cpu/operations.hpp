@@ -5,7 +5,9 @@
 #include <laminate/cpu/attention.hpp>
 #include <laminate/cpu/device.hpp>
 #include <laminate/cpu/product.hpp>
+#include <laminate/cpu/scan.hpp>
 #include <laminate/memory/gram.hpp>
+#include <laminate/memory/scan_sums.hpp>
 #include <numeric>
 
 namespace laminate {
@@ -127,6 +129,12 @@ public:
     launch(name, [&] { detail::cpu::product(problem, epilogue); });
   }
 
+  /// Writes each block's product to its part of the result, or with `add` adds it.
+  template <Form F, Floating T>
+  void block_product(std::string_view name, const detail::BlockProduct<F, T>& product, bool add = false) {
+    launch(name, [&] { detail::cpu::block_product(product, add); });
+  }
+
   /// a aᵀ.
   template <Floating T>
   detail::Gram<RealOf<T>> gram(std::string_view name, View<const T> a) {
@@ -171,6 +179,38 @@ public:
                           const E& epilogue) {
     attention_backward(shape, tensors);
     map("attention backward", shape.rows, tensors.d_qkv.cols, Read<T>{tensors.d_qkv}, epilogue);
+  }
+
+  /// Which products `scan` and `scan_backward` will form by themselves.
+  template <Recurrence C, Floating T>
+  detail::ScanFusion scan_fusion(const detail::ScanProblem<T>& /*problem*/) const {
+    return {};
+  }
+
+  /// Runs the recurrence over each sequence. Unless `final` is empty, it gets the states after the last token.
+  template <Recurrence C, Floating T>
+  void scan(const C& cell, const detail::ScanProblem<T>& problem, View<T> y, View<RealOf<T>> final) {
+    using Walk = detail::cpu::ScanWalk<C, T>;
+    launch("serial scan", [&] {
+      detail::cpu::parallel_for(Walk::tasks(problem), [&](Index task) { Walk(cell, problem, task).forward(y, final); });
+    });
+  }
+
+  /// Runs it in reverse, from forward's checkpoints. Every sum has a fixed order.
+  template <Recurrence C, Floating T>
+  detail::ScanSums<RealOf<T>> scan_backward(const C& cell, const detail::ScanProblem<T>& problem,
+                                            const detail::ScanAdjoint<T>& adjoint) {
+    using Walk = detail::cpu::ScanWalk<C, T>;
+    detail::ScanSums<RealOf<T>> sums;
+    sums.over_tokens = allocate<RealOf<T>>(problem.sequences(), detail::SumColumns<C>{problem.x.cols}.end(false));
+    if (Controlled<C>)
+      sums.over_channels = allocate<RealOf<T>>(Walk::groups(problem) * C::sizes.features, problem.x.rows);
+    launch("serial scan backward", [&] {
+      detail::cpu::parallel_for(Walk::tasks(problem), [&](Index task) {
+        Walk(cell, problem, task).backward(adjoint, sums.over_tokens.view(), sums.over_channels.view());
+      });
+    });
+    return sums;
   }
 
   /// Copies an application's buffer into a view of the same shape, converting the elements.

@@ -62,4 +62,26 @@ void product(const Product<F, T>& product, E epilogue) {
   });
 }
 
+/// Threads share out the blocks, and each block's result in bands of rows.
+template <Form F, Floating T>
+void block_product(const BlockProduct<F, T>& product, bool add) {
+  using R = RealOf<T>;
+  constexpr Index band = 384;
+  const Index bands = ceil_div(product.result(0).rows, band);
+  parallel_for(product.count * bands, [&](Index index) {
+    const auto whole = product.result(index % product.count);
+    const Index first = index / product.count * band;
+    const auto out = whole.slice_rows(first, std::min(band, whole.rows - first));
+    const auto [a, b] = Product<F, T>::block_of(product.term(index % product.count), first, out.rows, 0, out.cols);
+    Dense<R> sums = Dense<R>::Zero(out.rows, out.cols);
+    multiply_add<F, R>(Widened<T>(a), Widened<T>(b), as_view(sums));
+    for (Index row = 0; row < out.rows; ++row) {
+      for (Index col = 0; col < out.cols; ++col) {
+        out(row, col) =
+            convert<typename BlockProduct<F, T>::Out>(sums(row, col) + (add ? convert<R>(out(row, col)) : 0));
+      }
+    }
+  });
+}
+
 }  // namespace laminate::detail::cpu

@@ -21,25 +21,46 @@ inline std::size_t blas_workspace_bytes(Index rows, Index cols) {
   return std::clamp<std::size_t>(8 * sizeof(float) * rows * cols, 64 << 10, 32 << 20);
 }
 
-/// cuBLASLt is column-major, so it sees each of our matrices as its transpose.
-template <Floating T>
-auto transposed_layout(View<T> view) {
-  cublasLtMatrixLayout_t layout = nullptr;
-  check(
-      cublasLtMatrixLayoutCreate(&layout, sizeof(T) == 2 ? CUDA_R_16BF : CUDA_R_32F, view.cols, view.rows, view.stride),
-      "describing a matrix to cuBLASLt");
-  return Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>(layout);
+/// Some of cuBLASLt's kernels go wrong, without an error, on a matrix that spans 2³¹ elements.
+inline Index most_blas_rows(Index stride) {
+  return std::max(row_padding, INT32_MAX / stride / row_padding * row_padding);
 }
 
-/// What cuBLASLt may assume of an address. Slices of tensors are less aligned than whole ones.
-inline std::uint32_t alignment_of(const void* data) {
-  const auto address = reinterpret_cast<std::uintptr_t>(data) | 256U;
+/// Repeats a product `count` times, with each matrix so many elements further on.
+struct Repeats {
+  Index count = 1;
+  Index a = 0;
+  Index b = 0;
+  Index out = 0;
+};
+
+/// cuBLASLt is column-major, so it sees each of our matrices as its transpose.
+template <Floating T>
+auto transposed_layout(View<T> view, Index count, Index step) {
+  constexpr const char* what = "describing a matrix to cuBLASLt";
+  cublasLtMatrixLayout_t raw = nullptr;
+  check(cublasLtMatrixLayoutCreate(&raw, sizeof(T) == 2 ? CUDA_R_16BF : CUDA_R_32F, view.cols, view.rows, view.stride),
+        what);
+  Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy> layout(raw);
+  if (const auto repeats = static_cast<std::int32_t>(count); repeats > 1) {
+    check(cublasLtMatrixLayoutSetAttribute(raw, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &repeats, sizeof repeats), what);
+    check(cublasLtMatrixLayoutSetAttribute(raw, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &step, sizeof step), what);
+  }
+  return layout;
+}
+
+/// What cuBLASLt may assume of an address, and of those `step` elements on. Slices of tensors are less aligned than
+/// whole ones.
+template <Floating T>
+std::uint32_t alignment_of(T* data, Index step) {
+  const auto address = reinterpret_cast<std::uintptr_t>(data) | (static_cast<std::uintptr_t>(step) * sizeof(T)) | 256U;
   return static_cast<std::uint32_t>(address & (~address + 1));
 }
 
 /// out = the term's product + addend, if there is one. They may be the same view.
 template <Form F, Floating T, Floating Out>
-void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<const Out> addend) {
+void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<const Out> addend,
+ const Repeats& repeats = {}) {
   cublasLtMatmulDesc_t raw_operation = nullptr;
   const auto compute = std::same_as<T, float> && blas.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   check(cublasLtMatmulDescCreate(&raw_operation, compute, CUDA_R_32F), "describing a product to cuBLASLt");
@@ -56,10 +77,10 @@ void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<
   const float alpha = 1;
   const float beta = addend ? 1 : 0;
   if (!addend) addend = out;
-  const auto first = transposed_layout(term.b);
-  const auto second = transposed_layout(term.a);
-  const auto added = transposed_layout(addend);
-  const auto result = transposed_layout(out);
+  const auto first = transposed_layout(term.b, repeats.count, repeats.b);
+  const auto second = transposed_layout(term.a, repeats.count, repeats.a);
+  const auto added = transposed_layout(addend, repeats.count, repeats.out);
+  const auto result = transposed_layout(out, repeats.count, repeats.out);
 
   cublasLtMatmulPreference_t raw_preference = nullptr;
   check(cublasLtMatmulPreferenceCreate(&raw_preference), "configuring cuBLASLt");
@@ -69,10 +90,10 @@ void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{blas.workspace_bytes});
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(term.b.data));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(term.a.data));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend.data));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(out.data));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(term.b.data, repeats.b));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(term.a.data, repeats.a));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend.data, repeats.out));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(out.data, repeats.out));
 
   cublasLtMatmulHeuristicResult_t choice{};
   int found = 0;

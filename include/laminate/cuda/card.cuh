@@ -11,6 +11,7 @@ struct Card {
   int capability = 90;  ///< 10 × major + minor
   int multiprocessors = 132;
   bool runs_hopper_kernels = true;  ///< it is a Hopper, and this program was built for sm_90a
+  int shared_bytes = 228 * 1024;  ///< of each multiprocessor
 };
 
 /// Whether this machine has a GPU that CUDA can use.
@@ -39,6 +40,7 @@ inline Card current_card() {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "no usable GPU");
   Card card{properties.name, 10 * properties.major + properties.minor, properties.multiProcessorCount, false};
+  card.shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor);
   require(card.capability >= 80, card.name, " is sm_", card.capability, ", but Laminate needs sm_80 or later");
 
   cudaFuncAttributes probe{};

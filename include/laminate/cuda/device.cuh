@@ -23,12 +23,20 @@ enum class AttentionBackEnd : std::uint8_t {
   cudnn,  ///< an error where the build has no cuDNN, or cuDNN cannot take the problem
 };
 
+/// How a recurrent mixer's scan shares a sequence out.
+enum class ScanSchedule : std::uint8_t {
+  automatic,  ///< look-back, if the card has room for it
+  serial,     ///< a block takes some channels through a whole sequence, and waits for no other
+  look_back,  ///< several blocks take turns; an error if the sequences and channels alone fill half the card
+};
+
 struct CudaOptions {
   std::optional<cudaStream_t> stream{};  ///< where all work goes; by default, a blocking stream of its own
   Allocator allocator{};                 ///< by default, cudaMalloc
   std::size_t memory_limit = no_limit;   ///< with cudaMalloc, what the card has free is a limit too
   Kernels kernels = Kernels::best;
   AttentionBackEnd attention = AttentionBackEnd::automatic;
+  ScanSchedule scan = ScanSchedule::automatic;
   bool deterministic = false;  ///< sum in a fixed order everywhere, so that a run repeats bit for bit
   bool tf32 = true;            ///< whether products of fp32 tensors may round their factors to TF32
   bool graphs = true;          ///< whether a training step is captured once and replayed

@@ -2,8 +2,10 @@
 
 #include <laminate/core/buffer.hpp>
 #include <laminate/cuda/attention/runner.cuh>
+#include <laminate/cuda/block_product.cuh>
 #include <laminate/cuda/product.cuh>
 #include <laminate/cuda/reduce.cuh>
+#include <laminate/cuda/scan/runner.cuh>
 #include <laminate/cuda/stack/recorder.cuh>
 #include <laminate/cuda/sum_by_id.cuh>
 #include <vector>
@@ -83,6 +85,11 @@ public:
     detail::gpu::ProductRunner(*this, name).run(problem, epilogue);
   }
 
+  template <Form F, Floating T>
+  void block_product(std::string_view name, const detail::BlockProduct<F, T>& product, bool add = false) {
+    detail::gpu::block_product(*this, name, product, add);
+  }
+
   template <Floating T>
   detail::Gram<float> gram(std::string_view name, View<const T> a) {
     return detail::gpu::ProductRunner(*this, name).gram(a);
@@ -110,6 +117,22 @@ public:
   void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors,
                           const E& epilogue) {
     detail::gpu::AttentionRunner(*this, shape).backward(tensors, epilogue);
+  }
+
+  template <Recurrence C, Floating T>
+  detail::ScanFusion scan_fusion(const detail::ScanProblem<T>& problem) const {
+    return detail::gpu::ScanRunner<C, T>(device(), problem).fusion();
+  }
+
+  template <Recurrence C, Floating T>
+  void scan(const C& cell, const detail::ScanProblem<T>& problem, View<T> y, View<float> final) {
+    detail::gpu::ScanRunner<C, T>(device(), problem).forward(*this, cell, y, final);
+  }
+
+  template <Recurrence C, Floating T>
+  detail::ScanSums<float> scan_backward(const C& cell, const detail::ScanProblem<T>& problem,
+                                        const detail::ScanAdjoint<T>& adjoint) {
+    return detail::gpu::ScanRunner<C, T>(device(), problem).backward(*this, cell, adjoint);
   }
 
   template <Scalar From, Scalar To>

@@ -106,16 +106,13 @@ private:
     }
   }
 
-  /// Some of cuBLASLt's kernels go wrong, without an error, on a matrix that spans 2³¹ elements.
-  static Index most_rows(Index stride) { return std::max(row_padding, INT32_MAX / stride / row_padding * row_padding); }
-
   /// The terms, cut wherever their depth would make a factor too long.
   template <Form F, Floating T>
   static std::vector<Factors<T>> shallow_terms(const Product<F, T>& product) {
     if constexpr (F == Form::abt) return {product.terms.begin(), product.terms.end()};
     std::vector<Factors<T>> parts;
     for (const auto& [a, b] : product.terms) {
-      const Index most = most_rows(std::max(b.stride, F == Form::atb ? a.stride : 0));
+      const Index most = most_blas_rows(std::max(b.stride, F == Form::atb ? a.stride : 0));
       for (Index first = 0; first < b.rows; first += most) {
         const Index depth = std::min(most, b.rows - first);
         parts.push_back(
@@ -139,8 +136,8 @@ private:
   template <Form F, Floating T, Floating Out>
   void blas_term(const Factors<T>& term, View<Out> out, View<const Out> addend, Path path,
                  std::span<std::byte> workspace) {
-    const Index height = most_rows(std::max(out.stride, F == Form::atb ? 0 : term.a.stride));
-    const Index width = F == Form::abt ? most_rows(term.b.stride) : out.cols;
+    const Index height = most_blas_rows(std::max(out.stride, F == Form::atb ? 0 : term.a.stride));
+    const Index width = F == Form::abt ? most_blas_rows(term.b.stride) : out.cols;
     for (Index row = 0; row < out.rows; row += height) {
       for (Index col = 0; col < out.cols; col += width) {
         const Index rows = std::min(height, out.rows - row);

@@ -16,6 +16,13 @@ struct Sequences {
   Tensor<Token> starts;     ///< [rows, 1], with positions: where in its sequence a row's document starts
 };
 
+/// Carried state, with a row for each sequence. Either tensor may be empty.
+template <std::floating_point R>
+struct Carried {
+  Tensor<R> initial;  ///< if it is empty, the sequences start here
+  Tensor<R> final;    ///< for forward to fill
+};
+
 /// What ctx.forward keeps for ctx.backward. It is empty if no gradient will come this way.
 template <std::movable Saved, Value X>
 struct Trace {
@@ -49,6 +56,7 @@ class Context : public D::Operations {
 public:
   using Ops = typename D::Operations;
   using Element = typename P::Compute;
+  using Master = typename P::Master;
   using Real = typename P::Real;
 
   enum class Mode : std::uint8_t {
@@ -87,8 +95,8 @@ public:
   }
 
   /// The same in the parameter type, for arithmetic that needs more than bf16.
-  View<const typename P::Master> master(const Parameter& parameter) {
-    return parameter ? slot_of(parameter).master.view() : View<typename P::Master>{};
+  View<const Master> master(const Parameter& parameter) {
+    return parameter ? slot_of(parameter).master.view() : View<Master>{};
   }
 
   using Ops::read;
@@ -112,6 +120,16 @@ public:
 
   GradientSink<Ops, P>& sink() { return sink_; }
   const Sequences& sequences() const { return sequences_; }
+
+  /// A layer's columns of the batch's carried state.
+  Carried<Real> carried(const CarriedState& state) const {
+    const auto own = [&](const Tensor<Real>& all) { return all ? all.slice_cols(state.offset(), state.width()) : all; };
+    return {own(carried_.initial), own(carried_.final)};
+  }
+
+  /// The columns of all layers' carried states.
+  Index state_width() const { return weights_.state_width(); }
+
   Mode mode() const { return mode_; }
 
   /// Runs a layer forward. The result's `saved` is the Trace to give to `backward`.
@@ -205,8 +223,9 @@ public:
   }
 
   /// For whoever drives the layers: starts a micro-batch.
-  void begin(Mode mode, Sequences sequences) {
+  void begin(Mode mode, Sequences sequences, Carried<Real> carried = {}) {
     mode_ = mode;
+    carried_ = std::move(carried);
     sequences_ = std::move(sequences);
     tables_.clear();
   }
@@ -238,6 +257,7 @@ private:
   detail::FaultNote* note_;
   Mode mode_ = Mode::infer;
   Sequences sequences_;
+  Carried<Real> carried_;
   std::map<std::string, Tensor<Real>> tables_;
   bool wants_input_gradient_ = false;
   Index learning_reads_ = 0;

@@ -50,6 +50,13 @@ public:
     return slice;
   }
 
+  /// `first` must be a multiple of row_padding.
+  Tensor slice_cols(Index first, Index count) const {
+    Tensor slice = *this;
+    slice.view_ = view_.slice_cols(first, count);
+    return slice;
+  }
+
 private:
   View<T> view_;
   Allocation memory_;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <laminate/core/extent.hpp>
 #include <laminate/core/type_list.hpp>
+#include <laminate/core/view.hpp>
 #include <map>
 #include <string>
 #include <utility>
@@ -13,13 +14,17 @@ namespace laminate {
 
 /// The distribution of a parameter's first values.
 struct Init {
-  enum class Kind : std::uint8_t { constant, uniform, normal };
+  enum class Kind : std::uint8_t { constant, uniform, normal, mapped };
   Kind kind = Kind::constant;
   double scale = 0;
+  double (*map)(double) = nullptr;
 
   static Init constant(double value) { return {Kind::constant, value}; }
   static Init uniform(double bound) { return {Kind::uniform, bound}; }
   static Init normal(double deviation) { return {Kind::normal, deviation}; }
+
+  /// `map` of a value that is uniform on (0, 1). It runs on the host.
+  static Init mapped(double (*map)(double)) { return {Kind::mapped, 0, map}; }
 };
 
 /// One of several named tensors that a parameter stores together, so that one product serves them all.
@@ -74,6 +79,26 @@ private:
   int slot_ = -1;
 };
 
+/// Values that a layer carries from one piece of a sequence to the next. Like a Parameter, it holds only a size.
+class CarriedState {
+public:
+  explicit CarriedState(Index width) : width_(checked_extent("a carried state's width", dynamic, width)) {}
+
+  Index width() const { return width_; }
+
+  /// Its first column in the model's state.
+  Index offset() const {
+    require(offset_ >= 0, "a carried state of width ", width_, " is used, but its layer's parameters() does not add it");
+    return offset_;
+  }
+
+private:
+  friend class ParameterVisitor;
+
+  Index width_;
+  Index offset_ = -1;
+};
+
 /// A weight as users and files know it: a whole parameter, or one of its parts.
 struct WeightInfo {
   std::string name;          ///< in PyTorch's style: "2.0.q_proj.weight"
@@ -125,6 +150,12 @@ public:
       add_weight(joined(part.name + "." + name), parameter, part.size, part.place);
   }
 
+  /// Declares a carried state.
+  void add(CarriedState& state) {
+    state.offset_ = state_width_;
+    state_width_ += round_up(state.width(), row_padding);
+  }
+
   /// Declares an inner layer's parameters, under `name` unless that is empty.
   template <class Inner>
     requires requires(Inner& layer, ParameterVisitor& visitor) { layer.parameters(visitor); }
@@ -142,6 +173,7 @@ public:
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<WeightInfo>& weights() const { return weights_; }
   const detail::LayerNames& layer_names() const { return layer_names_; }
+  Index state_width() const { return state_width_; }
 
 private:
   std::string joined(const std::string& name) const {
@@ -175,6 +207,7 @@ private:
   std::vector<Parameter> parameters_;
   std::vector<WeightInfo> weights_;
   detail::LayerNames layer_names_;
+  Index state_width_ = 0;
 };
 
 }  // namespace laminate

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/core/buffer.hpp>
 #include <laminate/core/functor.hpp>
 #include <laminate/core/random.hpp>
 #include <laminate/memory/queue.hpp>
@@ -41,7 +42,7 @@ public:
   };
 
   Weights(const ParameterVisitor& declared, Ledger& ledger)
-      : infos_(declared.weights()), layer_names_(declared.layer_names()) {
+      : infos_(declared.weights()), layer_names_(declared.layer_names()), state_width_(declared.state_width()) {
     std::vector<std::pair<std::size_t, std::size_t>> offsets;
     for (const Parameter& p : declared.parameters()) {
       const std::size_t master = layout_.add<typename P::Master>(p.rows(), p.cols());
@@ -65,6 +66,7 @@ public:
   const Slot& operator[](int slot) const { return slots_[static_cast<std::size_t>(slot)]; }
   const std::vector<WeightInfo>& infos() const { return infos_; }
   const LayerNames& layer_names() const { return layer_names_; }
+  Index state_width() const { return state_width_; }
 
   const WeightInfo& find(const std::string& name) const {
     const auto found = index_.find(name);
@@ -76,9 +78,16 @@ public:
   void initialise(Ops& ops, std::uint64_t seed) {
     for (int slot = 0; slot < size(); ++slot) {
       const Parameter& p = (*this)[slot].parameter;
-      ops.map("initialise", p.rows(), p.cols(),
-              InitialValues<typename P::Master>{p.init(), RandomKey(seed).fork(slot), p.cols()},
-              Store((*this)[slot].master.view()));
+      const RandomKey key = RandomKey(seed).fork(slot);
+      const auto values = (*this)[slot].master.view();
+      if (p.init().kind == Init::Kind::mapped) {
+        HostMatrix<double> drawn(p.rows(), p.cols());
+        for (Index index = 0; double& value : drawn.values) value = p.init().map(key.fork(index++).uniform());
+        ops.copy_in(read_only(drawn), values);
+      } else {
+        ops.map("initialise", p.rows(), p.cols(), InitialValues<typename P::Master>{p.init(), key, p.cols()},
+                Store(values));
+      }
       refresh_copy(ops, slot);
     }
   }
@@ -96,6 +105,7 @@ public:
 private:
   std::vector<WeightInfo> infos_;
   LayerNames layer_names_;
+  Index state_width_;
   std::unordered_map<std::string, std::size_t> index_;
   Layout layout_;
   std::vector<Slot> slots_;

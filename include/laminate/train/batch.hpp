@@ -16,6 +16,11 @@ struct BatchOptions {
   Index length = 0;                 ///< rows in each sequence; integer inputs give their own
   Index micro_batches = 1;          ///< runs the sequences in this many parts, and sums their gradients
   Buffer<const Token> positions{};  ///< [sequences, length]; a 0 starts a new packed document
+
+  /// For feeding recurrent layers a long sequence in pieces. Both are [sequences, model.state_width()], and may be
+  /// the same buffer. No gradient flows through them.
+  Buffer<const double> initial_state{};  ///< without it, the sequences start here
+  Buffer<double> final_state{};
 };
 
 namespace detail {
@@ -128,13 +133,14 @@ struct FindDocumentStarts {
 };
 
 /// A batch in the arena.
-template <Value X, Scalar Target>
+template <Value X, Scalar Target, std::floating_point R>
 struct Batch {
   X input;
   Tensor<Target> target;
   Sequences sequences;
   Index rows = 0;
   Index micro_batches = 1;
+  Carried<R> carried{};
 
   /// Micro-batch number `index`. They hold whole sequences, and differ by at most one.
   Batch part(Index index) const {
@@ -149,9 +155,49 @@ struct Batch {
     cut(result.target);
     cut(result.sequences.positions);
     cut(result.sequences.starts);
+    for (Tensor<R>* state : {&result.carried.initial, &result.carried.final}) {
+      if (*state) *state = state->slice_rows(first / unit, result.rows / unit);
+    }
     return result;
   }
 };
+
+template <Scalar T>
+bool given(Buffer<T> option) {
+  return option.rows != 0 || option.data != nullptr;
+}
+
+/// The final state starts as the initial one, which is what a layer that does not run leaves.
+template <LayerContext C>
+Carried<typename C::Real> stage_state(C& ctx, Index sequences, const BatchOptions& options) {
+  using R = typename C::Real;
+  const Index width = ctx.state_width();
+  const auto wanted = [&](Buffer<const double> state, const char* what) {
+    if (!given(state)) return false;
+    require(width > 0, what, " was given, but no layer of the model carries a state");
+    require(state.rows == sequences && state.cols == width, what, " is [", state.rows, ", ", state.cols,
+            "], but must be [", sequences, ", ", width, "]: the batch's sequences by the model's state_width()");
+    require(state.data != nullptr || ctx.rehearsing(), what, " is a null pointer");
+    return true;
+  };
+  Carried<R> carried;
+  if (wanted(options.initial_state, "initial_state"))
+    carried.initial = stage_buffer<R>(ctx, options.initial_state, "initial_state");
+  if (!wanted(options.final_state, "final_state")) return carried;
+  carried.final = ctx.template allocate<R>(sequences, width);
+  if (carried.initial) {
+    ctx.map("carry state", sequences, width, Read<R>{carried.initial}, Store(carried.final.view()));
+  } else {
+    ctx.map("carry state", sequences, width, Constant<R>{0}, Store(carried.final.view()));
+  }
+  return carried;
+}
+
+/// Call it once forward has run.
+template <Operations Ops, std::floating_point R>
+void deliver_state(Ops& ops, const Carried<R>& carried, const BatchOptions& options) {
+  if (carried.final) ops.copy_out(View<const R>(carried.final), options.final_state);
+}
 
 /// The sequence length that the options and the integer inputs agree on, or 0.
 template <Matrices M>
@@ -172,6 +218,7 @@ Index sequence_length(const M& input, const BatchOptions& options) {
 template <Matrices M, Targets T>
 std::vector<Index> shape_key(const M& input, const T& target, const BatchOptions& options) {
   std::vector<Index> key{options.length, options.micro_batches, options.positions.rows, options.positions.cols};
+  key.insert(key.end(), {given(options.initial_state), given(options.final_state)});
   const auto add = [&](const auto& matrix) {
     const auto own = read_only(matrix);
     key.insert(key.end(), {Floating<std::remove_pointer_t<decltype(own.data)>>, own.rows, own.cols});
@@ -188,7 +235,7 @@ auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& op
                 "give a target if and only if the loss takes one");
   using Target = std::conditional_t<std::same_as<Wanted, Token>, Token, typename C::Real>;
   auto staged = stage<typename C::Element>(ctx, input, "the input");
-  Batch<decltype(staged), Target> batch{std::move(staged), {}, {}, 0, options.micro_batches};
+  Batch<decltype(staged), Target, typename C::Real> batch{std::move(staged), {}, {}, 0, options.micro_batches};
   for_each_tensor(batch.input, [&](auto& tensor) {
     require(batch.rows == 0 || batch.rows == tensor.rows(), "the inputs have ", batch.rows, " and ", tensor.rows(),
             " rows");
@@ -211,7 +258,7 @@ auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& op
           length);
   require(options.micro_batches >= 1 && options.micro_batches <= sequences, "micro_batches is ", options.micro_batches,
           ", but must be from 1 to the batch's ", sequences, length > 0 ? " sequences" : " rows");
-  if (const auto positions = options.positions; positions.rows != 0 || positions.data != nullptr) {
+  if (const auto positions = options.positions; given(positions)) {
     require(positions.rows == sequences && positions.cols == length, "the positions are [", positions.rows, ", ",
             positions.cols, "], but the batch has ", sequences, " sequences of length ", length);
     batch.sequences.positions = stage_buffer<float>(ctx, positions, "the positions");
@@ -219,6 +266,7 @@ auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& op
     ctx.each("document starts", sequences, 1,
              FindDocumentStarts{batch.sequences.positions, batch.sequences.starts.view(), length});
   }
+  batch.carried = stage_state(ctx, sequences, options);
   return batch;
 }
 

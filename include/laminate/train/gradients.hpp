@@ -71,6 +71,7 @@ public:
       const auto dx =
           detail::sweep(ctx, Ctx::Mode::train, model_.net(), loss, batch, model_.options().prediction_budget);
       keep_totals(ctx);
+      detail::deliver_state(ctx, batch.carried, options);
       if (wanted) detail::deliver(ctx, detail::flatten<Element>(dx), input_gradient, "the input gradient");
     });
   }
@@ -85,10 +86,11 @@ public:
       track(batch.input);
       open(ctx);
       detail::count_targets(ctx, LossBase<Nothing>{}, batch);
-      ctx.begin(Ctx::Mode::train, std::move(batch.sequences));
+      ctx.begin(Ctx::Mode::train, std::move(batch.sequences), batch.carried);
       auto result = ctx.forward(model_.net(), std::move(batch.input));
       keep_totals(ctx);
       detail::deliver(ctx, detail::flatten<Element>(result.output), output, "the output");
+      detail::deliver_state(ctx, batch.carried, options);
       return way_back(ctx, std::move(result));
     };
     const Plan plan = model_.engine().rehearse([&](Ctx& ctx) {

@@ -49,6 +49,9 @@ public:
     return count;
   }
 
+  /// The columns of BatchOptions' states: those of each recurrent layer in turn, padded to a multiple of 8.
+  Index state_width() const { return engine_.weights().state_width(); }
+
   /// A copy of a weight's values, row by row.
   template <Floating T = Real>
   std::vector<T> get(const std::string& name) const {
@@ -74,8 +77,7 @@ public:
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
-    engine_.run(
-        [&](Ctx& ctx) { detail::deliver(ctx, infer(ctx, stage_input(ctx, input, options)), output, "the output"); });
+    engine_.run([&](Ctx& ctx) { predict_into(ctx, input, options, [&](const auto&) -> auto& { return output; }); });
   }
 
   /// The net's output, on the host.
@@ -83,9 +85,9 @@ public:
   HostMatrix<Real> predict(const Input& input, const BatchOptions& options = {}) {
     HostMatrix<Real> result;
     engine_.run([&](Ctx& ctx) {
-      const auto outputs = infer(ctx, stage_input(ctx, input, options));
-      result = HostMatrix<Real>(outputs.front().rows(), outputs.front().cols());
-      detail::deliver(ctx, outputs, result, "the output");
+      predict_into(ctx, input, options, [&](const Tensor<Element>& first) -> auto& {
+        return result = HostMatrix<Real>(first.rows(), first.cols());
+      });
     });
     return result;
   }
@@ -98,6 +100,7 @@ public:
       const auto batch = detail::stage_batch<typename L::Target>(ctx, input, target, options);
       detail::count_targets(ctx, loss, batch);
       detail::sweep(ctx, Ctx::Mode::infer, net_, loss, batch, options_.prediction_budget);
+      detail::deliver_state(ctx, batch.carried, options);
       if (!ctx.rehearsing()) score = detail::read_score(device(), ctx.totals());
     });
     return score;
@@ -115,9 +118,9 @@ public:
   }
 
   template <Value X, Scalar Target>
-  std::vector<Tensor<Element>> infer(Ctx& ctx, detail::Batch<X, Target> batch) const {
+  std::vector<Tensor<Element>> infer(Ctx& ctx, detail::Batch<X, Target, Real> batch) const {
     detail::count_targets(ctx, LossBase<Nothing>{}, batch);
-    ctx.begin(Ctx::Mode::infer, std::move(batch.sequences));
+    ctx.begin(Ctx::Mode::infer, std::move(batch.sequences), std::move(batch.carried));
     return detail::flatten<Element>(ctx.forward(net_, std::move(batch.input)).output);
   }
 
@@ -126,6 +129,16 @@ private:
     ParameterVisitor visitor;
     net.parameters(visitor);
     return visitor;
+  }
+
+  /// `place` is shown the first output, and returns the buffers for all.
+  template <Matrices Input, std::invocable<const Tensor<Element>&> Place>
+  void predict_into(Ctx& ctx, const Input& input, const BatchOptions& options, const Place& place) const {
+    auto batch = stage_input(ctx, input, options);
+    const Carried<Real> carried = batch.carried;
+    const auto outputs = infer(ctx, std::move(batch));
+    detail::deliver(ctx, outputs, place(outputs.front()), "the output");
+    detail::deliver_state(ctx, carried, options);
   }
 
   void set_frozen(const Selector& selector, bool frozen) {

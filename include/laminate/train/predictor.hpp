@@ -23,6 +23,7 @@ public:
     // Nothing is allocated after the body, so the outputs stay where it left them.
     programs_.run(*ctx, program, [&] { program.details.outputs = detail::views_of(model_.infer(*ctx, batch)); });
     detail::deliver(*ctx, program.details.outputs, output, "the output");
+    detail::deliver_state(*ctx, batch.carried, options);
     model_.engine().raise_fault();
   }
 

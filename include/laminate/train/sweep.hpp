@@ -45,12 +45,12 @@ void clear_totals(C& ctx) {
 /// Runs every micro-batch forward, and in Mode::train backward into the sink, adding to the context's totals.
 /// Returns the last micro-batch's input gradient.
 template <LayerContext C, Layer Net, Loss L, Value X, Scalar Target>
-X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batch<X, Target>& batch,
+X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batch<X, Target, typename C::Real>& batch,
         std::size_t prediction_budget) {
   X dx;
   for (Index index = 0; index < batch.micro_batches; ++index) {
     auto part = batch.part(index);
-    ctx.begin(mode, std::move(part.sequences));
+    ctx.begin(mode, std::move(part.sequences), std::move(part.carried));
     const Scored<L, Target> scored(loss, std::move(part.target), prediction_budget);
     const auto whole = appended<C, X>(net, scored);
     auto result = ctx.forward(whole, std::move(part.input));
@@ -61,7 +61,7 @@ X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batc
 
 /// Starts the totals of a batch. Its rows are counted ahead of forward, since every gradient is scaled by that.
 template <LayerContext C, Loss L, Value X, Scalar Target>
-void count_targets(C& ctx, const L& loss, const Batch<X, Target>& batch) {
+void count_targets(C& ctx, const L& loss, const Batch<X, Target, typename C::Real>& batch) {
   clear_totals(ctx);
   loss.count(ctx, batch.target, batch.rows);
 }

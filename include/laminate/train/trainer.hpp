@@ -77,6 +77,7 @@ public:
     const auto ctx = engine().context(program.plan.working_bytes);
     const auto batch = stage(*ctx, input, target, options);
     programs_.run(*ctx, program, [&] { run(*ctx, batch, program); });
+    detail::deliver_state(*ctx, batch.carried, options);
     engine().raise_fault();
   }
 
@@ -116,7 +117,9 @@ public:
     });
     {
       const auto ctx = engine().context(program.plan.working_bytes);
-      run(*ctx, stage(*ctx, input, target, options), program);
+      const auto batch = stage(*ctx, input, target, options);
+      run(*ctx, batch, program);
+      detail::deliver_state(*ctx, batch.carried, options);
     }
     for (std::size_t i = 0; i < timeline.events.size(); ++i) timeline.events[i].ms = clock.ms(i);
     timeline.high_water = arena->high_water();
@@ -161,6 +164,7 @@ public:
 
 private:
   using Ctx = typename M::Ctx;
+  using Real = typename M::Real;
   using Gradient = detail::Gradient<typename M::Element>;
 
   using Steps = decltype(detail::whole_stack_steps<Ctx, typename M::NetType, L>());
@@ -193,13 +197,13 @@ private:
   }
 
   template <Value X, Scalar Target>
-  void sweep(Ctx& ctx, const detail::Batch<X, Target>& batch) const {
+  void sweep(Ctx& ctx, const detail::Batch<X, Target, Real>& batch) const {
     detail::sweep(ctx, Ctx::Mode::train, model_.net(), loss_, batch, model_.options().prediction_budget);
   }
 
   /// The step itself.
   template <Value X, Scalar Target>
-  void run(Ctx& ctx, const detail::Batch<X, Target>& batch, const Program& program) const {
+  void run(Ctx& ctx, const detail::Batch<X, Target, Real>& batch, const Program& program) const {
     if constexpr (can_fuse_stack) {
       if (program.details.whole_stack) return run_whole_stack(ctx, batch, program);
     }
@@ -228,7 +232,7 @@ private:
   }
 
   template <Value X, Scalar Target>
-  void run_whole_stack(Ctx& ctx, const detail::Batch<X, Target>& batch, const Program& program) const {
+  void run_whole_stack(Ctx& ctx, const detail::Batch<X, Target, Real>& batch, const Program& program) const {
     std::map<int, Gradient> gradients;
     detail::count_targets(ctx, loss_, batch);
     ctx.sink().open([&](int slot, const Gradient& gradient) { gradients[slot] = gradient; }, program.details.routes);

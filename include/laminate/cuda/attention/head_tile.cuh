@@ -1,15 +1,11 @@
 #pragma once
 /// What the portable flash kernels are made of: cp.async, ldmatrix and mma.sync, all from sm_80.
 
+#include <laminate/cuda/async_copy.cuh>
 #include <laminate/cuda/fragment.cuh>
 #include <laminate/cuda/shared.cuh>
 
 namespace laminate::detail::gpu {
-
-/// Starts copying 16 bytes to shared memory, or unless `present` writing zeros.
-__device__ inline void copy_async(std::uint32_t to, const void* from, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
 
 /// Calls `use(step, buffer)` on each step in turn, while the copies that `fetch` starts for the next are under way.
 template <std::invocable<int, int> Fetch, std::invocable<int, int> Use>

@@ -12,6 +12,12 @@ namespace laminate::detail::sm90 {
 using gpu::block_memory;
 using gpu::shared_address;
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool built_for_hopper = true;
+#else
+inline constexpr bool built_for_hopper = false;
+#endif
+
 inline constexpr int warpgroup_size = 128;
 inline constexpr int most_shared_bytes = 227 * 1024;
 

@@ -56,8 +56,8 @@ __device__ void pin(std::uint32_t (&pairs)[Count]) {
 
 // PTX wants every accumulator spelled out.
 // clang-format off
-#define LAMINATE_NAMES_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+#define LAMINATE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define LAMINATE_NAMES_32 LAMINATE_NAMES_16 \
   ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LAMINATE_NAMES_64 LAMINATE_NAMES_32 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
@@ -82,9 +82,12 @@ __device__ void pin(std::uint32_t (&pairs)[Count]) {
 
 /// Starts one step of the product. Unless `add`, it overwrites `sums`.
 template <Floating T, int Count, bool ADepth, int ARows, bool BDepth, int BRows>
-  requires(Count == 64 || Count == 128 || (Count == 32 && sizeof(T) == 2)) && (sizeof(T) == 2 || (ADepth && BDepth))
+  requires(Count == 64 || Count == 128 || ((Count == 16 || Count == 32) && sizeof(T) == 2)) && (sizeof(T) == 2 || (ADepth && BDepth))
 __device__ void wgmma(float (&sums)[Count], SharedTile<ADepth, ARows> a, SharedTile<BDepth, BRows> b, int step, bool add) {
-  if constexpr (Count == 32) {
+  if constexpr (Count == 16) {
+    asm volatile(LAMINATE_WGMMA("%18", "m64n32k16.f32.bf16.bf16 {" LAMINATE_NAMES_16 "}, %16, %17, add, 1, 1, %19, %20")
+                 : LAMINATE_SUMS_16(0) : LAMINATE_BOTH_SHARED);
+  } else if constexpr (Count == 32) {
     asm volatile(LAMINATE_WGMMA("%34", "m64n64k16.f32.bf16.bf16 {" LAMINATE_NAMES_32 "}, %32, %33, add, 1, 1, %35, %36")
                  : LAMINATE_SUMS_32(0) : LAMINATE_BOTH_SHARED);
   } else if constexpr (sizeof(T) == 2 && Count == 64) {
@@ -126,6 +129,7 @@ __device__ void wgmma(float (&sums)[Count], const std::uint32_t (&a)[Pairs], Sha
 #undef LAMINATE_NAMES_128
 #undef LAMINATE_NAMES_64
 #undef LAMINATE_NAMES_32
+#undef LAMINATE_NAMES_16
 
 /// Starts a whole bf16 product of depth `Depth`, as one committed group.
 template <int Depth, int Count, class A, bool BDepth, int BRows>

@@ -1,0 +1,151 @@
+#pragma once
+/// Chooses a scan's kernel and its schedule, by shape and card.
+
+#include <laminate/cuda/launch.cuh>
+#include <laminate/cuda/queue.cuh>
+#include <laminate/cuda/scan/kernels.cuh>
+#include <laminate/cuda/sm90/scan_gates.cuh>
+#include <laminate/memory/scan_sums.hpp>
+
+namespace laminate::detail::gpu {
+
+template <Recurrence C, Floating T>
+class ScanRunner {
+  static_assert(!std::same_as<T, double>, "the CUDA back end computes in float or bf16, not in double");
+
+public:
+  ScanRunner(const Cuda& device, const ScanProblem<T>& problem) : device_(device), problem_(problem) {}
+
+  ScanFusion fusion() const {
+    ScanFusion fused;
+    if (!device_.hopper() || !aligned()) return fused;
+    const Index width = problem_.gate_weights.cols;
+    fused.gates = can_fuse_gates && width >= 32 && width <= widest_gates;
+    if constexpr (can_fuse_controller) {
+      // Its groups wait for one another, so all must run at once.
+      using L = ScanLayout<C, T, true, 0, true>;
+      fused.controller = device_.options().scan != ScanSchedule::serial && lines<L>() <= capacity<L>();
+    }
+    return fused;
+  }
+
+  void forward(CudaQueue& queue, const C& cell, View<T> y, View<float> final) const {
+    choose<false>([&]<GateSource Gates>(std::type_identity<Gates>) {
+      run<typename Gates::Layout>(queue, scan_kernel<Gates>, cell, y, final);
+    });
+  }
+
+  ScanSums<float> backward(CudaQueue& queue, const C& cell, const ScanAdjoint<T>& adjoint) const {
+    ScanSums<float> sums;
+    choose<true>([&]<GateSource Gates>(std::type_identity<Gates>) {
+      using L = typename Gates::Layout;
+      sums.over_tokens = queue.allocate<float>(problem_.sequences() * phases<L>(),
+                                               SumColumns<C>{problem_.x.cols}.end(L::fuses_controller));
+      if (L::features > 0 && !L::fuses_controller)
+        sums.over_channels = queue.allocate<float>(groups<L>() * L::features, problem_.x.rows);
+      run<L>(queue, scan_backward_kernel<Gates>, cell, adjoint, sums.over_tokens.view(), sums.over_channels.view());
+    });
+    return sums;
+  }
+
+private:
+  static constexpr bool can_fuse_gates = sizeof(T) == 2 && state_parts<C> == 1 && C::sizes.gates > 0;
+  static constexpr bool can_fuse_controller = sizeof(T) == 2 && Controlled<C> && C::sizes.gates == 0;
+
+  /// The weights of wider blocks would not fit shared memory.
+  static constexpr int widest_gates =
+      std::max(ScanLayout<C, T, true, 192>::bytes, ScanLayout<C, T, false, 192>::bytes) <= sm90::most_shared_bytes ? 192
+                                                                                                                   : 128;
+
+  /// A look-back reads a map from each other phase, so beyond this it costs more than the blocks bring.
+  static inline const int most_phases = getenv("PH") ? atoi(getenv("PH")) : 33;  // LAB
+
+  template <bool Backward, std::copy_constructible Use>
+  void choose(const Use& use) const {
+    const ScanFusion fused = fusion();
+    if constexpr (can_fuse_gates) {
+      const auto with = [&]<int Columns>(std::integral_constant<int, Columns>) {
+        use(std::type_identity<sm90::FusedGates<ScanLayout<C, T, Backward, Columns>>>{});
+      };
+      const Index width = problem_.gate_weights.cols;
+      if (fused.gates && width <= 64) return with(std::integral_constant<int, 64>{});
+      if (fused.gates && width <= 128) return with(std::integral_constant<int, 128>{});
+      if (fused.gates) return with(std::integral_constant<int, widest_gates>{});
+    }
+    if constexpr (can_fuse_controller && Backward) {
+      if (fused.controller) return use(std::type_identity<GivenGates<ScanLayout<C, T, true, 0, true>>>{});
+    }
+    use(std::type_identity<GivenGates<ScanLayout<C, T, Backward>>>{});
+  }
+
+  Index channels() const { return problem_.x.cols / state_parts<C>; }
+  bool aligned() const { return channels() % pack_width<T> == 0 && problem_.gate_weights.cols % pack_width<T> == 0; }
+
+  template <AnyScanLayout L>
+  Index span() const {
+    return L::fuses_gates ? problem_.gate_weights.cols : L::columns / L::parts;
+  }
+
+  template <AnyScanLayout L>
+  Index groups() const {
+    return ceil_div(channels(), span<L>());
+  }
+
+  /// How many blocks the serial schedule has.
+  template <AnyScanLayout L>
+  Index lines() const {
+    return problem_.sequences() * groups<L>();
+  }
+
+  /// How many can run at once. The driver keeps 1 KB of shared memory for each.
+  template <AnyScanLayout L>
+  Index capacity() const {
+    const Card& card = device_.card();
+    return Index{card.multiprocessors} * std::min(L::resident, card.shared_bytes / (L::bytes + 1024));
+  }
+
+  template <AnyScanLayout L>
+  Index tiles() const {
+    return ceil_div<Index>(problem_.length, L::tokens);
+  }
+
+  template <AnyScanLayout L>
+  Index phases() const {
+    const ScanSchedule schedule = device_.options().scan;
+    if (schedule == ScanSchedule::serial) return 1;
+    const Index room = capacity<L>() / lines<L>();
+    require(schedule != ScanSchedule::look_back || room >= 2, "the look-back schedule needs ", 2 * lines<L>(),
+            " blocks to run at once, but this card has room for ", capacity<L>());
+    // The fewest that need no more laps than the most would.
+    const Index laps = ceil_div(tiles<L>(), std::clamp<Index>(room, 1, most_phases));
+    return ceil_div(tiles<L>(), laps);
+  }
+
+  template <AnyScanLayout L, Functor... Parameters, Functor... Rest>
+  void run(CudaQueue& queue, void (*kernel)(Parameters...), const C& cell, const Rest&... rest) const {
+    const auto all_tiles = static_cast<std::size_t>(lines<L>() * tiles<L>());
+    const std::size_t relay_bytes = phases<L>() > 1 ? all_tiles * Relay<L>::letters * sizeof(Letter<4>) : 0;
+    std::size_t bytes = relay_bytes;
+    if constexpr (L::fuses_controller) bytes += all_tiles * L::tokens * sizeof(Letter<FusedController<L>::words>);
+    const Allocation letters = bytes > 0 ? queue.allocate_bytes(bytes) : Allocation{};
+    const ScanGrid grid{static_cast<int>(groups<L>()),
+                        static_cast<int>(span<L>()),
+                        static_cast<int>(phases<L>()),
+                        static_cast<int>(tiles<L>()),
+                        aligned(),
+                        letters.get(),
+                        letters.get() + relay_bytes};
+    const std::string name = message(L::fuses_gates ? "gates + " : "", grid.phases > 1 ? "look-back" : "serial", " scan",
+                                     L::backward ? " backward" : "", L::fuses_controller ? " + controller" : "");
+    queue.run(name, L::fuses_gates || L::fuses_controller ? Path::hopper : Path::portable, 1, [&](cudaStream_t stream) {
+      if (bytes > 0) check(cudaMemsetAsync(letters.get(), 0xff, bytes, stream), name);
+      const LaunchShape shape{stream, dim3(lines<L>() * grid.phases), dim3(L::threads), L::bytes, 1, bytes > 0};
+      launch_kernel(kernel, shape, cell, problem_, grid, rest...);
+    });
+  }
+
+  const Cuda& device_;
+  const ScanProblem<T>& problem_;
+};
+
+}  // namespace laminate::detail::gpu
