@@ -67,7 +67,8 @@ int run(int argc, char** argv) {
       "Google Benchmark's options apply too, such as --benchmark_filter=REGEX and --benchmark_list_tests.",
       "mixers");
   auto* paired = app.add_option_group("Paired", "Any of these times the two in alternating order, by the host's clock");
-  paired->add_option("--case", cases, "BxLxD[:automatic|serial|look-back], once or more; by default, the standard four");
+  paired->add_option("--case", cases,
+                     "BxLxD[:automatic|serial|look-back], once or more; by default, the standard four");
   paired->add_option("--rounds", options.rounds)->check(CLI::Range(1, 1'000'000))->capture_default_str();
   paired->add_option("--warmup", options.warmup)->check(CLI::Range(0, 1'000'000))->capture_default_str();
   paired->add_option("--repetitions", options.repetitions)->check(CLI::Range(1, 1'000'000))->capture_default_str();

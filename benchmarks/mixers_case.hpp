@@ -18,7 +18,9 @@ enum class Pass : std::uint8_t {
 
 inline constexpr std::array all_passes{Pass::forward, Pass::backward, Pass::both};
 
-inline const char* name_of(Pass pass) { return std::array{"forward", "backward", "both"}[static_cast<std::size_t>(pass)]; }
+inline const char* name_of(Pass pass) {
+  return std::array{"forward", "backward", "both"}[static_cast<std::size_t>(pass)];
+}
 
 struct MixerShape {
   Index batch;

@@ -19,7 +19,8 @@ void expect_as_pytorch(TestDevice& device, const std::string& name, double toler
   const auto check = [&](auto mixer) {
     auto model = make_model<T>(device, std::move(mixer));
     for (const auto& weight : model.weights()) model.set(weight.name, pytorch("start/" + weight.name).values);
-    auto ours = run_mixer(model, {static_cast<Index>(shape[0]), static_cast<Index>(shape[1]), static_cast<Index>(shape[3])});
+    auto ours =
+        run_mixer(model, {static_cast<Index>(shape[0]), static_cast<Index>(shape[1]), static_cast<Index>(shape[3])});
     for (const char* tensor : {"y", "dx"}) {
       std::vector<double> kept;
       for (const double row : pytorch("rows").values)

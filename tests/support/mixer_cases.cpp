@@ -14,7 +14,8 @@ HostMatrix<double> pattern(Index rows, Index cols, std::uint32_t seed) {
 
 HostMatrix<Token> MixerBatch::positions() const {
   HostMatrix<Token> result(sequences, length);
-  for (Index row = 0; Token& position : result.values) position = static_cast<Token>((row++ + 3) % std::max<Index>(document, 1));
+  for (Index row = 0; Token& position : result.values)
+    position = static_cast<Token>((row++ + 3) % std::max<Index>(document, 1));
   return result;
 }
 
@@ -35,7 +36,8 @@ void expect_close(const MixerResults& actual, const MixerResults& expected, doub
   for (const auto& [name, values] : expected) {
     double floor = 1e-30;
     if (name.ends_with("amplitude")) {
-      for (const double value : expected.at(name.substr(0, name.find('_')) + "_direction")) floor = std::hypot(floor, value);
+      for (const double value : expected.at(name.substr(0, name.find('_')) + "_direction"))
+        floor = std::hypot(floor, value);
     }
     EXPECT_LT(relative_error(actual.at(name), values, floor), tolerance) << what << ": " << name;
   }

@@ -92,6 +92,6 @@ LAMINATE_HD bool is_finite(R x) {
 inline constexpr float lowest = -3e38F;
 
 inline constexpr double ln_2 = 0.69314718055994530942;  // NOLINT(modernize-use-std-numbers): also device code
-inline constexpr double pi = 3.14159265358979323846;  // NOLINT(modernize-use-std-numbers): also device code
+inline constexpr double pi = 3.14159265358979323846;    // NOLINT(modernize-use-std-numbers): also device code
 
 }  // namespace laminate::math

@@ -38,10 +38,9 @@ struct RecurrenceSizes {
 /// `Element` is the type of the parameters that the functor reads. `State` is its arithmetic type, or the Complex
 /// of that. Of D columns, complex channel m has its real part in column m, and its imaginary part in D / 2 + m.
 template <class C>
-concept RecurrenceTypes =
-    Floating<typename C::Element> && std::same_as<decltype(C::sizes), const RecurrenceSizes> &&
-    (std::same_as<typename C::State, RealOf<typename C::Element>> ||
-     std::same_as<typename C::State, Complex<RealOf<typename C::Element>>>);
+concept RecurrenceTypes = Floating<typename C::Element> && std::same_as<decltype(C::sizes), const RecurrenceSizes> &&
+                          (std::same_as<typename C::State, RealOf<typename C::Element>> ||
+                           std::same_as<typename C::State, Complex<RealOf<typename C::Element>>>);
 
 /// What one channel sees of one token.
 template <RecurrenceTypes C>
@@ -93,7 +92,9 @@ concept Recurrence =
       { cell.step(cell.channel(Index{}), input) } -> std::derived_from<Affine<typename C::State>>;
       { cell.output(h) } -> std::same_as<typename C::State>;
       { cell.output_gradient(h, h) } -> std::same_as<typename C::State>;
-      { cell.backward(cell.channel(Index{}), input, cell.step(cell.channel(Index{}), input), h, h) } -> std::same_as<ScanGradient<C>>;
+      {
+        cell.backward(cell.channel(Index{}), input, cell.step(cell.channel(Index{}), input), h, h)
+      } -> std::same_as<ScanGradient<C>>;
       { cell.finish(Index{}, sums) } -> std::same_as<ChannelSumsOf<C>>;
     };
 

@@ -60,7 +60,7 @@ std::uint32_t alignment_of(T* data, Index step) {
 /// out = the term's product + addend, if there is one. They may be the same view.
 template <Form F, Floating T, Floating Out>
 void blas_product(const Blas& blas, const Factors<T>& term, View<Out> out, View<const Out> addend,
- const Repeats& repeats = {}) {
+                  const Repeats& repeats = {}) {
   cublasLtMatmulDesc_t raw_operation = nullptr;
   const auto compute = std::same_as<T, float> && blas.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   check(cublasLtMatmulDescCreate(&raw_operation, compute, CUDA_R_32F), "describing a product to cuBLASLt");

@@ -28,10 +28,12 @@ void blas_blocks(CudaQueue& queue, std::string_view name, const BlockProduct<F, 
                  Index deal, bool add) {
   const std::size_t bytes = blas_workspace_bytes(0, 0);
   const Allocation workspace = queue.allocate_bytes(bytes);
-  const Index most = most_blas_rows(deal * std::max({product.whole.a.stride, product.whole.b.stride, product.out.stride}));
+  const Index most =
+      most_blas_rows(deal * std::max({product.whole.a.stride, product.whole.b.stride, product.out.stride}));
   for (; first < end; first += most * deal, add = add || F == Form::atb) {
     const auto tokens = [&]<Floating V>(View<V> view) {
-      return View<V>{view.data + first * view.stride, std::min(most, (end - first) / deal), view.cols, view.stride * deal};
+      return View<V>{view.data + first * view.stride, std::min(most, (end - first) / deal), view.cols,
+                     view.stride * deal};
     };
     Factors<T> term = product.term(0);
     auto out = product.result(0);

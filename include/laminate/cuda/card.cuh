@@ -11,7 +11,7 @@ struct Card {
   int capability = 90;  ///< 10 × major + minor
   int multiprocessors = 132;
   bool runs_hopper_kernels = true;  ///< it is a Hopper, and this program was built for sm_90a
-  int shared_bytes = 228 * 1024;  ///< of each multiprocessor
+  int shared_bytes = 228 * 1024;    ///< of each multiprocessor
 };
 
 /// Whether this machine has a GPU that CUDA can use.

@@ -24,7 +24,7 @@ void launch_kernel(void (*kernel)(Parameters...), const LaunchShape& shape,
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.cooperative && !getenv("NOCOOP")) {  // LAB
+  if (shape.cooperative) {
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   }

@@ -174,7 +174,8 @@ public:
     const auto sums = ctx.column_sums("scan sums", partial.over_tokens.rows(), partial.over_tokens.cols(),
                                       Read<R>{partial.over_tokens});
     partial.over_tokens = {};
-    for (int i = 0; auto& sum : result.channel_sums) sum = sums.slice_cols(columns.channel_sum(i++), columns.channels());
+    for (int i = 0; auto& sum : result.channel_sums)
+      sum = sums.slice_cols(columns.channel_sum(i++), columns.channels());
     if constexpr (Controlled<Cell>) {
       if (fused.controller) {
         for (int i = 0; auto& sum : result.directions) sum = sums.slice_cols(columns.direction(i++), columns.width);
@@ -183,7 +184,8 @@ public:
         back_through_controller(ctx, cell, problem, partial.over_channels, result);
       }
     }
-    if constexpr (Cell::sizes.gates > 0) back_through_gates(ctx, problem, d_gates, fused.gates ? Tensor<T>{} : result.dx);
+    if constexpr (Cell::sizes.gates > 0)
+      back_through_gates(ctx, problem, d_gates, fused.gates ? Tensor<T>{} : result.dx);
     return result;
   }
 

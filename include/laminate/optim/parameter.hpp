@@ -88,7 +88,8 @@ public:
 
   /// Its first column in the model's state.
   Index offset() const {
-    require(offset_ >= 0, "a carried state of width ", width_, " is used, but its layer's parameters() does not add it");
+    require(offset_ >= 0, "a carried state of width ", width_,
+            " is used, but its layer's parameters() does not add it");
     return offset_;
   }
 

@@ -40,7 +40,7 @@ private:
 };
 
 template <class G>
-concept GateSource = AnyScanLayout<typename G::Layout> && std::invocable<const G, int, int>;
+concept GateSource = AnyScanLayout<typename G::Layout> && requires { &G::form, &G::plane, &G::publish; };
 
 /// Fills in the steps of a lane's run, and returns their composition.
 template <AnyScanLayout L, GateSource Gates>
@@ -122,7 +122,9 @@ struct RunGradients {
     for (int t = 0; t < L::run; ++t) h[t + 1] = steps[t](h[t]);
 
     // What passes to earlier tokens is conj(a) dh, so that no tile needs a transition of its neighbour's.
-    const auto dh_at = [&](int t, Pair later) { return later + lane.output_gradient(h[t + 1], dy.template read<true>(t)); };
+    const auto dh_at = [&](int t, Pair later) {
+      return later + lane.output_gradient(h[t + 1], dy.template read<true>(t));
+    };
     Pair later{};
 #pragma unroll
     for (int t = L::run - 1; t >= 0; --t) later = conj(steps[t].a) * dh_at(t, later);
@@ -136,7 +138,8 @@ struct RunGradients {
   }
 
 private:
-  __device__ void keep(int t, const Few<ScanGradient<C>, Lane::channels>& own, ChannelSumsOf<C> (&sums)[Lane::channels]) {
+  __device__ void keep(int t, const Few<ScanGradient<C>, Lane::channels>& own,
+                       ChannelSumsOf<C> (&sums)[Lane::channels]) {
     dx[t] = Lane::pair_of([&](int c) { return own[c].x; });
 #pragma unroll
     for (int g = 0; g < L::gates; ++g) d_gates[t][g] = Lane::pair_of([&](int c) { return own[c].gates[g]; });
@@ -163,7 +166,8 @@ __device__ void finish_channels(const typename L::Cell& cell, const ScanLane<L>&
     if (quad_lane() != 0 || lane.col(c) < 0) continue;
     const auto finished = cell.finish(lane.col(c), sums[c]);
 #pragma unroll
-    for (int i = 0; i < C::sizes.channel_sums; ++i) row(0, SumColumns<C>{width}.channel_sum(i) + lane.col(c)) = finished[i];
+    for (int i = 0; i < C::sizes.channel_sums; ++i)
+      row(0, SumColumns<C>{width}.channel_sum(i) + lane.col(c)) = finished[i];
   }
 }
 

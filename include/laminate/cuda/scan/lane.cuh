@@ -132,19 +132,21 @@ public:
     for (int first = 0; first < L::tokens; first += warp_size) {
       const int token = first_token + first + lane_id();
       const bool reset = token < place_.length() && place_.problem.resets(place_.sequence, token);
-      all |= std::uint64_t{__ballot_sync(whole_warp, reset)} << first;
+      all |= std::uint64_t{__ballot_sync(whole_warp, static_cast<int>(reset))} << first;
     }
     return static_cast<unsigned>(all >> (quad_lane() * L::run));
   }
 
   /// What the functor sees of token `t`. `gate(g, t)` gives a gate's pair.
   template <std::invocable<int, int> Gates>
-  __device__ Few<ScanInput<C>, channels> inputs(std::byte* stage, Pair x, const Gates& gate, unsigned resets, int t) const {
+  __device__ Few<ScanInput<C>, channels> inputs(std::byte* stage, Pair x, const Gates& gate, unsigned resets,
+                                                int t) const {
     Few<ScanInput<C>, channels> result;
     Few<Pack<float, 4>, L::control_words / 4> controls;
     const auto* all = reinterpret_cast<const Pack<float, 4>*>(stage + L::planes * L::plane_bytes);
 #pragma unroll
-    for (int i = 0; i < L::control_words / 4; ++i) controls[i] = all[L::slot(quad_lane(), t) * (L::control_words / 4) + i];
+    for (int i = 0; i < L::control_words / 4; ++i)
+      controls[i] = all[L::slot(quad_lane(), t) * (L::control_words / 4) + i];
 #pragma unroll
     for (int c = 0; c < channels; ++c) {
       result[c].x = channel_of(x, c);
@@ -176,8 +178,8 @@ public:
     return pair_of([&](int c) { return cell_.output_gradient(channel_of(h, c), channel_of(dy, c)); });
   }
 
-  __device__ Few<ScanGradient<C>, channels> backward(const Few<ScanInput<C>, channels>& in, const Step& step, Pair previous,
-                                                     Pair dh) const {
+  __device__ Few<ScanGradient<C>, channels> backward(const Few<ScanInput<C>, channels>& in, const Step& step,
+                                                     Pair previous, Pair dh) const {
     Few<ScanGradient<C>, channels> result;
 #pragma unroll
     for (int c = 0; c < channels; ++c)

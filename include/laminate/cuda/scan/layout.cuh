@@ -67,7 +67,9 @@ struct ScanLayout {
 
   /// The row of a plane that holds token `t` of the run of a quad's lane.
   __device__ static constexpr int slot(int lane, int t) { return t / 2 * 8 + 2 * lane + t % 2; }
-  __device__ static constexpr int token_in(unsigned slot) { return static_cast<int>(slot / 2 % quad_size * run + slot / 8 * 2 + slot % 2); }
+  __device__ static constexpr int token_in(unsigned slot) {
+    return static_cast<int>(slot / 2 % quad_size * run + slot / 8 * 2 + slot % 2);
+  }
 
   __device__ static int offset(int slot, unsigned column) {
     constexpr unsigned unit = pack_width<T>;

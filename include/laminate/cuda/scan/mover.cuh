@@ -49,8 +49,9 @@ public:
       constexpr unsigned per_token = L::control_words / 4;
 #pragma unroll 1
       for (unsigned i = threadIdx.x; i < L::tokens * per_token; i += L::threads) {
-        copy_async(shared_address(stage + L::planes * L::plane_bytes) + 16 * i,
-                   &element_at(problem.controls, place_.row(first_token + L::token_in(i / per_token)), i % per_token * 4));
+        copy_async(
+            shared_address(stage + L::planes * L::plane_bytes) + 16 * i,
+            &element_at(problem.controls, place_.row(first_token + L::token_in(i / per_token)), i % per_token * 4));
       }
     }
   }
@@ -79,13 +80,13 @@ private:
         move(plane + down * box_row_bytes, first_token + L::token_in(down), col, Cell<unit>{});
     } else {
 #pragma unroll 1
-    for (int i = 0; i < unit; ++i) {
-      const int x_col = place_.x_col(column() + i);
-      const int col = source_col(x_col, place_.problem.gate_col(x_col, L::gates), gate);
+      for (int i = 0; i < unit; ++i) {
+        const int x_col = place_.x_col(column() + i);
+        const int col = source_col(x_col, place_.problem.gate_col(x_col, L::gates), gate);
 #pragma unroll 1
-      for (int down = 0; down < L::tokens; down += sweep)
-        move(plane + down * box_row_bytes + i * sizeof(T), first_token + L::token_in(down), col, Cell<1>{});
-    }
+        for (int down = 0; down < L::tokens; down += sweep)
+          move(plane + down * box_row_bytes + i * sizeof(T), first_token + L::token_in(down), col, Cell<1>{});
+      }
     }
   }
 

@@ -46,9 +46,10 @@ public:
       auto* letter = reinterpret_cast<Letter<4>*>(grid.relay) + std::size_t{line * grid.tiles + tile} * letters +
                      threadIdx.x / quad_size;
       Map whole{run.a, through_quad<L::backward>(run, {}).exit};
-      
+
 #pragma unroll
-      for (int distance = 1; distance < quad_size; distance *= 2) whole.a = whole.a * from_lane(whole.a, quad_lane() ^ distance);
+      for (int distance = 1; distance < quad_size; distance *= 2)
+        whole.a = whole.a * from_lane(whole.a, quad_lane() ^ distance);
       if (quad_lane() == 0)
         letter->post({part_of(whole.a, 0), part_of(whole.a, 1), part_of(whole.b, 0), part_of(whole.b, 1)});
 
@@ -56,9 +57,8 @@ public:
       const auto share = static_cast<int>(ceil_div<unsigned>(between, quad_size));
       const int back = between - quad_lane() * share;
       Map others{{1, L::parts == 1 ? 1.0F : 0.0F}, {}};
-      collect(letter - back * letters, math::min(share, back), letters, [&](const Pack<float, 4>& words) {
-        others = others.then({{words[0], words[1]}, {words[2], words[3]}});
-      });
+      collect(letter - back * letters, math::min(share, back), letters,
+              [&](const Pack<float, 4>& words) { others = others.then({{words[0], words[1]}, {words[2], words[3]}}); });
       __syncwarp();
       carry_ = through_quad<false>(others, carry_).exit;
     }

@@ -54,11 +54,12 @@ private:
 
   /// The weights of wider blocks would not fit shared memory.
   static constexpr int widest_gates =
-      std::max(ScanLayout<C, T, true, 192>::bytes, ScanLayout<C, T, false, 192>::bytes) <= sm90::most_shared_bytes ? 192
-                                                                                                                   : 128;
+      std::max(ScanLayout<C, T, true, 192>::bytes, ScanLayout<C, T, false, 192>::bytes) <= sm90::most_shared_bytes
+          ? 192
+          : 128;
 
   /// A look-back reads a map from each other phase, so beyond this it costs more than the blocks bring.
-  static inline const int most_phases = getenv("PH") ? atoi(getenv("PH")) : 33;  // LAB
+  static constexpr int most_phases = 33;
 
   template <bool Backward, std::copy_constructible Use>
   void choose(const Use& use) const {
@@ -135,8 +136,9 @@ private:
                         aligned(),
                         letters.get(),
                         letters.get() + relay_bytes};
-    const std::string name = message(L::fuses_gates ? "gates + " : "", grid.phases > 1 ? "look-back" : "serial", " scan",
-                                     L::backward ? " backward" : "", L::fuses_controller ? " + controller" : "");
+    const std::string name =
+        message(L::fuses_gates ? "gates + " : "", grid.phases > 1 ? "look-back" : "serial", " scan",
+                L::backward ? " backward" : "", L::fuses_controller ? " + controller" : "");
     queue.run(name, L::fuses_gates || L::fuses_controller ? Path::hopper : Path::portable, 1, [&](cudaStream_t stream) {
       if (bytes > 0) check(cudaMemsetAsync(letters.get(), 0xff, bytes, stream), name);
       const LaunchShape shape{stream, dim3(lines<L>() * grid.phases), dim3(L::threads), L::bytes, 1, bytes > 0};
