@@ -8,7 +8,7 @@ import re
 
 import torch
 import torch.nn.functional as F
-from timing import graphed, main, report
+from timing import main, report_graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CASES = r"attention/cuda/\d+x\d+x\d+:\d+x\d+/(forward|both)"
@@ -29,9 +29,7 @@ def measure(case: str, variant: str) -> None:
             torch.autograd.grad(out, inputs, dy)
 
     with sdpa_kernel(BACK_ENDS[variant]):
-        replay = graphed(step)
-    # A graph's tensors count as freed once it is captured, so its peak is the one seen up to then.
-    report(replay, runs=20, case=case, variant=variant, peak_bytes=torch.cuda.max_memory_allocated())
+        report_graph(step, case, variant)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,13 @@ def graphed(step: Step) -> Step:
     return replay
 
 
+def report_graph(step: Step, case: str, variant: str) -> None:
+    """Reports the replays of `step`."""
+    replay = graphed(step)
+    # A graph's tensors count as freed once it is captured, so its peak is the one seen up to then.
+    report(replay, runs=20, case=case, variant=variant, peak_bytes=torch.cuda.max_memory_allocated())
+
+
 def update_during_backward(parameters: Iterable[torch.Tensor], lr: float) -> None:
     """Gives each parameter its own fused AdamW, stepped as soon as its gradient exists."""
     for parameter in parameters:
