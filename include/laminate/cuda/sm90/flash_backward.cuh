@@ -69,8 +69,9 @@ public:
       : problem_(problem), shared_(shared_address(block_memory())) {}
 
   __device__ void init() const {
-    own_handover().init(8);
-    for (int stage = 0; stage < stages; ++stage) stage_handover(stage).init(8);
+    // Each lane reads the task and the statistics, so each gives them back.
+    own_handover().init(2 * warpgroup_size);
+    for (int stage = 0; stage < stages; ++stage) stage_handover(stage).init(2 * warpgroup_size);
     for (int buffer = 0; buffer < 2; ++buffer) scores_handover(buffer).init(8, 8);
   }
 
@@ -113,7 +114,7 @@ public:
       float dq[32] = {};
       start_dq(dq, warp, cursors.read);
       wgmma_wait<0>();
-      own_handover().empty().arrive_as_warp();
+      own_handover().empty().arrive();
       finish_dq(dq, own.top + (own.steps - 1) * step_rows, own.head, warp, cursors.read);
       const int kv_head = own.head / problem_.shape.group();
 #pragma unroll
@@ -194,7 +195,7 @@ private:
     wgmma_wait<0>();
     pin(dk);
     pin(dv);
-    stage_handover(stage).empty().arrive_as_warp();
+    stage_handover(stage).empty().arrive();
     cursors.stage.advance();
   }
 

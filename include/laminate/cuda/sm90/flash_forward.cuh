@@ -28,7 +28,8 @@ public:
       : problem_(problem), shared_(shared_address(block_memory())) {}
 
   __device__ void init() const {
-    for (int i = 0; i < 1 + 2 * stages; ++i) query_handover()[i].init(8);
+    query_handover().init(2 * warpgroup_size);  // each lane reads the task
+    for (int i = 1; i <= 2 * stages; ++i) query_handover()[i].init(8);
   }
 
   __device__ void produce() const {
@@ -112,7 +113,7 @@ private:
     const auto weigh = [&](int step) {
       pin(scores);
       handover(keys, cursor).empty().arrive_as_warp();
-      if (step == own.steps - 1) query_handover().empty().arrive_as_warp();
+      if (step == own.steps - 1) query_handover().empty().arrive();
       mask.apply(scores, own.top - step * flash_rows);
       softmax.absorb(scores);
     };
