@@ -36,11 +36,18 @@ LAMINATE_HD R part_of(Complex<R> value, int part) {
   return part == 0 ? value.re : value.im;
 }
 
+/// In a class, since clang would look a bare alias's declval up as a device function.
 template <Recurrence C>
-using ChannelOf = decltype(std::declval<const C&>().channel(0));
+struct CellResults {
+  using Channel = decltype(std::declval<const C&>().channel(0));
+  using Step = decltype(std::declval<const C&>().step(std::declval<Channel>(), std::declval<ScanInput<C>>()));
+};
 
 template <Recurrence C>
-using StepOf = decltype(std::declval<const C&>().step(std::declval<ChannelOf<C>>(), std::declval<ScanInput<C>>()));
+using ChannelOf = typename CellResults<C>::Channel;
+
+template <Recurrence C>
+using StepOf = typename CellResults<C>::Step;
 
 /// A step, with its reset.
 template <Recurrence C>
@@ -50,14 +57,10 @@ LAMINATE_HD StepOf<C> transition(const C& cell, const ChannelOf<C>& channel, con
   return step;
 }
 
-/// A direction is held as two rows of the compute type, so many apart: its rounding, and what that leaves. An error
-/// in a control adds up over all the steps that a channel remembers, so bf16 alone would not do.
-inline constexpr int remainder_offset = row_padding / 2;
-
 template <Controlled C>
 LAMINATE_HD FeaturesOf<C> features_at(View<const RealOf<typename C::Element>> features, Index row) {
   FeaturesOf<C> own;
-  for (int i = 0; i < C::sizes.features; ++i) own[i] = features(row, i) + features(row, remainder_offset + i);
+  for (int i = 0; i < C::sizes.features; ++i) own[i] = features(row, i);
   return own;
 }
 
@@ -72,8 +75,8 @@ struct ScanProblem {
   View<const R> initial{};        ///< [sequences, width]; if it is empty, each sequence starts with a reset
   View<const T> gate_weights{};   ///< [gates × width, block width], in the order block, gate, output
   View<const T> gates{};          ///< their product with x; empty if the back end fuses it
-  View<const T> directions{};     ///< [row_padding, width], with zeros in the rows that are not used
-  View<const R> features{};       ///< their product with x
+  View<const R> directions{};     ///< [features, width]
+  View<const R> features{};       ///< [rows, features]: their dot products with x
   View<const R> controls{};       ///< [rows, controls]
   View<R> checkpoints{};          ///< [sequences × chunks, width]: the state before each chunk; may be empty
 

@@ -121,6 +121,24 @@ public:
     return result;
   }
 
+  /// Calls `finish(row, Few<R, Count>)` with each row's dot products with `Count` vectors, which are not rounded to T.
+  template <int Count, Floating T, Functor F>
+  void dots(std::string_view name, View<const T> x, View<const RealOf<T>> vectors, const F& finish) {
+    launch(name, [&] {
+      detail::cpu::for_each_row(x.rows, x.cols, [&](Index row) {
+        Few<RealOf<T>, Count> sums;
+        for (int i = 0; i < Count; ++i) {
+          sums[i] = TeamOf<T>({}, row, x.cols).sum([&](At at) {
+            const auto values = load(x, at);
+            const auto vector = load(vectors, At{i, at.col});
+            return lanes<row_padding>([&](int lane) { return values[lane] * vector[lane]; });
+          });
+        }
+        finish(row, sums);
+      });
+    });
+  }
+
   /// Passes the sum of the terms' products to `epilogue`, unrounded. It must not write to the factors.
   template <Form F, Floating T, Epilogue E>
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {

@@ -60,8 +60,8 @@ void block_product(CudaQueue& queue, std::string_view name, const BlockProduct<F
   if constexpr (F == Form::atb) {
     // A weight gradient has few tiles and a great depth, so it is formed in parts that fill the card.
     const View<float> out = product.out;
-    const Index wanted = Index{queue.device().card().multiprocessors} * 128 * 128 / (out.rows * out.cols);
-    const Index deal = std::min<Index>({wanted, a.rows / 256, 16});
+    const Index tiles = product.count * ceil_div<Index>(out.rows / product.count, 128) * ceil_div<Index>(out.cols, 128);
+    const auto deal = std::min<Index>({queue.device().card().multiprocessors / tiles, a.rows / 256, 16});
     if (deal > 1 && !add && a.stride == a.cols && b.stride == b.cols) {
       const auto slabs = queue.allocate<float>(deal * out.rows, out.cols);
       const BlockProduct<F, T> dealt{product.whole, slabs.view().slice_rows(0, out.rows), product.count};

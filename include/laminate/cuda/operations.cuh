@@ -3,6 +3,7 @@
 #include <laminate/core/buffer.hpp>
 #include <laminate/cuda/attention/runner.cuh>
 #include <laminate/cuda/block_product.cuh>
+#include <laminate/cuda/dots.cuh>
 #include <laminate/cuda/product.cuh>
 #include <laminate/cuda/reduce.cuh>
 #include <laminate/cuda/scan/runner.cuh>
@@ -72,6 +73,11 @@ public:
                                         detail::gpu::column_blocks<typename S::Element>(cols));
     auto sums = banded_sums(name, rows, cols, source, std::clamp<Index>(rows / 128, 1, std::min<Index>(wanted, 128)));
     return sums.rows() == 1 ? sums : banded_sums(name, sums.rows(), cols, Read<float>{sums}, 1);
+  }
+
+  template <int Count, Floating T, Functor F>
+  void dots(std::string_view name, View<const T> x, View<const float> vectors, const F& finish) {
+    launch(name, [&](cudaStream_t stream) { detail::gpu::dots<Count>(stream, x, vectors, finish); });
   }
 
   template <Form F, Floating T, Epilogue E>

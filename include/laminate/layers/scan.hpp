@@ -11,32 +11,38 @@ namespace laminate {
 
 namespace detail {
 
-/// Source: directions as remainder_offset says.
-template <Floating T>
-struct SplitDirections {
-  using Element = RealOf<T>;
-  View<const Element> whole;
-
-  template <int W>
-  LAMINATE_HD Pack<Element, W> operator()(Cell<W> at) const {
-    if (at.row % remainder_offset >= whole.rows) return {};
-    const auto values = load(whole, Cell<W>{at.row % remainder_offset, at.col});
-    const auto rounded = widen(narrow<T>(values));
-    return at.row < remainder_offset ? rounded : lanes<W>([&](int i) { return values[i] - rounded[i]; });
-  }
-};
-
-/// For `each` over rows.
+/// For `dots`.
 template <Controlled C>
 struct Control {
   using R = RealOf<typename C::Element>;
   C cell;
-  View<const R> features;
+  View<R> features;
   View<R> controls;
 
-  LAMINATE_HD void operator()(Index row, Index /*col*/) const {
-    const auto values = cell.control(features_at<C>(features, row));
+  LAMINATE_HD void operator()(Index row, const FeaturesOf<C>& own) const {
+    for (int i = 0; i < C::sizes.features; ++i) features(row, i) = own[i];
+    const auto values = cell.control(own);
     for (int i = 0; i < C::sizes.controls; ++i) controls(row, i) = values[i];
+  }
+};
+
+/// Source: the way from `Count` features back to x.
+template <Floating T, int Count>
+struct AlongDirections {
+  using Element = T;
+  using R = RealOf<T>;
+  View<const T> d_features;
+  View<const R> directions;
+
+  template <int W>
+  LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
+    Pack<R, W> sum{};
+    for (int i = 0; i < Count; ++i) {
+      const R factor = convert<R>(d_features(at.row, i));
+      const auto direction = load(directions, Cell<W>{i, at.col});
+      sum = lanes<W>([&](int lane) { return sum[lane] + factor * direction[lane]; });
+    }
+    return sum;
   }
 };
 
@@ -79,7 +85,7 @@ public:
   template <Floating T>
   struct Saved {
     Tensor<T> x;
-    Tensor<T> directions;
+    Tensor<RealOf<T>> directions;
     Tensor<RealOf<T>> features;
     Tensor<RealOf<T>> controls;
     Tensor<RealOf<T>> checkpoints;
@@ -115,7 +121,7 @@ public:
 
   /// `directions` has a row for each of the cell's features.
   template <LayerContext C, Recurrence Cell>
-  auto forward(C& ctx, const Cell& cell, TensorOf<C> x, View<const typename C::Real> directions = {}) const {
+  auto forward(C& ctx, const Cell& cell, TensorOf<C> x, Tensor<typename C::Real> directions = {}) const {
     using T = typename C::Element;
     using R = typename C::Real;
     const Index rows = x.rows();
@@ -125,19 +131,17 @@ public:
             " is given ", x.cols(), " columns", detail::state_parts<Cell> == 2 ? ", which must be even" : "");
     require(gates_.rows() == Cell::sizes.gates * x.cols(), "the recurrence has ", Cell::sizes.gates,
             " gates, but its Scan was made with ", gates_.rows() / x.cols());
-    require(directions.rows == Cell::sizes.features && (!directions || directions.cols == x.cols()),
+    require(directions.rows() == Cell::sizes.features && (!directions || directions.cols() == x.cols()),
             "the recurrence needs directions of [", Cell::sizes.features, ", ", x.cols(), "], but is given [",
-            directions.rows, ", ", directions.cols, "]");
+            directions.rows(), ", ", directions.cols(), "]");
 
-    Saved<T> saved{std::move(x), {}, {}, {}, {}};
+    Saved<T> saved{std::move(x), std::move(directions), {}, {}, {}};
     if constexpr (Controlled<Cell>) {
-      saved.directions = ctx.tensor(row_padding, directions.cols);
-      ctx.map("directions", row_padding, directions.cols, detail::SplitDirections<T>{directions},
-              Store(saved.directions.view()));
-      saved.features = ctx.template allocate<R>(rows, row_padding);
+      saved.features = ctx.template allocate<R>(rows, Cell::sizes.features);
       saved.controls = ctx.template allocate<R>(rows, Cell::sizes.controls);
-      ctx.template multiply<Form::abt>("features", saved.x, saved.directions, Store(saved.features.view()));
-      ctx.each("controls", rows, 1, detail::Control<Cell>{cell, saved.features, saved.controls.view()});
+      ctx.template dots<Cell::sizes.features, T>(
+          "features + controls", saved.x, saved.directions,
+          detail::Control<Cell>{cell, saved.features.view(), saved.controls.view()});
     }
     if (ctx.saves()) {
       const Index chunks = rows / length * ceil_div<Index>(length, detail::scan_chunk<Cell>);
@@ -236,8 +240,9 @@ private:
              detail::ControlBackward<Cell, T>{cell, problem.features, over_channels, d_features.view(), sums.view()});
     result.control_sums = ctx.column_sums("control sums", rows, Cell::sizes.control_sums, Read<R>{sums});
     if (ctx.wants_input_gradient()) {
-      ctx.template multiply<Form::ab>("input gradient", d_features, problem.directions,
-                                      StoreSum<T>(result.dx.view(), result.dx));
+      ctx.map("input gradient", rows, problem.x.cols,
+              detail::AlongDirections<T, Cell::sizes.features>{d_features, problem.directions},
+              StoreSum<T>(result.dx.view(), result.dx));
     }
     const auto all = ctx.template allocate<R>(row_padding, problem.x.cols);
     ctx.template multiply<Form::atb>("direction gradient", d_features, problem.x, Store(all.view()));

@@ -78,6 +78,14 @@ private:
   Pack<std::uint32_t, 4> four_{};
 };
 
+/// GivenGates, or sm90::FusedGates.
+template <class G>
+concept GateSource = AnyScanLayout<typename G::Layout> && requires {
+  &G::form;
+  &G::plane;
+  &G::publish;
+};
+
 template <AnyScanLayout L>
 class ScanLane {
 public:
@@ -127,18 +135,20 @@ public:
 
   /// Bit t says whether token t of its run is a reset.
   __device__ unsigned resets(int first_token) const {
+    const auto& problem = place_.problem;
+    if (!problem.positions) return problem.resets(place_.sequence, first_token + quad_lane() * L::run) ? 1 : 0;
     std::uint64_t all = 0;
 #pragma unroll
     for (int first = 0; first < L::tokens; first += warp_size) {
       const int token = first_token + first + lane_id();
-      const bool reset = token < place_.length() && place_.problem.resets(place_.sequence, token);
+      const bool reset = token < place_.length() && problem.resets(place_.sequence, token);
       all |= std::uint64_t{__ballot_sync(whole_warp, static_cast<int>(reset))} << first;
     }
     return static_cast<unsigned>(all >> (quad_lane() * L::run));
   }
 
   /// What the functor sees of token `t`. `gate(g, t)` gives a gate's pair.
-  template <std::invocable<int, int> Gates>
+  template <GateSource Gates>
   __device__ Few<ScanInput<C>, channels> inputs(std::byte* stage, Pair x, const Gates& gate, unsigned resets,
                                                 int t) const {
     Few<ScanInput<C>, channels> result;

@@ -40,8 +40,8 @@ struct ScanLayout {
   static constexpr int tokens = Backward || !fuses_gates ? scan_chunk<C> : 64;
   static constexpr int run = tokens / quad_size;
 
-  /// A stage of shared memory holds these planes of [tokens, columns], and then the controls: x, in backward dy,
-  /// and each gate that comes from memory. Results overwrite them.
+  /// A stage of shared memory holds these planes of [tokens, columns]: x, in backward dy, and each gate that comes
+  /// from memory. Results overwrite them. The controls follow, and in backward each warp's token sums.
   static constexpr int first_gate_plane = Backward ? 2 : 1;
   static constexpr int planes = first_gate_plane + (fuses_gates ? 0 : gates);
   static constexpr int columns =
@@ -50,20 +50,24 @@ struct ScanLayout {
   static constexpr int warps = threads / warp_size;
   static constexpr int plane_bytes = tokens * columns * sizeof(T);
   static constexpr int control_words = round_up(controls, 4);
-  static constexpr int stage_bytes = planes * plane_bytes + round_up(tokens * control_words * 4, 1024);
-  static constexpr int stages = Backward ? 2 : 3;
+  static constexpr int token_sums_at = planes * plane_bytes + tokens * control_words * 4;
+  static constexpr int stage_bytes = round_up(token_sums_at + (Backward ? warps * tokens * features * 4 : 0), 1024);
+
+  /// The most blocks on a multiprocessor. One works while another waits for its neighbours.
+  static constexpr int resident = threads > 256 ? 1 : 512 / threads;
+
+  /// With 1, a tile is finished in the lap after its letters are posted, which hides some of the wait for them. That
+  /// takes a stage, which costs a block that is alone more than it gains.
+  static constexpr int lag = (Backward ? FusesController : resident > 1) ? 1 : 0;
+  static constexpr int stages = Backward ? 2 + lag : 3;
 
   /// What follows the stages.
   static constexpr int weights_at = stages * stage_bytes;
   static constexpr int weight_bytes = GateColumns * GateColumns * sizeof(T);
   static constexpr int d_gates_at = weights_at + gates * weight_bytes;
-  static constexpr int token_sums_at = d_gates_at + (Backward && fuses_gates ? gates * plane_bytes : 0);
-  static constexpr int controller_at = token_sums_at + (Backward ? warps * tokens * features * 4 : 0);
+  static constexpr int controller_at = d_gates_at + (Backward && fuses_gates ? gates * plane_bytes : 0);
   static constexpr int bytes = controller_at + (FusesController ? tokens * (features + C::sizes.control_sums) * 4 : 0);
-  static_assert(fuses_gates || bytes <= portable_shared_bytes);
-
-  /// The most blocks on a multiprocessor. One works while another waits for its neighbours.
-  static constexpr int resident = threads > 256 ? 1 : 512 / threads;
+  static_assert(fuses_gates || fuses_controller || bytes <= portable_shared_bytes);
 
   /// The row of a plane that holds token `t` of the run of a quad's lane.
   __device__ static constexpr int slot(int lane, int t) { return t / 2 * 8 + 2 * lane + t % 2; }
@@ -109,7 +113,7 @@ struct ScanPlace {
   /// Tiles are numbered in the order of the scan, so in backward from the end.
   __device__ int first_token(int tile) const { return (L::backward ? grid.tiles - 1 - tile : tile) * L::tokens; }
 
-  /// Tokens beyond the end stand for the last, so that a functor meets only real values.
+  /// Tokens beyond the end stand for the last, so that a functor meets only real features and controls.
   __device__ int row(int token) const { return sequence * length() + math::min(token, length() - 1); }
 
   /// The column of x behind a column of the tile, or −1.

@@ -40,27 +40,49 @@ struct Letter {
   }
 };
 
-/// Waits for `count` letters, `stride` apart, and shows `read` their values in order. Several are asked for at once.
-template <int Words, std::invocable<Pack<float, Words>> Read>
-__device__ void collect(const Letter<Words>* letters, int count, int stride, const Read& read) {
-  constexpr int batch = 4;
-#pragma unroll 1
-  for (; count > 0; count -= batch, letters += batch * stride) {
-    Pack<std::uint32_t, Words> got[batch]{};
-    for (std::uint32_t highest = unposted; highest == unposted;) {
-#pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        if (i < count) got[i] = letters[i * stride].peek();
-      }
-      highest = 0;
-#pragma unroll
-      for (int i = 0; i < batch * Words; ++i) highest = math::max(highest, got[i / Words][i % Words]);
-    }
+/// The `count` letters, `stride` apart, that a lane expects.
+template <int Words>
+class Inbox {
+public:
+  __device__ Inbox(const Letter<Words>* letters, int count, int stride)
+      : letters_(letters), count_(count), stride_(stride) {}
+
+  /// Starts loading the next few. It is optional, and lets other work hide the latency.
+  __device__ void ask() {
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      if (i < count) read(lanes<Words>([&](int word) { return float_of(got[i][word]); }));
+      if (i < count_) got_[i] = letters_[i * stride_].peek();
     }
   }
-}
+
+  /// Waits for the letters, and shows `read` their values in order.
+  template <std::invocable<Pack<float, Words>> Read>
+  __device__ void collect(const Read& read) {
+#pragma unroll 1
+    for (; count_ > 0; count_ -= batch, letters_ += batch * stride_, got_[0][0] = unposted) {
+#pragma unroll 1
+      while (!arrived()) ask();
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        if (i < count_) read(lanes<Words>([&](int word) { return float_of(got_[i][word]); }));
+      }
+    }
+  }
+
+private:
+  static constexpr int batch = 4;
+
+  __device__ bool arrived() const {
+    std::uint32_t highest = 0;
+#pragma unroll
+    for (int i = 0; i < batch * Words; ++i) highest = math::max(highest, got_[i / Words][i % Words]);
+    return highest != unposted;
+  }
+
+  const Letter<Words>* letters_;
+  int count_;
+  int stride_;
+  Pack<std::uint32_t, Words> got_[batch]{{unposted}};
+};
 
 }  // namespace laminate::detail::gpu

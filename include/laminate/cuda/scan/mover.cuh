@@ -17,11 +17,9 @@ public:
   __device__ explicit PlaneMover(const ScanPlace<L>& place)
       : place_(place), x_col_(place.x_col(column())), gate_col_(place.problem.gate_col(x_col_, L::gates)) {}
 
-  /// Starts filling a plane. Columns beyond the group are zeros, and with `zeros` so are tokens beyond the end.
-  __device__ void fetch(std::byte* plane, View<const T> from, int first_token, int gate, bool zeros = false) const {
-    each(plane, first_token, gate, [&]<int Width>(std::byte* to, int token, int col, Cell<Width> /*unit*/) {
-      const bool present = col >= 0 && (!zeros || token < place_.length());
-      const T* source = &element_at(from, place_.row(token), math::max(col, 0));
+  /// Starts filling a plane. Columns beyond the group, and tokens beyond the end, are zeros.
+  __device__ void fetch(std::byte* plane, View<const T> from, int first_token, int gate) const {
+    each(plane, from, first_token, gate, [&]<int Width>(std::byte* to, const T* source, bool present, Cell<Width>) {
       if constexpr (Width == 1) {
         *reinterpret_cast<T*>(to) = present ? *source : T{};
       } else {
@@ -31,11 +29,16 @@ public:
   }
 
   __device__ void store(std::byte* plane, View<T> to, int first_token, int gate) const {
-    each(plane, first_token, gate, [&]<int Width>(std::byte* from, int token, int col, Cell<Width> /*unit*/) {
+    each(plane, to, first_token, gate, [&]<int Width>(std::byte* from, T* target, bool present, Cell<Width>) {
       using Unit = std::conditional_t<Width == 1, T, uint4>;
-      if (col >= 0 && token < place_.length())
-        *reinterpret_cast<Unit*>(&element_at(to, place_.row(token), col)) = *reinterpret_cast<const Unit*>(from);
+      const Unit value = *reinterpret_cast<const Unit*>(from);
+      if (present) *reinterpret_cast<Unit*>(target) = value;
     });
+  }
+
+  /// Brings the block's columns of a row of states into L2.
+  __device__ void prefetch_row(View<const float> states, int row) const {
+    prefetch(&element_at(states, row, math::max(x_col_, 0)));
   }
 
   /// Starts filling all of a stage but dy.
@@ -67,25 +70,30 @@ private:
     return gate == like_x || x_col < 0 ? x_col : gate_col + gate * static_cast<int>(place_.problem.gate_weights.cols);
   }
 
-  /// Calls `move(shared, token, column, Cell<width>)` on this thread's units, or on their elements one by one.
-  template <std::invocable<std::byte*, int, int, Cell<1>> Move>
-  __device__ void each(std::byte* plane, int first_token, int gate, const Move& move) const {
+  /// Calls `move(shared, global, present, Cell<width>)` on this thread's units, or on their elements one by one.
+  template <Floating U, std::invocable<std::byte*, U*, bool, Cell<1>> Move>
+  __device__ void each(std::byte* plane, View<U> tensor, int first_token, int gate, const Move& move) const {
     const int slot = static_cast<int>(threadIdx.x / units);
     plane += L::offset(slot, column());
     first_token += L::token_in(slot);
-    if (L::fuses_gates || L::fuses_controller || place_.grid.aligned) {
-      const int col = source_col(x_col_, gate_col_, gate);
+    const auto down_a_column = [&]<int Width>(std::byte* shared, int col, Cell<Width> width) {
+      U* top = &element_at(tensor, place_.sequence * place_.length() + first_token, math::max(col, 0));
+      const int left = col < 0 ? 0 : place_.length() - first_token;
 #pragma unroll
-      for (int down = 0; down < L::tokens; down += sweep)
-        move(plane + down * box_row_bytes, first_token + L::token_in(down), col, Cell<unit>{});
+      for (int down = 0; down < L::tokens; down += sweep) {
+        const int token = L::token_in(down);
+        move(shared + down * box_row_bytes, top + std::uint64_t{static_cast<unsigned>(tensor.stride)} * token,
+             token < left, width);
+      }
+    };
+    if (L::fuses_gates || L::fuses_controller || place_.grid.aligned) {
+      down_a_column(plane, source_col(x_col_, gate_col_, gate), Cell<unit>{});
     } else {
 #pragma unroll 1
       for (int i = 0; i < unit; ++i) {
         const int x_col = place_.x_col(column() + i);
-        const int col = source_col(x_col, place_.problem.gate_col(x_col, L::gates), gate);
-#pragma unroll 1
-        for (int down = 0; down < L::tokens; down += sweep)
-          move(plane + down * box_row_bytes + i * sizeof(T), first_token + L::token_in(down), col, Cell<1>{});
+        down_a_column(plane + i * sizeof(T), source_col(x_col, place_.problem.gate_col(x_col, L::gates), gate),
+                      Cell<1>{});
       }
     }
   }
@@ -94,29 +102,5 @@ private:
   int x_col_;
   int gate_col_;
 };
-
-/// Calls `use(tile, stage)` on each of the block's tiles, while the copies that `fetch` starts for the next are
-/// under way. `publish` runs in each thread once its copies are in, and before the block meets.
-template <AnyScanLayout L, std::invocable<int, std::byte*> Fetch, std::invocable Publish,
-          std::invocable<int, std::byte*> Use>
-__device__ void for_each_tile(const ScanPlace<L>& place, const Fetch& fetch, const Publish& publish, const Use& use) {
-  constexpr int ahead = L::stages - 1;
-  const int phases = place.grid.phases;
-  const auto start = [&](int tile, int stage) {
-    if (tile < place.grid.tiles) fetch(tile, block_memory() + stage * L::stage_bytes);
-    commit_copies();
-  };
-#pragma unroll 1
-  for (int stage = 0; stage < ahead; ++stage) start(place.phase + stage * phases, stage);
-#pragma unroll 1
-  for (int tile = place.phase, stage = 0; tile < place.grid.tiles; tile += phases) {
-    wait_for_copies<ahead - 1>();
-    publish();
-    __syncthreads();
-    start(tile + ahead * phases, stage == 0 ? ahead : stage - 1);
-    use(tile, block_memory() + stage * L::stage_bytes);
-    stage = stage == ahead ? 0 : stage + 1;
-  }
-}
 
 }  // namespace laminate::detail::gpu

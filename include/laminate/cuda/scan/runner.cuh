@@ -3,7 +3,8 @@
 
 #include <laminate/cuda/launch.cuh>
 #include <laminate/cuda/queue.cuh>
-#include <laminate/cuda/scan/kernels.cuh>
+#include <laminate/cuda/scan/backward.cuh>
+#include <laminate/cuda/scan/forward.cuh>
 #include <laminate/cuda/sm90/scan_gates.cuh>
 #include <laminate/memory/scan_sums.hpp>
 

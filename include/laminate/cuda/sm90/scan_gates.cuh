@@ -50,7 +50,10 @@ public:
 
   __device__ gpu::TwoReals operator()(int gate, int t) const { return {sums_[gate][at(t, 0)], sums_[gate][at(t, 1)]}; }
 
-  __device__ static std::byte* plane(int gate) { return block_memory() + L::d_gates_at + gate * L::plane_bytes; }
+  /// All stages share these.
+  __device__ static std::byte* plane(std::byte* /*stage*/, int gate) {
+    return block_memory() + L::d_gates_at + gate * L::plane_bytes;
+  }
 
   /// Once each thread has written the gates' gradients: adds their way back to `dx`, while `meanwhile` reads them.
   template <std::invocable Meanwhile>
@@ -65,7 +68,7 @@ public:
 #pragma unroll
       for (int gate = 0; gate < L::gates; ++gate) {
         const SharedTile<false> own{weights(gate) + group_ * L::columns * box_row_bytes};
-        start_product<L::columns>(sums, own, SharedTile<true, L::tokens>{shared_address(plane(gate))}, true);
+        start_product<L::columns>(sums, own, SharedTile<true, L::tokens>{shared_address(plane(nullptr, gate))}, true);
       }
       meanwhile();
       wgmma_wait<0>();
