@@ -154,6 +154,20 @@ TEST_P(Mixers, AStepCarriesItsStateThroughCheckpointsMicroBatchesAndTwoPasses) {
   EXPECT_LT(max_difference(trained({.clip = 0.1}, 1), trained({.clip = 0.1, .backward_passes = 2}, 2)), 1e-5);
 }
 
+TEST_P(Mixers, OneBadBatchDoesNotSpoilTheCarriedStateForLaterSteps) {
+  auto model = make_model(device(), hybrid());
+  Trainer trainer(model, Mean{}, Sgd{.lr = 0.1}, {.clip = 0.1});
+  auto state = pattern(3, model.state_width(), 3);
+  for (const bool bad : {false, true, false}) {
+    auto x = pattern(3 * 70, 64, 1);
+    if (bad) x(5, 0) = NAN;
+    trainer.step(x, {}, {70, 1, {}, buffer(state), buffer(state)});
+    EXPECT_EQ(trainer.report().outcome, bad ? Outcome::non_finite : Outcome::updated);
+    EXPECT_EQ(state(0, 0) == 0, bad);
+    EXPECT_NE(state(1, 0), 0);
+  }
+}
+
 TEST_P(Mixers, BadSettingsAreNamed) {
   EXPECT_TRUE(throws([] { RgLru<>({.width = 40}); }, {"16 blocks", "40"}));
   EXPECT_TRUE(throws([] { Samu<>({.width = 7}); }, {"even", "7"}));

@@ -27,7 +27,7 @@ enum class AttentionBackEnd : std::uint8_t {
 enum class ScanSchedule : std::uint8_t {
   automatic,  ///< look-back, if the card has room for it
   serial,     ///< a block takes some channels through a whole sequence, and waits for no other
-  look_back,  ///< several blocks take turns; an error if the sequences and channels alone fill half the card
+  look_back,  ///< several blocks take turns; an error if the serial blocks fill more than half the card
 };
 
 struct CudaOptions {

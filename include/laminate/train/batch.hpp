@@ -193,6 +193,16 @@ Carried<typename C::Real> stage_state(C& ctx, Index sequences, const BatchOption
   return carried;
 }
 
+/// For `each`: without it, a state that one bad batch has spoilt would have every later step skipped too.
+template <std::floating_point R>
+struct ClearSpoiltState {
+  View<R> state;
+
+  LAMINATE_HD void operator()(Index row, Index col) const {
+    if (!math::is_finite(state(row, col))) state(row, col) = 0;
+  }
+};
+
 /// Call it once forward has run.
 template <Operations Ops, std::floating_point R>
 void deliver_state(Ops& ops, const Carried<R>& carried, const BatchOptions& options) {

@@ -70,6 +70,7 @@ public:
   }
 
   /// One update. On CUDA it returns once the work is queued, and host buffers may be reused at once.
+  /// It waits only to fill a final_state in host memory.
   template <Matrices Input, Targets Target = Nothing>
   void step(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
     Program& program = prepared(input, target, options);
@@ -229,6 +230,8 @@ private:
       if (clips() && passes == 1) ctx.sink().inspect(measure);
       ctx.sink().release();
     }
+    if (const auto state = batch.carried.final.view())
+      ctx.each("clear spoilt state", state.rows, state.cols, detail::ClearSpoiltState<Real>{state});
   }
 
   template <Value X, Scalar Target>
