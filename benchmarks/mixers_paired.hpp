@@ -88,7 +88,7 @@ private:
              {"architecture", mixer},
              {"backend", message("laminate ", backend_, ": ", facts.forward_scan, "; ", facts.backward_scan)},
              {"schedule", {{"forward", schedule(facts.forward_scan)}, {"backward", schedule(facts.backward_scan)}}},
-             {"controller", samu ? Json("bf16 product, fp32 controls") : Json()},
+             {"controller", samu ? Json("fp32 dot products and controls") : Json()},
              {"peak_allocated_bytes", facts.peak_bytes},
              {"peak_reserved_bytes", facts.reserved_bytes},
              {"baseline_allocated_bytes", facts.baseline_bytes},

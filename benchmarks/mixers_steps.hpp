@@ -158,8 +158,9 @@ private:
       return std::sqrt(squares);
     };
     const auto compare = [&]<Floating T>(const std::string& what, const Tensor<T>& own, const Tensor<float>& other) {
-      const double error = distance(own, other) / distance(Tensor<T>{}, other);
-      require(error < 0.05, "the mixer is wrong: ", what, " differs from fp32's by ", error, " of its norm");
+      const double error = distance(own, other);
+      const double norm = distance(Tensor<T>{}, other);
+      require(error <= 0.05 * norm, "the mixer is wrong: ", what, " is ", error, " from fp32's, whose norm is ", norm);
     };
     compare("y", passes_.results().y, exact.results().y);
     if (pass == Pass::forward) return;

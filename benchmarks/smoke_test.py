@@ -164,6 +164,10 @@ class Mixers(Test):
             self.assertAlmostEqual(timing["std_ms"], statistics.pstdev(timing["samples_ms"]))
             self.assertGreater(row["peak_allocated_delta_bytes"], 0)
 
+    def test_gradients_of_exactly_zero_pass_the_check(self) -> None:
+        done = run(PROGRAMS / "mixers", "--case", "4x1x64", "--device", "cpu")
+        self.assertEqual(done.returncode, 0, done.stderr)
+
     def test_a_bad_case_is_named_before_any_is_run(self) -> None:
         output = self.folder / "report.json"
         for case, cause in (("2x40", "2x40"), ("1x8x24", "16"), ("1x8x32:fast", "fast"), ("1x8x32:look-back", "CPU")):
