@@ -59,7 +59,7 @@ double train(D& device, const Mixer& mixer, const std::string& text, Index steps
   // A step leaves the mixers' states here, and the next starts from them. They therefore remember beyond a piece,
   // although gradients and the attention stop at its edge.
   HostMatrix<double> state(sequences, model.state_width());
-  const Index last = ceil_div<Index>(steps, 10);
+  const auto last = ceil_div<Index>(steps, 10);
   double loss = 0;
   for (Index step = 0; step < steps; ++step) {
     const Piece piece(text, step);
