@@ -18,15 +18,23 @@ if(LAMINATE_WARNINGS_AS_ERRORS)
     $<$<COMPILE_LANGUAGE:CXX>:-Werror> $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
 endif()
 
-# Sets `result` to .cu files that each include one of the given sources, so that nvcc compiles those too.
+# Sets `result` to .cu files that include the given sources, so that nvcc compiles those too: one for each, or in a
+# unity build one for all, which CMake does for CUDA only from 3.31 on.
 function(laminate_as_cuda result)
   set(wrappers)
   foreach(source IN LISTS ARGN)
-    cmake_path(GET source STEM stem)
-    set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu)
-    file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n")
-    list(APPEND wrappers ${wrapper})
+    if(NOT CMAKE_UNITY_BUILD OR NOT wrappers)
+      cmake_path(GET source STEM stem)
+      set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu)
+      list(APPEND wrappers ${wrapper})
+    endif()
+    string(APPEND text_of_${stem} "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n")
   endforeach()
+  foreach(wrapper IN LISTS wrappers)
+    cmake_path(GET wrapper STEM stem)
+    file(CONFIGURE OUTPUT ${wrapper} CONTENT "${text_of_${stem}}")
+  endforeach()
+  set_source_files_properties(${wrappers} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   set(${result} ${wrappers} PARENT_SCOPE)
 endfunction()
 

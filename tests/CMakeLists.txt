@@ -25,8 +25,9 @@ add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp lay
 
 if(LAMINATE_HAS_CUDA)
   laminate_as_cuda(wrappers ${on_every_back_end})
-  add_test_program(cuda_tests laminate::cuda ${wrappers} cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu
-                   cuda_attention_test.cu cuda_large_test.cu cuda_capture_test.cu)
+  laminate_as_cuda(gpu_only cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu cuda_attention_test.cu
+                   cuda_large_test.cu cuda_capture_test.cu)
+  add_test_program(cuda_tests laminate::cuda ${wrappers} ${gpu_only})
   target_link_libraries(cuda_tests PRIVATE $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
 
   # For live/wide_gradients.py, so it is built only when asked for.

@@ -23,8 +23,6 @@ namespace {
 using Capture = BackEnd;
 ON_EVERY_PATH(Capture);
 
-Linear<> linear(Index in, Index out) { return Linear<>({.in = in, .out = out}); }
-
 HostFunction cube_on_host() {
   const auto forward = [](HostValues x) {
     for (double& value : x.values) value = Cube{}(value);

@@ -43,8 +43,6 @@ LanguageModel language_model(bool recompute = false) {
   return LanguageModel({}, Repeat<3, Block>(Block({}, recompute)), {});
 }
 
-Linear<> linear(Index in, Index out, bool bias = true) { return Linear<>({.in = in, .out = out, .bias = bias}); }
-
 double mean_of(const std::vector<float>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }

@@ -32,9 +32,6 @@ void for_each_layer_case(Index scale, const Check& check) {
   const Index other = 7 * scale;
   const auto x = random_matrix<R>(rows, width, 1);
   const auto ids = random_tokens(3, length, 13, 2);
-  const auto linear = [](Index in, Index out, bool bias = true) {
-    return Linear<>({.in = in, .out = out, .bias = bias});
-  };
   const auto plain = [&](const char* name, auto net) {
     check(name, std::move(net), x, BatchOptions{.length = length});
   };

@@ -6,10 +6,13 @@
 #include <cmath>
 #include <laminate/core/buffer.hpp>
 #include <laminate/core/random.hpp>
+#include <laminate/layers/linear.hpp>
 #include <map>
 #include <string>
 
 namespace laminate::test {
+
+inline Linear<> linear(Index in, Index out, bool bias = true) { return Linear<>({.in = in, .out = out, .bias = bias}); }
 
 /// Standard normal values that bf16 holds exactly, so that every precision sees the same input.
 template <class T = float>
