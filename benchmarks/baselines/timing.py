@@ -59,6 +59,7 @@ def graphed(step: Step) -> Step:
 
 def report_graph(step: Step, case: str, variant: str) -> None:
     """Reports the replays of `step`."""
+    torch.cuda.reset_peak_memory_stats()  # forgets the scratch that torch.compile has tuned with
     replay = graphed(step)
     # A graph's tensors count as freed once it is captured, so its peak is the one seen up to then.
     report(replay, runs=20, case=case, variant=variant, peak_bytes=torch.cuda.max_memory_allocated())
