@@ -160,7 +160,8 @@ private:
     const auto compare = [&]<Floating T>(const std::string& what, const Tensor<T>& own, const Tensor<float>& other) {
       const double error = distance(own, other);
       const double norm = distance(Tensor<T>{}, other);
-      require(error <= 0.05 * norm, "the mixer is wrong: ", what, " is ", error, " from fp32's, whose norm is ", norm);
+      require(error == 0 || error < 0.05 * norm, "the mixer is wrong: ", what, " is ", error,
+              " from fp32's, whose norm is ", norm);
     };
     compare("y", passes_.results().y, exact.results().y);
     if (pass == Pass::forward) return;
