@@ -16,6 +16,8 @@ add_scenario(attention)
 add_scenario(capture)
 add_scenario(mixers mixers_cpu.cpp)
 target_link_libraries(mixers PRIVATE CLI11::CLI11)
+add_scenario(paged_experts)
+target_link_libraries(paged_experts PRIVATE CLI11::CLI11)
 
 if(LAMINATE_BUILD_TESTS)
   find_package(Python3 3.10 COMPONENTS Interpreter)

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/file.h>
-
 #include <fstream>
 #include <laminate/io/json.hpp>
 #include <optional>
@@ -22,12 +20,7 @@ public:
     lock();
     resumes_ = options.resume && fs::exists(checkpoint());
     if (options.overwrite) {
-      const auto inside = [&](const fs::path& input) {
-        const fs::path relative =
-            fs::weakly_canonical(fs::absolute(input)).lexically_relative(fs::weakly_canonical(fs::absolute(model())));
-        return !relative.empty() && *relative.begin() != "..";
-      };
-      require(!inside(options.model), "--overwrite would delete --model ", options.model, "; choose another --out");
+      require(!detail::lies_within(options.model, model()), "--overwrite would delete --model ", options.model, "; choose another --out");
     } else if (options.resume) {
       require(resumes_ || !fs::exists(model()), "--out ", path_.string(),
               " has a finished model but no checkpoint to resume from; ", "choose another folder, or give --overwrite");
@@ -74,9 +67,7 @@ public:
 
 private:
   void lock() {
-    const int descriptor = lock_.emplace(detail::File::folder(path_)).descriptor();
-    // Some network file systems have no locks, and fail with another error.
-    require(::flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "--out ", path_.string(),
+    require(lock_.emplace(detail::File::folder(path_)).try_lock(), "--out ", path_.string(),
             " is in use by another run");
   }
 

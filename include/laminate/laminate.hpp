@@ -9,10 +9,13 @@
 #include <laminate/layers/concat.hpp>
 #include <laminate/layers/cross_entropy.hpp>
 #include <laminate/layers/embedding.hpp>
+#include <laminate/layers/experts.hpp>
 #include <laminate/layers/linear.hpp>
+#include <laminate/layers/loop.hpp>
 #include <laminate/layers/norm.hpp>
 #include <laminate/layers/parallel.hpp>
 #include <laminate/layers/pointwise_loss.hpp>
+#include <laminate/layers/ponder.hpp>
 #include <laminate/layers/repeat.hpp>
 #include <laminate/layers/residual.hpp>
 #include <laminate/layers/rg_lru.hpp>

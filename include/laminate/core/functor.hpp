@@ -134,6 +134,43 @@ struct AddBias {
 
 namespace detail {
 
+/// Epilogue: runs `Inner` on a block whose corner is (row, col).
+template <Epilogue Inner>
+struct Shifted {
+  using Element = typename Inner::Element;
+  Inner inner;
+  Index row, col;
+
+  LAMINATE_HD bool begin() { return inner.begin(); }
+
+  template <int W>
+  LAMINATE_HD auto fetch(Cell<W> at) const {
+    return inner.fetch(Cell<W>{at.row + row, at.col + col});
+  }
+
+  template <int W, Functor Fetched>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<Element>, W>& values, const Fetched& fetched) const {
+    inner.finish(Cell<W>{at.row + row, at.col + col}, values, fetched);
+  }
+};
+
+/// Epilogue: adds to `out`, or unless `add` overwrites it. One kernel then serves both.
+template <std::floating_point R>
+struct Accumulate : EpilogueBase<R> {
+  View<R> out;
+  bool add;
+
+  template <int W>
+  LAMINATE_HD Pack<R, W> fetch(Cell<W> at) const {
+    return add ? load(out, at) : Pack<R, W>{};
+  }
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<R, W>& values, const Pack<R, W>& fetched) const {
+    store(out, at, plus(values, fetched));
+  }
+};
+
 /// For `each` over one element: writes a value to device memory, in order with other work.
 template <Functor T>
 struct Assign {

@@ -48,7 +48,12 @@ namespace detail {
 class RoundingNoise {
 public:
   LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row)
-      : hash_(mix(key + static_cast<std::uint32_t>(row) * 0x85ebca77U)) {}
+      : hash_(mix(from_row(key, row))) {}
+
+  /// The key under which row 0 gets the noise of `row`.
+  LAMINATE_HD static std::uint32_t from_row(std::uint32_t key, std::int64_t row) {
+    return key + static_cast<std::uint32_t>(row) * 0x85ebca77U;
+  }
 
   /// Sixteen uniform bits. Steps of the golden ratio spread them evenly along the row.
   LAMINATE_HD std::uint32_t operator()(std::int64_t col) const {

@@ -25,6 +25,7 @@ class Cpu {
 public:
   using Options = CpuOptions;
   using Operations = CpuOperations;
+  static constexpr bool uses_host_memory = true;
 
   /// Marks moments in the device's work, and tells their times afterwards.
   class Clock {
@@ -55,6 +56,10 @@ public:
   Ledger& memory() { return memory_; }
   bool plans_only() const { return options_.plan_only; }
   void synchronize() const {}
+
+  /// For the planner, which has nothing to leave free here and nowhere to offload to.
+  std::size_t headroom() const { return 0; }
+  double flops_per_paged_byte() const { return 0; }
 
   /// The CPU has no graphs for an application to capture.
   bool capturing() const { return false; }

@@ -4,8 +4,10 @@
 #include <laminate/core/team.hpp>
 #include <laminate/cpu/attention.hpp>
 #include <laminate/cpu/device.hpp>
+#include <laminate/cpu/groups.hpp>
 #include <laminate/cpu/product.hpp>
 #include <laminate/cpu/scan.hpp>
+#include <laminate/memory/dispatch.hpp>
 #include <laminate/memory/gram.hpp>
 #include <laminate/memory/scan_sums.hpp>
 #include <numeric>
@@ -144,6 +146,7 @@ public:
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
     const detail::Product<F, T> problem{terms};
     problem.check();
+    count_flops(2 * problem.rows() * problem.cols(), problem.depth());
     launch(name, [&] { detail::cpu::product(problem, epilogue); });
   }
 
@@ -151,6 +154,30 @@ public:
   template <Form F, Floating T>
   void block_product(std::string_view name, const detail::BlockProduct<F, T>& product, bool add = false) {
     launch(name, [&] { detail::cpu::block_product(product, add); });
+  }
+
+  /// Sorts tokens' choices into `groups` groups, for products of T. A group keeps the earliest `capacity` tokens that
+  /// choose it, in their order.
+  template <Floating T>
+  Dispatch dispatch(View<const Token> choices, Index groups, Index capacity) {
+    const detail::GroupLayout layout{groups, capacity, row_padding, true};
+    Dispatch result(*this, choices, layout);
+    launch("dispatch", [&] { detail::cpu::dispatch(layout, result.tables(choices)); });
+    return result;
+  }
+
+  /// Multiplies each group of a's rows, padding included, by its own block of b's rows.
+  template <Form F, Floating T, Epilogue E>
+  void grouped_product(std::string_view name, const Factors<T>& term, const Groups& groups, const E& epilogue) {
+    detail::check_grouped<F>(term, groups);
+    launch(name, [&] { detail::cpu::grouped_product<F>(term, groups, epilogue); });
+  }
+
+  /// Writes each group's Σ aᵀb to its block of `total`'s rows, or with `add` adds it.
+  template <Floating T>
+  void grouped_gradient(std::string_view name, std::span<const GroupedFactors<T>> terms, View<RealOf<T>> total,
+                        bool add) {
+    launch(name, [&] { detail::cpu::grouped_gradient(terms, total, add); });
   }
 
   /// a aᵀ.
@@ -241,6 +268,11 @@ public:
   template <Scalar From, Scalar To>
   void copy_out(View<const From> from, Buffer<To> to) {
     each("copy out", to.rows, to.cols, detail::CopyElement<From, To>{buffer(from), to});
+  }
+
+  /// Queues a copy of bytes. Either end may be on the device, or in memory from `host_visible`.
+  void transfer(std::string_view name, void* to, const void* from, std::size_t bytes) {
+    launch(name, [&] { std::memcpy(to, from, bytes); });
   }
 
 private:

@@ -21,6 +21,9 @@ inline std::size_t blas_workspace_bytes(Index rows, Index cols) {
   return std::clamp<std::size_t>(8 * sizeof(float) * rows * cols, 64 << 10, 32 << 20);
 }
 
+/// A portable twin forms this much of a result at a time: enough tiles for any card, yet little memory.
+inline constexpr Index scratch_elements = Index{1} << 23;
+
 /// Some of cuBLASLt's kernels go wrong, without an error, on a matrix that spans 2³¹ elements.
 inline Index most_blas_rows(Index stride) {
   return std::max(row_padding, INT32_MAX / stride / row_padding * row_padding);

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <laminate/cuda/attention/vendor.hpp>
 #include <laminate/cuda/card.cuh>
+#include <laminate/cuda/lanes.cuh>
 #include <laminate/memory/queue.hpp>
 #include <optional>
 #include <vector>
@@ -56,6 +57,7 @@ class Cuda {
 public:
   using Options = CudaOptions;
   using Operations = CudaOperations;
+  static constexpr bool uses_host_memory = false;
 
   /// Marks moments in the device's work, and tells their times afterwards.
   class Clock {
@@ -90,6 +92,7 @@ public:
     if (options.plan_only) return;
     if (!options.stream) own_stream_ = detail::gpu::make_stream(cudaStreamDefault);
     capture_stream_ = detail::gpu::make_stream(cudaStreamNonBlocking);
+    lanes_ = detail::gpu::make_lane_streams();
     cublasLtHandle_t blas = nullptr;
     check(cublasLtCreate(&blas), "starting cuBLASLt");
     blas_.reset(blas);
@@ -107,17 +110,25 @@ public:
   /// Whether the Hopper kernels are in use. A Plan gives the path of each operation.
   bool hopper() const { return card_.runs_hopper_kernels && options_.kernels != Kernels::portable; }
 
+  /// What a plan leaves free if it can, for the memory that CUDA takes itself: its context, code and graphs. A limit
+  /// of 8 GiB or more is taken to stand for a card, and so to cover the context too.
+  std::size_t headroom() const {
+    constexpr std::size_t gib = std::size_t{1} << 30U;
+    if (memory_.capacity() < options_.memory_limit) return gib / 2;
+    return options_.memory_limit >= 8 * gib ? gib : 0;
+  }
+
+  /// For the planner: about what the card computes in bf16 while one byte goes to the host and another comes back.
+  double flops_per_paged_byte() const {
+    return card_.multiprocessors * (card_.capability / 10 == 8 ? 1.5e12 / 18e9 : 4.5e12 / 28e9);
+  }
+
   void synchronize() const {
     if (!plans_only()) check(cudaStreamSynchronize(stream()), "waiting for the GPU");
   }
 
   /// Whether the application is capturing the stream into a graph of its own.
-  bool capturing() const {
-    if (plans_only()) return false;
-    cudaStreamCaptureStatus status{};
-    check(cudaStreamIsCapturing(stream(), &status), "querying the stream");
-    return status != cudaStreamCaptureStatusNone;
-  }
+  bool capturing() const { return !plans_only() && detail::gpu::is_capturing(stream()); }
 
   /// Zeroed memory that kernels can write and the host can read.
   Allocation host_visible(std::size_t bytes) const {
@@ -170,6 +181,7 @@ private:
   Ledger memory_;
   detail::gpu::OwnedStream own_stream_;
   detail::gpu::OwnedStream capture_stream_;  // the application's stream may be one that cannot be captured
+  detail::gpu::LaneStreams lanes_;
   detail::gpu::Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
   std::unique_ptr<detail::gpu::VendorAttention> cudnn_;
 };

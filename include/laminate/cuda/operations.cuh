@@ -4,6 +4,7 @@
 #include <laminate/cuda/attention/runner.cuh>
 #include <laminate/cuda/block_product.cuh>
 #include <laminate/cuda/dots.cuh>
+#include <laminate/cuda/grouped_product.cuh>
 #include <laminate/cuda/product.cuh>
 #include <laminate/cuda/reduce.cuh>
 #include <laminate/cuda/scan/runner.cuh>
@@ -84,6 +85,7 @@ public:
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
     const detail::Product<F, T> problem{terms};
     problem.check();
+    count_flops(2 * problem.rows() * problem.cols(), problem.depth());
     if (stack_ && terms.size() == 1) {
       if (stacked(name, problem.rows(), detail::ProductStep<F, T, E>{terms[0], epilogue})) return;
       if (stacked(name, problem.rows(), detail::ProductStep<F, T, AddBias<E>>{terms[0], {{}, epilogue}})) return;
@@ -94,6 +96,21 @@ public:
   template <Form F, Floating T>
   void block_product(std::string_view name, const detail::BlockProduct<F, T>& product, bool add = false) {
     detail::gpu::block_product(*this, name, product, add);
+  }
+
+  template <Floating T>
+  Dispatch dispatch(View<const Token> choices, Index groups, Index capacity) {
+    return detail::gpu::GroupedRunner<T>(*this, "dispatch").dispatch(choices, groups, capacity);
+  }
+
+  template <Form F, Floating T, Epilogue E>
+  void grouped_product(std::string_view name, const Factors<T>& term, const Groups& groups, const E& epilogue) {
+    detail::gpu::GroupedRunner<T>(*this, name).template product<F>(term, groups, epilogue);
+  }
+
+  template <Floating T>
+  void grouped_gradient(std::string_view name, std::span<const GroupedFactors<T>> terms, View<float> total, bool add) {
+    detail::gpu::GroupedRunner<T>(*this, name).gradient(terms, total, add);
   }
 
   template <Floating T>

@@ -11,26 +11,6 @@
 
 namespace laminate::detail::gpu {
 
-/// Epilogue: runs `Inner` on a block whose corner is (row, col).
-template <Epilogue Inner>
-struct Shifted {
-  using Element = typename Inner::Element;
-  Inner inner;
-  Index row, col;
-
-  LAMINATE_HD bool begin() { return inner.begin(); }
-
-  template <int W>
-  LAMINATE_HD auto fetch(Cell<W> at) const {
-    return inner.fetch(Cell<W>{at.row + row, at.col + col});
-  }
-
-  template <int W, Functor Fetched>
-  LAMINATE_HD void finish(Cell<W> at, const Pack<float, W>& values, const Fetched& fetched) const {
-    inner.finish(Cell<W>{at.row + row, at.col + col}, values, fetched);
-  }
-};
-
 class ProductRunner {
 public:
   ProductRunner(CudaQueue& queue, std::string_view name) : queue_(queue), name_(name) {}
@@ -74,9 +54,6 @@ public:
   }
 
 private:
-  /// The portable twin forms this much at a time: enough tiles for any card, yet little memory.
-  static constexpr Index scratch_elements = Index{1} << 23;
-
   template <Form F, Floating T>
   bool suits_hopper(const Product<F, T>& product) const {
     if (!queue_.device().hopper() || (sizeof(T) == 4 && !queue_.device().options().tf32) ||

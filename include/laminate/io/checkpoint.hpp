@@ -63,56 +63,59 @@ inline CheckpointInfo read_checkpoint_info(const std::filesystem::path& path) {
   return detail::checkpoint_info(SafetensorsReader(path));
 }
 
-/// Writes, syncs, then renames: after any failure, `path` is still the previous checkpoint.
+namespace detail {
+
 template <AnyModel M, Loss L, UpdateRule Rule>
-void save_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::path& path,
-                     const std::map<std::string, std::string>& notes = {}) {
+void write_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::path& path,
+                     const std::map<std::string, std::string>& notes) {
   const M& model = trainer.model();
   const StepReport report = trainer.report();
+  const auto& moments = trainer.optimizer().moments();
+  using Moment = typename M::Policy::Moment;
+  const bool writes = moments.ranks() == nullptr || moments.ranks()->rank() == 0;
   SafetensorsWriter writer;
   writer.set_metadata("laminate_checkpoint_version", message(checkpoint_version));
   writer.set_metadata("steps", std::to_string(report.steps));
   writer.set_metadata("updates", std::to_string(report.updates));
   writer.set_metadata("seed", std::to_string(trainer.seed()));
-  for (const auto& [key, value] : notes) writer.set_metadata(message(detail::note_prefix, key), value);
+  for (const auto& [key, value] : notes) writer.set_metadata(message(note_prefix, key), value);
   for (const WeightInfo& weight : model.weights()) {
     if (!weight.tied_to.empty()) continue;
-    detail::add_weight(writer, model, weight, detail::weight_prefix);
-    const auto& moments = trainer.optimizer().moments(weight.slot);
-    for (std::size_t k = 0; k < moments.size(); ++k) {
-      const std::string name = detail::moment_name(k, weight.name);
-      writer.add(name, weight.shape, [&model, &weight, name, moment = moments[k].view()] {
-        return detail::finite_values(detail::download<typename M::Policy::Moment>(model.device(), weight, moment),
-                                     name);
+    add_weight(writer, model, weight, weight_prefix);
+    for (std::size_t k = 0; k < moments[weight.slot].size(); ++k) {
+      const auto gather = [&model, &moments, &weight, k] { return moments.read(model.device(), weight.slot, k); };
+      const std::string name = moment_name(k, weight.name);
+      writer.add(name, weight.shape, [gather, &weight, name, stride = moments[weight.slot][k].view().stride] {
+        return finite_values(extract<Moment>(weight, gather().data(), stride), name);
       });
+      if (!writes) gather();
     }
   }
-  writer.write(path);
+  if (writes) writer.write(path);
+  if (moments.ranks() != nullptr) moments.ranks()->gather(report.steps);  // nobody returns before the file exists
 }
 
-/// Restores weights, moments, step counts and random state. The trainer's rules, groups and options stay as
-/// its maker set them. A checkpoint that does not match changes nothing.
 template <AnyModel M, Loss L, UpdateRule Rule>
-CheckpointInfo load_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesystem::path& path) {
+CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesystem::path& path) {
   M& model = trainer.model();
   const SafetensorsReader file(path);
-  CheckpointInfo info = detail::checkpoint_info(file);
+  CheckpointInfo info = checkpoint_info(file);
 
   std::set<std::string> expected;
   std::map<int, std::size_t> stored_moments;  // by slot
   for (const WeightInfo& weight : model.weights()) {
     if (!weight.tied_to.empty()) continue;
     const auto expect = [&](const std::string& name) {
-      detail::expect_tensor(file, *expected.insert(name).first, weight.shape);
+      expect_tensor(file, *expected.insert(name).first, weight.shape);
     };
-    expect(detail::weight_prefix + weight.name);
+    expect(weight_prefix + weight.name);
     // A weight that was frozen, or a trainer that never stepped, has no moments; any other has all.
     std::size_t& count = stored_moments[weight.slot];
-    if (file.entries().contains(detail::moment_name(0, weight.name)))
+    if (file.entries().contains(moment_name(0, weight.name)))
       count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
-    while (count < std::size_t{Rule::moments} && file.entries().contains(detail::moment_name(count, weight.name)))
+    while (count < std::size_t{Rule::moments} && file.entries().contains(moment_name(count, weight.name)))
       ++count;
-    for (std::size_t k = 0; k < count; ++k) expect(detail::moment_name(k, weight.name));
+    for (std::size_t k = 0; k < count; ++k) expect(moment_name(k, weight.name));
   }
   for (const auto& entry : file.entries()) {
     require(expected.contains(entry.first), file.name(), " has the tensor ", entry.first,
@@ -121,14 +124,51 @@ CheckpointInfo load_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
 
   trainer.restore({.steps = info.steps, .updates = info.updates}, info.seed, stored_moments);
   for (const WeightInfo& weight : model.weights()) {
-    if (!weight.tied_to.empty()) continue;
-    model.set(weight.name, file.read<typename M::Policy::Master>(detail::weight_prefix + weight.name));
-    for (std::size_t k = 0; k < stored_moments[weight.slot]; ++k) {
-      const auto values = file.read<typename M::Policy::Moment>(detail::moment_name(k, weight.name));
-      detail::upload(model.device(), weight, std::span(values), trainer.optimizer().moments(weight.slot)[k].view());
+    if (weight.tied_to.empty())
+      model.set(weight.name, file.read<typename M::Policy::Master>(weight_prefix + weight.name));
+  }
+  for (const auto& [slot, count] : stored_moments) {
+    using Moment = typename M::Policy::Moment;
+    const auto stored = model.engine().weights()[slot].master.view();
+    for (std::size_t k = 0; k < count; ++k) {
+      std::vector<Moment> whole(static_cast<std::size_t>(stored.rows * stored.stride));
+      for (const WeightInfo& part : model.weights()) {
+        if (part.slot != slot || !part.tied_to.empty()) continue;
+        const auto values = file.read<Moment>(moment_name(k, part.name));
+        insert(part, std::span(values), whole.data(), stored.stride);
+      }
+      trainer.optimizer().moments().write(model.device(), slot, k, std::move(whole));
     }
   }
   return info;
+}
+
+template <AnyModel M>
+void require_no_pool(const M& model) {
+  const auto& weights = model.engine().weights();
+  for (int slot = 0; slot < weights.size(); ++slot) {
+    require(!weights[slot].residency, weights[slot].name,
+            " is paged, and the trainer has only the resident experts: save and load the ExpertPool instead");
+  }
+}
+
+}  // namespace detail
+
+/// Writes, syncs, then renames: after any failure, `path` is still the previous checkpoint. With ranks, all must
+/// call it, and the first writes.
+template <AnyModel M, Loss L, UpdateRule Rule>
+void save_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::path& path,
+                     const std::map<std::string, std::string>& notes = {}) {
+  detail::require_no_pool(trainer.model());
+  detail::write_checkpoint(trainer, path, notes);
+}
+
+/// Restores weights, moments, step counts and random state. The trainer's rules, groups and options stay as
+/// its maker set them. A checkpoint that does not match changes nothing. The number of ranks may differ.
+template <AnyModel M, Loss L, UpdateRule Rule>
+CheckpointInfo load_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesystem::path& path) {
+  detail::require_no_pool(trainer.model());
+  return detail::read_checkpoint(trainer, path);
 }
 
 }  // namespace laminate

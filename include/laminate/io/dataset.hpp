@@ -112,7 +112,7 @@ private:
           throw Error(message(file_.name(), ": ", what, ' ', value, " at index ", i, " is outside ",
                               &array == &file_.positions() ? "the range from 0 to " : "the vocabulary of ", limit));
         }
-        fingerprint_ = std::rotl(fingerprint_ ^ static_cast<std::uint64_t>(value), 5) * 0x9e3779b97f4a7c15ULL + 1;
+        fingerprint_ = detail::hash_on(fingerprint_, static_cast<std::uint64_t>(value));
         if (i % (1 << 20) == 0) file_.release_pages();
       }
     };

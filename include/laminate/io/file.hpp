@@ -2,11 +2,15 @@
 /// POSIX files, with errors that name the path and the cause.
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cerrno>
+#include <cstdint>
+#include <cstdio>
 #include <cstring>
 #include <filesystem>
 #include <laminate/core/error.hpp>
@@ -22,6 +26,11 @@ namespace fs = std::filesystem;
 [[noreturn]] inline void throw_errno(const char* doing, const fs::path& path) {
   const std::string cause = std::generic_category().message(errno);
   throw Error(message("cannot ", doing, ' ', path.string(), ": ", cause));
+}
+
+/// One step of the hash by which a file's values are known again.
+inline std::uint64_t hash_on(std::uint64_t hash, std::uint64_t value) {
+  return std::rotl(hash ^ value, 5) * 0x9e3779b97f4a7c15ULL + 1;
 }
 
 /// An open file.
@@ -80,6 +89,9 @@ public:
     if (::fsync(descriptor_) != 0 && errno != EINVAL) throw_errno("write", path_);
   }
 
+  /// Locks it until it is closed, unless someone else has. Some network file systems have no locks, and always allow it.
+  bool try_lock() const { return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+
   /// The whole file, read-only. Pages are read as they are touched.
   std::shared_ptr<const std::byte> map() const {
     const std::size_t bytes = size();
@@ -126,12 +138,36 @@ inline void write_text(const fs::path& path, std::string_view text) {
   write_atomically(path, [&](const File& file) { file.write(text); });
 }
 
-/// The same for a folder, which `fill` writes under another name. An old one is moved aside only once the
+/// Gives a file that is only ever replaced, and never changed, a second name. Where that cannot be, it copies the file.
+inline void link_or_copy(const fs::path& from, const fs::path& to) {
+  ::unlink(to.c_str());
+  if (::link(from.c_str(), to.c_str()) == 0) return;
+  const File source = File::open(from);
+  write_atomically(to, [&](const File& file) { file.write(source.map().get(), source.size()); });
+}
+
+/// Absolute, without links or a last slash.
+inline fs::path plain_folder(const fs::path& path) {
+  const fs::path whole = fs::weakly_canonical(fs::absolute(path));
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+inline bool lies_within(const fs::path& inner, const fs::path& folder) {
+  const fs::path relative = plain_folder(inner).lexically_relative(plain_folder(folder));
+  return !relative.empty() && *relative.begin() != "..";
+}
+
+/// Where write_folder_atomically's last whole folder is: `path`, unless a kill came between its two renames.
+inline fs::path surviving_folder(const fs::path& path) {
+  const fs::path old = plain_folder(path).string() + ".replaced";
+  return !fs::exists(path) && fs::exists(old) ? old : path;
+}
+
+/// write_atomically for a folder, which `fill` writes under another name. An old one is moved aside only once the
 /// new one is whole.
 template <std::invocable<const fs::path&> Fill>
 void write_folder_atomically(fs::path path, bool replace, const Fill& fill) {
-  path = fs::weakly_canonical(fs::absolute(path));
-  if (!path.has_filename()) path = path.parent_path();
+  path = plain_folder(path);
   const fs::path partial = path.string() + ".partial";
   const fs::path old = path.string() + ".replaced";
   require(replace || !fs::exists(path) || (fs::is_directory(path) && fs::is_empty(path)), path.string(),
@@ -140,8 +176,10 @@ void write_folder_atomically(fs::path path, bool replace, const Fill& fill) {
     fs::remove_all(partial);
     fs::create_directories(partial);
     fill(partial);
-    fs::remove_all(old);
-    if (fs::exists(path)) fs::rename(path, old);
+    if (fs::exists(path)) {
+      fs::remove_all(old);
+      fs::rename(path, old);
+    }
     fs::rename(partial, path);
     File::folder(path.parent_path()).sync();
     fs::remove_all(old);

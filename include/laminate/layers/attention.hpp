@@ -26,6 +26,7 @@ public:
     bool out_bias = false;
     std::optional<Rotary> rotary = Rotary{};
     std::optional<Init> init{};
+    std::optional<Init> out_init{};  ///< of o_proj, where that differs
   };
 
   template <Floating T>
@@ -43,7 +44,7 @@ public:
         shape_(shape_from(options)),
         rotary_(options.rotary),
         qkv_(options.width, shape_.value_col(shape_.kv_heads), options.qkv_bias, options.init, parts()),
-        out_(shape_.key_col(0), options.width, options.out_bias, options.init) {}
+        out_(shape_.key_col(0), options.width, options.out_bias, options.out_init ? options.out_init : options.init) {}
 
   void parameters(ParameterVisitor& visitor) {
     visitor.child("", qkv_);

@@ -5,6 +5,13 @@
 
 namespace laminate {
 
+/// When a Checkpoint runs its block again.
+enum class Recompute : std::uint8_t {
+  never,  ///< it is the plain block
+  always,
+  if_needed,  ///< when a Trainer's plan needs the memory. The earliest such blocks go first
+};
+
 /// Saves only the block's input, and runs the block forward again during backward. That trades time for
 /// memory, and changes neither a result nor a parameter's name.
 template <Layer Block>
@@ -16,10 +23,14 @@ public:
   Checkpoint() = default;
 
   /// With `recompute` false, it is the plain block.
-  explicit Checkpoint(Block block, bool recompute = true) : block_(std::move(block)), recompute_(recompute) {}
+  explicit Checkpoint(Block block, bool recompute = true)
+      : Checkpoint(std::move(block), recompute ? Recompute::always : Recompute::never) {}
+
+  Checkpoint(Block block, Recompute recompute) : block_(std::move(block)), recompute_(recompute) {}
 
   Index in() const { return block_.in(); }
   Index out() const { return block_.out(); }
+  const Block& block() const { return block_; }
 
   void parameters(ParameterVisitor& visitor) { block_.parameters(visitor); }
 
@@ -33,7 +44,7 @@ public:
   auto forward(C& ctx, X x, Ending<C> ending = {}) const {
     Saved<TraceOf<Block, C, X>, X> saved;
     // Inside another checkpoint's second forward, the block's losses have been counted: run it plainly.
-    const bool discard = recompute_ && ctx.mode() == C::Mode::train;
+    const bool discard = ctx.mode() == C::Mode::train && (recompute_ == Recompute::if_needed ? ctx.must_recompute() : recompute_ == Recompute::always);
     if (discard) saved.input = x;
     auto result = ctx.in_mode(discard ? C::Mode::discard : ctx.mode(),
                               [&] { return ctx.forward(block_, std::move(x), std::move(ending)); });
@@ -53,7 +64,7 @@ public:
 
 private:
   Block block_;
-  bool recompute_ = true;
+  Recompute recompute_ = Recompute::always;
 };
 
 }  // namespace laminate

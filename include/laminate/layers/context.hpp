@@ -5,6 +5,7 @@
 #include <laminate/optim/sink.hpp>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 namespace laminate {
@@ -14,6 +15,17 @@ struct Sequences {
   Index length = 0;         ///< rows in each; 0 if the batch does not say
   Tensor<Token> positions;  ///< [rows, 1], if the batch gave them; otherwise a row's place in its sequence
   Tensor<Token> starts;     ///< [rows, 1], with positions: where in its sequence a row's document starts
+  Index rows = 0;           ///< of this micro-batch, as it enters the net
+  double share = 1;         ///< those rows as a share of the step's, over all micro-batches and ranks
+  Index depth = 0;          ///< how many passes a Loop makes; 0 if the batch does not say
+};
+
+/// Which pass of a Loop is running. Outside a Loop there is just one.
+struct Pass {
+  Index index = 0;
+  Index count = 1;
+
+  bool last() const { return index + 1 == count; }
 };
 
 /// Carried state, with a row for each sequence. Either tensor may be empty.
@@ -120,6 +132,26 @@ public:
 
   GradientSink<Ops, P>& sink() { return sink_; }
   const Sequences& sequences() const { return sequences_; }
+
+  Pass pass() const { return pass_; }
+  bool loops() const { return weights_.loops(); }
+
+  /// While the result lives, `pass` gives this.
+  detail::Override<Pass> in_pass(Pass pass) { return {pass_, pass}; }
+
+  /// Null unless a pool pages the parameter. What is launched from now on finds its weights in place.
+  const detail::Residency<Real>* residency(const Parameter& parameter) {
+    auto* found = weights_[parameter.slot()].residency.get();
+    if (found != nullptr && arrived_.insert(found).second) this->await(found->weights_arrived);
+    return found;
+  }
+
+  /// For a Checkpoint that leaves it to the plan: whether it recomputes. The first so many of a micro-batch do.
+  bool must_recompute() { return recomputable_++ < recomputed_; }
+
+  /// For the planner: sets that number, and tells how many have asked.
+  void recompute(Index blocks) { recomputed_ = blocks; }
+  Index recomputable() const { return recomputable_; }
 
   /// A layer's columns of the batch's carried state.
   Carried<Real> carried(const CarriedState& state) const {
@@ -228,6 +260,7 @@ public:
     carried_ = std::move(carried);
     sequences_ = std::move(sequences);
     tables_.clear();
+    recomputable_ = 0;
   }
 
   detail::Totals* totals() const { return reinterpret_cast<detail::Totals*>(totals_.get()); }
@@ -259,6 +292,10 @@ private:
   Sequences sequences_;
   Carried<Real> carried_;
   std::map<std::string, Tensor<Real>> tables_;
+  std::set<const void*> arrived_;
+  Pass pass_;
+  Index recomputed_ = 0;
+  Index recomputable_ = 0;
   bool wants_input_gradient_ = false;
   Index learning_reads_ = 0;
 };

@@ -36,8 +36,13 @@ struct CrossEntropyRows {
 
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team) const {
+    score(team, labels(team.row(), 0), 1);
+  }
+
+  /// `weight` scales the row's gradient, but not its loss.
+  template <Threads Group>
+  LAMINATE_HD void score(const Team<Group, R>& team, Token label, R weight) const {
     constexpr int width = Group::width;
-    const Token label = labels(team.row(), 0);
     if (label == ignored_label || !in_range(RangeCheck::Of::label, label, logits.cols)) {
       if (team.leads()) losses(0, team.row()) = 0;
       if (gradient) team.each([&](Cell<width> at) { store(gradient, at, Pack<R, width>{}); });
@@ -53,7 +58,7 @@ struct CrossEntropyRows {
       const auto values = load(logits, at);
       const auto hit = static_cast<int>(label - at.col);
       store(gradient, at,
-            lanes<width>([&](int i) { return share * (math::exp(values[i] - log_sum) - (i == hit ? R{1} : R{0})); }));
+            lanes<width>([&](int i) { return share * weight * (math::exp(values[i] - log_sum) - (i == hit ? R{1} : R{0})); }));
     });
   }
 };

@@ -159,8 +159,7 @@ struct Norm : LayerBase<Width, Width> {
     } else if (dx || again) {
       ctx.rows("norm gradient", dy.rows(), dy.cols(), gradient);
     }
-    if (ctx.learns(bias))
-      ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<T>{dy}));
+    if (bias) ctx.sink().add_column_sums(bias, dy);
     return dx;
   }
 };

@@ -65,9 +65,7 @@ struct Projection {
   /// Hands both gradients to the sink. That may update W, so dx has to be computed first.
   template <LayerContext C>
   void learn(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
-    if (ctx.learns(bias)) {
-      ctx.sink().add_dense(bias, ctx.column_sums("bias gradient", dy.rows(), dy.cols(), Read<typename C::Element>{dy}));
-    }
+    if (bias) ctx.sink().add_column_sums(bias, dy);
     ctx.sink().add_product(weight, std::move(dy), std::move(x));
   }
 

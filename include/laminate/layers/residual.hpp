@@ -27,6 +27,7 @@ public:
   Index in() const { return body_.in(); }
   Index out() const { return body_.in(); }
   Body& body() { return body_; }
+  const Body& body() const { return body_; }
 
   void parameters(ParameterVisitor& visitor) { body_.parameters(visitor); }
 

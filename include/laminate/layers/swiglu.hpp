@@ -70,6 +70,11 @@ struct GateGradient : EpilogueBase<T> {
   }
 };
 
+/// The parts of a matrix in which `rows` rows of each alternate.
+inline std::vector<Part> gate_and_up(Index rows) {
+  return {{"gate_proj", rows, [](Index i) { return 2 * i; }}, {"up_proj", rows, [](Index i) { return 2 * i + 1; }}};
+}
+
 }  // namespace detail
 
 /// y = down(silu(gate x) × up x), the feed-forward layer of Llama. Its weights are named gate_proj, up_proj
@@ -83,6 +88,7 @@ public:
     Index hidden = Hidden;
     bool bias = false;
     std::optional<Init> init{};
+    std::optional<Init> out_init{};  ///< of down_proj, where that differs
   };
 
   template <Floating T>
@@ -96,10 +102,8 @@ public:
   explicit SwiGlu(const Options& options)
       : LayerBase<Width, Width>(options.width, options.width),
         hidden_(checked_extent("the hidden width", Hidden, options.hidden)),
-        gate_up_(options.width, 2 * hidden_, options.bias, options.init,
-                 {{"gate_proj", hidden_, [](Index i) { return 2 * i; }},
-                  {"up_proj", hidden_, [](Index i) { return 2 * i + 1; }}}),
-        down_(hidden_, options.width, options.bias, options.init) {}
+        gate_up_(options.width, 2 * hidden_, options.bias, options.init, detail::gate_and_up(hidden_)),
+        down_(hidden_, options.width, options.bias, options.out_init ? options.out_init : options.init) {}
 
   void parameters(ParameterVisitor& visitor) {
     visitor.child("", gate_up_);

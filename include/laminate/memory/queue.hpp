@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <concepts>
 #include <laminate/memory/arena.hpp>
+#include <laminate/memory/lane.hpp>
 #include <laminate/memory/plan.hpp>
 #include <laminate/memory/recording.hpp>
 #include <laminate/memory/scalar.hpp>
@@ -73,6 +74,50 @@ public:
     playhead.end_segment();
   }
 
+  /// Makes the graph that `repeat` would, if the work is one graph, but launches nothing.
+  template <std::invocable Body>
+  void record(detail::Recording& recording, const Body& body) {
+    if (!makes_graphs()) return;
+    detail::Playhead playhead(recording, *this);
+    const detail::Override playing(playhead_, &playhead);
+    body();
+    playhead.end_segment(false);
+  }
+
+  /// Gives `body`'s launches to another lane, where they follow all that this one has been given so far. The result
+  /// pins what `body` allocates; `pin` whatever else of the arena it uses.
+  template <std::invocable Body>
+  [[nodiscard]] detail::Fence aside(detail::Lane lane, const Body& body) {
+    detail::Fence start{mark()};
+    detail::Fence end;
+    const detail::Override moved(lane_, lane);
+    const detail::Override pinning(pins_, &end.pins);
+    await(std::move(start));
+    body();
+    end.event = mark();
+    return end;
+  }
+
+  /// Inside `aside`: adds memory to its pins.
+  void pin(const Allocation& memory) {
+    if (lane_ != detail::Lane::main && memory) pins_->push_back(memory);
+  }
+
+  /// What this lane is given from now on follows the fence's work.
+  void await(detail::Fence fence) {  // NOLINT(performance-unnecessary-value-param): its pins end here
+    if (fence.event && ordering()) wait_for(fence.event);
+  }
+
+  /// Whoever awaits `signal` from now on follows all that this lane has been given. Call it outside `repeat`.
+  virtual void raise(detail::Signal& /*signal*/) {}
+
+  void await(detail::Signal& signal) {
+    if (ordering()) wait_for(signal);
+  }
+
+  /// Returns once the work ahead of the signal is done.
+  virtual void wait_on_host(const detail::Signal& /*signal*/) {}
+
   /// Has the host decide something. The launches so far go to the device first, so this splits the step's graph.
   /// `decide` may call copy_out and copy_in, but must allocate no tensor. A rehearsal notes `reason` instead.
   template <std::predicate Decide>
@@ -126,6 +171,7 @@ public:
   /// What a rehearsal has noted.
   const std::vector<Launch>& launches() const { return launches_; }
   const std::vector<detail::SeenScalar>& seen_scalars() const { return seen_; }
+  double flops() const { return flops_; }
   const detail::Arena& arena() const { return *arena_; }
 
 protected:
@@ -143,8 +189,22 @@ protected:
   /// Whether the application is capturing this work into a graph of its own.
   virtual bool inside_foreign_graph() const { return false; }
 
+  virtual bool makes_graphs() const { return false; }
+
+  /// How a back end orders its lanes.
+  detail::Lane lane() const { return lane_; }
+  virtual detail::AnyEvent record_event() { return {}; }
+  virtual void wait_for(const detail::AnyEvent& /*event*/) {}
+  virtual void wait_for(detail::Signal& /*signal*/) {}
+
+  void count_flops(Index outputs, Index depth) { flops_ += static_cast<double>(outputs) * static_cast<double>(depth); }
+
 private:
   bool wants_launch() { return !muted_ && (playhead_ == nullptr || playhead_->wants_launch()); }
+
+  /// Lanes keep their order on both sides of a branch.
+  bool ordering() { return !rehearsing() && (playhead_ == nullptr || playhead_->wants_launch()); }
+  detail::AnyEvent mark() { return ordering() ? record_event() : detail::AnyEvent{}; }
 
   std::shared_ptr<detail::Arena> arena_;
   std::vector<Launch> launches_;
@@ -153,6 +213,8 @@ private:
   std::function<void(std::byte*, std::size_t)> poison_;
   std::vector<Allocation>* pins_ = nullptr;
   detail::Playhead* playhead_ = nullptr;
+  detail::Lane lane_ = detail::Lane::main;
+  double flops_ = 0;
   bool conditional_ = false;
   bool muted_ = false;
 };

@@ -91,19 +91,19 @@ public:
     return !segment_->current || !segment_->graph;
   }
 
-  /// Sends the launches so far to the device.
-  void end_segment() {
+  /// Ends the graph so far, and unless told otherwise sends it to the device.
+  void end_segment(bool launch = true) {
     Recording::Segment* segment = std::exchange(segment_, nullptr);
     if (segment == nullptr) return;
     CaptureCounts& counts = *recording_.counts;
     if (segment->current) {
-      ++counts.replays;
+      counts.replays += launch ? 1 : 0;
     } else {
       const bool updated = maker_.end_capture(segment->graph) && segment->made;
       ++(updated ? counts.updates : counts.captures);
       segment->made = segment->current = true;
     }
-    maker_.replay(segment->graph);
+    if (launch) maker_.replay(segment->graph);
   }
 
   /// Before host work.

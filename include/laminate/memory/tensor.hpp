@@ -37,6 +37,8 @@ public:
   View<T> view() const { return view_; }
   operator View<const T>() const { return view_; }
 
+  const Allocation& memory() const { return memory_; }
+
   /// Whether this is the only handle, so that its holder may overwrite the values.
   bool unique() const { return memory_.use_count() == 1; }
 

@@ -3,6 +3,7 @@
 
 #include <laminate/core/functor.hpp>
 #include <laminate/core/product.hpp>
+#include <laminate/memory/dispatch.hpp>
 #include <laminate/memory/queue.hpp>
 #include <vector>
 
@@ -34,7 +35,7 @@ struct AddScatteredRows {
   }
 };
 
-/// Holds exactly one of three forms. While it lives, it pins the tensors that it is made of.
+/// Holds exactly one of four forms. While it lives, it pins the tensors that it is made of.
 template <Floating T>
 struct Gradient {
   using R = RealOf<T>;
@@ -45,6 +46,11 @@ struct Gradient {
     Tensor<T> x;
   };
 
+  /// The same for each group of rows, and its block of dW.
+  struct GroupedPair : Pair {
+    Dispatch dispatch;
+  };
+
   Index rows = 0;
   Index cols = 0;
   std::vector<Pair> pairs{};  ///< the first form: a sum of products that have not been formed
@@ -52,12 +58,31 @@ struct Gradient {
   Tensor<Token> first{};      ///< the third, with `sums`: a few rows, as sum_by_id leaves them
   Tensor<R> sums{};
 
-  explicit operator bool() const { return !pairs.empty() || dense || first; }
+  /// The fourth, which can only be added to a dense gradient. A function does that, so that a net without groups
+  /// compiles none of their kernels.
+  std::vector<GroupedPair> grouped{};
+  void (*add_grouped)(Queue& ops, const Gradient& gradient, View<R> total, bool replace) = nullptr;
+
+  explicit operator bool() const { return !pairs.empty() || dense || first || !grouped.empty(); }
 
   std::size_t bytes() const {
     std::size_t total = dense.bytes() + first.bytes() + sums.bytes();
     for (const Pair& pair : pairs) total += pair.dy.bytes() + pair.x.bytes();
     return total;
+  }
+
+  /// For work on a side lane.
+  void pin(Queue& ops) const {
+    for (const Allocation& memory : {dense.memory(), first.memory(), sums.memory()}) ops.pin(memory);
+    const auto pin_pair = [&](const Pair& pair) {
+      ops.pin(pair.dy.memory());
+      ops.pin(pair.x.memory());
+    };
+    for (const Pair& pair : pairs) pin_pair(pair);
+    for (const GroupedPair& pair : grouped) {
+      pin_pair(pair);
+      ops.pin(pair.dispatch.spans.memory());
+    }
   }
 
   /// Passes the gradient's values to `epilogue`. From pairs, they never reach memory.
@@ -74,6 +99,7 @@ struct Gradient {
   /// Adds the gradient to `total`, or with `replace` overwrites it.
   template <Operations Ops>
   void add_to(Ops& ops, View<R> total, bool replace) const {
+    if (!grouped.empty()) return add_grouped(ops, *this, total, replace);
     if (replace) return into(ops, "gradient", Store(total));
     const StoreSum<R> sum(total, total);
     if (!first) return into(ops, "gradient", sum);

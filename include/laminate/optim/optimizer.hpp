@@ -2,6 +2,7 @@
 
 #include <laminate/core/steps.hpp>
 #include <laminate/optim/gradient.hpp>
+#include <laminate/optim/moments.hpp>
 #include <laminate/optim/report.hpp>
 #include <laminate/optim/schedule.hpp>
 #include <laminate/optim/update.hpp>
@@ -66,8 +67,8 @@ class Optimizer {
 public:
   using Moment = typename P::Moment;
 
-  Optimizer(const Weights<P>& weights, const Rule& rule)
-      : weights_(weights), slots_(static_cast<std::size_t>(weights.size())) {
+  Optimizer(const Weights<P>& weights, const Rule& rule, Ranks* ranks = nullptr)
+      : weights_(weights), moments_(weights, ranks), slots_(static_cast<std::size_t>(weights.size())) {
     add_group({}, rule);
   }
 
@@ -94,27 +95,26 @@ public:
     return replan;
   }
 
-  /// What it holds, and what `allocate` would add.
-  std::size_t bytes() const { return held_bytes_ + missing().layout.bytes(); }
-  std::size_t missing_bytes() const { return missing().layout.bytes(); }
+  /// What it holds on the device, and what it would after `allocate`.
+  std::size_t held_bytes() const { return (state_ ? state_bytes : 0) + moments_.device_bytes(); }
+  std::size_t bytes(const Offloaded& offloaded) const { return state_bytes + moments_.device_bytes(counts(), offloaded); }
+
+  bool allocated(const Offloaded& offloaded) const { return state_ && moments_.arranged(counts(), offloaded); }
+
+  /// Frees what `allocate` would, so that something else can have the room first.
+  template <Device D>
+  void make_way(D& device, const Offloaded& offloaded) {
+    moments_.evacuate(device, offloaded);
+  }
 
   /// Makes zeroed moments for the weights that need them. Those of a weight that was frozen later are kept.
-  template <Operations Ops>
-  void allocate(Ops& ops, Ledger& ledger) {
-    Missing wanted = missing();
-    wanted.layout.allocate(ledger, "the optimizer's state");
-    held_bytes_ += wanted.layout.bytes();
-    if (!state_) {
-      state_ = wanted.layout.template tensor<std::uint8_t>(0, 1, sizeof(OptimizerState<Rule>));
-      set_report(ops, {});
-      send_rules(ops);
-    }
-    for (const auto& [slot, offset] : wanted.moments) {
-      const Parameter& p = weights_[slot].parameter;
-      const auto moment = wanted.layout.template tensor<Moment>(offset, p.rows(), p.cols());
-      clear(ops, moment);
-      state_of(slot).moments.push_back(moment);
-    }
+  template <Device D, Operations Ops>
+  void allocate(D& device, Ops& ops, const Offloaded& offloaded) {
+    moments_.arrange(device, ops, counts(), offloaded);
+    if (state_) return;
+    state_ = {device.memory().allocate("the optimizer's state", state_bytes), 1, sizeof(OptimizerState<Rule>)};
+    set_report(ops, {});
+    send_rules(ops);
   }
 
   /// Brings the device's copy of the rules up to date, if there is one yet.
@@ -133,7 +133,7 @@ public:
     ops.each("set report", 1, 1, Assign<StepReport>{&state()->report, report});
   }
 
-  const std::vector<Tensor<Moment>>& moments(int slot) const { return slots_[static_cast<std::size_t>(slot)].moments; }
+  const Moments<P>& moments() const { return moments_; }
 
   /// How many moments the next update of this weight uses.
   std::size_t moments_needed(int slot) const {
@@ -142,12 +142,10 @@ public:
   }
 
   /// Zeroes all moments, and has `allocate` make at least `counts[slot]` for each slot.
-  template <Operations Ops>
-  void reset(Ops& ops, const std::map<int, std::size_t>& counts) {
+  template <Device D, Operations Ops>
+  void reset(const D& device, Ops& ops, const std::map<int, std::size_t>& counts) {
     for (const auto& [slot, count] : counts) state_of(slot).restored = count;
-    for (const SlotState& own : slots_) {
-      for (const auto& moment : own.moments) clear(ops, moment);
-    }
+    moments_.clear_all(device, ops);
   }
 
   template <Operations Ops>
@@ -157,10 +155,12 @@ public:
              BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
   }
 
+  /// `gradient` is that of this rank's shard. Unless `staged` is null, the moments are there, one after another.
   template <Operations Ops>
-  void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient) const {
+  void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient, std::byte* staged = nullptr) const {
     const auto scope = ops.scope(weights_[slot].name);
-    gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update", epilogue_for(slot));
+    if (const auto& residency = weights_[slot].residency) ops.await(residency->settled);
+    gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update", epilogue_for(slot, staged));
   }
 
   /// After a whole stack: all updates at once, by slot.
@@ -180,27 +180,19 @@ private:
   struct SlotState {
     int group = 0;
     std::size_t restored = 0;  // moments that a checkpoint brought, needed now or not
-    std::vector<Tensor<Moment>> moments;
   };
 
-  struct Missing {
-    Layout layout;
-    std::vector<std::pair<int, std::size_t>> moments;  // slot and offset
-  };
+  static constexpr std::size_t state_bytes = round_up(sizeof(OptimizerState<Rule>), memory_alignment);
 
-  template <Operations Ops>
-  static void clear(Ops& ops, const Tensor<Moment>& moment) {
-    ops.map("clear moments", moment.rows(), moment.cols(), Constant<Moment>{0}, Store(moment.view()));
-  }
-
-  UpdateEpilogue<Rule, P> epilogue_for(int slot) const {
-    const SlotState& own = slots_[static_cast<std::size_t>(slot)];
-    typename UpdateEpilogue<Rule, P>::Tensors tensors{
-        weights_[slot].master.view(), weights_[slot].compute.view().data, {}};
-    for (std::size_t k = 0; k < std::min(own.moments.size(), moments_needed(slot)); ++k) {
-      tensors.moments[k] = own.moments[k].view().data;
+  UpdateEpilogue<Rule, P> epilogue_for(int slot, std::byte* staged = nullptr) const {
+    const Shard shard = moments_.shard(slot);
+    const auto own = [&](const auto& tensor) { return tensor.view().slice_rows(shard.first, shard.rows); };
+    typename UpdateEpilogue<Rule, P>::Tensors tensors{own(weights_[slot].master), own(weights_[slot].compute).data, {}};
+    for (std::size_t k = 0; k < std::min(moments_[slot].size(), moments_needed(slot)); ++k) {
+      tensors.moments[k] = staged != nullptr ? reinterpret_cast<Moment*>(staged + k * moments_.bytes(slot))
+                                             : moments_[slot][k].view().data;
     }
-    return {tensors, &state()->groups[own.group], slot};
+    return {tensors, &state()->groups[slots_[static_cast<std::size_t>(slot)].group], slot, shard.first};
   }
 
   static void check(const Rule& settings) {
@@ -215,24 +207,18 @@ private:
                                                           : imaginary_address());
   }
 
-  Missing missing() const {
-    Missing result;
-    if (!state_) result.layout.template add<std::uint8_t>(1, sizeof(OptimizerState<Rule>));
-    for (int slot = 0; slot < weights_.size(); ++slot) {
-      const Parameter& p = weights_[slot].parameter;
-      const SlotState& own = slots_[static_cast<std::size_t>(slot)];
-      for (std::size_t k = own.moments.size(); k < std::max(moments_needed(slot), own.restored); ++k) {
-        result.moments.emplace_back(slot, result.layout.template add<Moment>(p.rows(), p.cols()));
-      }
-    }
+  typename Moments<P>::Counts counts() const {
+    typename Moments<P>::Counts result;
+    result.reserve(slots_.size());
+    for (const SlotState& own : slots_) result.push_back(std::max(moments_needed(static_cast<int>(result.size())), own.restored));
     return result;
   }
 
   const Weights<P>& weights_;
+  Moments<P> moments_;
   std::vector<Rule> rules_;
   std::vector<SlotState> slots_;
   Tensor<std::uint8_t> state_;
-  std::size_t held_bytes_ = 0;
 };
 
 }  // namespace laminate::detail

@@ -14,7 +14,7 @@ namespace laminate {
 
 /// The distribution of a parameter's first values.
 struct Init {
-  enum class Kind : std::uint8_t { constant, uniform, normal, mapped };
+  enum class Kind : std::uint8_t { constant, uniform, normal, mapped, identity };
   Kind kind = Kind::constant;
   double scale = 0;
   double (*map)(double) = nullptr;
@@ -22,6 +22,7 @@ struct Init {
   static Init constant(double value) { return {Kind::constant, value}; }
   static Init uniform(double bound) { return {Kind::uniform, bound}; }
   static Init normal(double deviation) { return {Kind::normal, deviation}; }
+  static Init identity() { return {Kind::identity, 1}; }
 
   /// `map` of a value that is uniform on (0, 1). It runs on the host.
   static Init mapped(double (*map)(double)) { return {Kind::mapped, 0, map}; }
@@ -157,6 +158,9 @@ public:
     state_width_ += round_up(state.width(), row_padding);
   }
 
+  /// Declares that the layer takes its depth from the batch, if that gives one.
+  void add_loop() { loops_ = true; }
+
   /// Declares an inner layer's parameters, under `name` unless that is empty.
   template <class Inner>
     requires requires(Inner& layer, ParameterVisitor& visitor) { layer.parameters(visitor); }
@@ -175,6 +179,7 @@ public:
   const std::vector<WeightInfo>& weights() const { return weights_; }
   const detail::LayerNames& layer_names() const { return layer_names_; }
   Index state_width() const { return state_width_; }
+  bool loops() const { return loops_; }
 
 private:
   std::string joined(const std::string& name) const {
@@ -209,6 +214,7 @@ private:
   std::vector<WeightInfo> weights_;
   detail::LayerNames layer_names_;
   Index state_width_ = 0;
+  bool loops_ = false;
 };
 
 }  // namespace laminate

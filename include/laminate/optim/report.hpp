@@ -29,7 +29,7 @@ struct Totals {
   double targets;
   double loss;
   double squared_norm;
-  int faulted;
+  double faulted;  ///< ranks sum the last three at once
 };
 
 }  // namespace detail

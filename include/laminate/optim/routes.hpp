@@ -24,10 +24,13 @@ public:
     Entry& entry = entries_[static_cast<std::size_t>(slot)];
     entry.uses += 1;
     entry.only_pairs = entry.only_pairs && !gradient.pairs.empty() && !conditional;
-    entry.any_dense = entry.any_dense || gradient.dense;
+    entry.any_dense = entry.any_dense || gradient.dense || !gradient.grouped.empty();
+    any_conditional_ = any_conditional_ || conditional;
     entry.kept_bytes += gradient.bytes();
     entry.dense_bytes = tensor_bytes<RealOf<T>>(gradient.rows, gradient.cols);
   }
+
+  bool any_conditional() const { return any_conditional_; }
 
   bool all_single() const {
     return std::ranges::all_of(entries_, [](const Entry& entry) { return entry.uses <= 1; });
@@ -61,6 +64,7 @@ private:
   }
 
   std::vector<Entry> entries_;
+  bool any_conditional_ = false;
 };
 
 }  // namespace laminate::detail

@@ -22,24 +22,34 @@ void for_each_element(const WeightInfo& weight, Index stride, const Visit& visit
   }
 }
 
+/// A weight's values, from a copy of its parameter on the host.
+template <Floating To, Floating T>
+std::vector<To> extract(const WeightInfo& weight, const T* stored, Index stride) {
+  std::vector<To> values(static_cast<std::size_t>(weight.size()));
+  for_each_element(weight, stride, [&](std::size_t own, std::size_t at) { values[own] = convert<To>(stored[at]); });
+  return values;
+}
+
+/// The reverse.
+template <Floating From, Floating T>
+void insert(const WeightInfo& weight, std::span<const From> values, T* stored, Index stride) {
+  require(static_cast<Index>(values.size()) == weight.size(), weight.name, " has ", weight.size(),
+          " elements, but was given ", values.size());
+  for_each_element(weight, stride, [&](std::size_t own, std::size_t at) { stored[at] = convert<T>(values[own]); });
+}
+
 template <Floating To, Device D, Floating T>
 std::vector<To> download(const D& device, const WeightInfo& weight, View<T> tensor) {
   std::vector<T> stored(static_cast<std::size_t>(tensor.rows * tensor.stride));
   device.copy_bytes(stored.data(), tensor.data, stored.size() * sizeof(T));
-  std::vector<To> values(static_cast<std::size_t>(weight.size()));
-  for_each_element(weight, tensor.stride,
-                   [&](std::size_t own, std::size_t at) { values[own] = convert<To>(stored[at]); });
-  return values;
+  return extract<To>(weight, stored.data(), tensor.stride);
 }
 
 template <Device D, Floating From, Floating T>
 void upload(const D& device, const WeightInfo& weight, std::span<const From> values, View<T> tensor) {
-  require(static_cast<Index>(values.size()) == weight.size(), weight.name, " has ", weight.size(),
-          " elements, but was given ", values.size());
   std::vector<T> stored(static_cast<std::size_t>(tensor.rows * tensor.stride));
   if (weight.place) device.copy_bytes(stored.data(), tensor.data, stored.size() * sizeof(T));  // the other parts
-  for_each_element(weight, tensor.stride,
-                   [&](std::size_t own, std::size_t at) { stored[at] = convert<T>(values[own]); });
+  insert(weight, values, stored.data(), tensor.stride);
   device.copy_bytes(tensor.data, stored.data(), stored.size() * sizeof(T));
 }
 

@@ -37,13 +37,13 @@ public:
     Stored<Moment, W> moments[slots];
   };
 
-  /// `identity` sets this weight's rounding noise apart from the others'.
-  UpdateEpilogue(const Tensors& tensors, const GroupStep<Rule>* step, int identity)
-      : tensors_(tensors), source_(step), key_(static_cast<std::uint32_t>(RandomKey(identity).bits())) {}
+  /// `identity` sets this weight's rounding noise apart from the others'. The tensors hold its rows from `first_row` on.
+  UpdateEpilogue(const Tensors& tensors, const GroupStep<Rule>* step, int identity, Index first_row = 0)
+      : tensors_(tensors), source_(step), key_(static_cast<std::uint32_t>(RandomKey(identity).bits())), first_row_(static_cast<int>(first_row)) {}
 
   LAMINATE_HD bool begin() {
     step_ = *source_;
-    step_.noise_key ^= key_;
+    step_.noise_key = RoundingNoise::from_row(step_.noise_key ^ key_, first_row_);
     return !step_.skip;
   }
 
@@ -121,6 +121,7 @@ private:
   Tensors tensors_;
   const GroupStep<Rule>* source_;
   std::uint32_t key_;
+  int first_row_;
   GroupStep<Rule> step_{};
 };
 

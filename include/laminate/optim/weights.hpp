@@ -5,6 +5,7 @@
 #include <laminate/core/random.hpp>
 #include <laminate/memory/queue.hpp>
 #include <laminate/optim/parameter.hpp>
+#include <laminate/optim/residency.hpp>
 #include <unordered_map>
 #include <vector>
 
@@ -23,11 +24,21 @@ struct InitialValues {
     return lanes<W>([&](int i) {
       const RandomKey own = key.fork(at.row * cols + at.col + i);
       const auto scale = static_cast<RealOf<T>>(init.scale);
+      if (init.kind == Init::Kind::identity) return at.row == at.col + i ? scale : 0;
       if (init.kind == Init::Kind::uniform) return scale * static_cast<RealOf<T>>(2 * own.uniform() - 1);
       return init.kind == Init::Kind::normal ? scale * own.normal() : scale;
     });
   }
 };
+
+template <Operations Ops, Floating T>
+void draw_values(Ops& ops, const Init& init, RandomKey key, View<T> values) {
+  if (init.kind != Init::Kind::mapped)
+    return ops.map("initialise", values.rows, values.cols, InitialValues<T>{init, key, values.cols}, Store(values));
+  HostMatrix<double> drawn(values.rows, values.cols);
+  for (Index index = 0; double& value : drawn.values) value = init.map(key.fork(index++).uniform());
+  ops.copy_in(read_only(drawn), values);
+}
 
 /// The values of all a model's parameters, in one allocation.
 template <PrecisionPolicy P>
@@ -39,10 +50,11 @@ public:
     Tensor<typename P::Master> master;
     Tensor<typename P::Compute> compute;  ///< the same memory, unless the precision keeps a copy
     bool frozen = false;
+    std::shared_ptr<Residency<typename P::Real>> residency{};  ///< while a pool pages it
   };
 
   Weights(const ParameterVisitor& declared, Ledger& ledger)
-      : infos_(declared.weights()), layer_names_(declared.layer_names()), state_width_(declared.state_width()) {
+      : infos_(declared.weights()), layer_names_(declared.layer_names()), state_width_(declared.state_width()), loops_(declared.loops()) {
     std::vector<std::pair<std::size_t, std::size_t>> offsets;
     for (const Parameter& p : declared.parameters()) {
       const std::size_t master = layout_.add<typename P::Master>(p.rows(), p.cols());
@@ -67,6 +79,7 @@ public:
   const std::vector<WeightInfo>& infos() const { return infos_; }
   const LayerNames& layer_names() const { return layer_names_; }
   Index state_width() const { return state_width_; }
+  bool loops() const { return loops_; }
 
   const WeightInfo& find(const std::string& name) const {
     const auto found = index_.find(name);
@@ -77,17 +90,7 @@ public:
   template <Operations Ops>
   void initialise(Ops& ops, std::uint64_t seed) {
     for (int slot = 0; slot < size(); ++slot) {
-      const Parameter& p = (*this)[slot].parameter;
-      const RandomKey key = RandomKey(seed).fork(slot);
-      const auto values = (*this)[slot].master.view();
-      if (p.init().kind == Init::Kind::mapped) {
-        HostMatrix<double> drawn(p.rows(), p.cols());
-        for (Index index = 0; double& value : drawn.values) value = p.init().map(key.fork(index++).uniform());
-        ops.copy_in(read_only(drawn), values);
-      } else {
-        ops.map("initialise", p.rows(), p.cols(), InitialValues<typename P::Master>{p.init(), key, p.cols()},
-                Store(values));
-      }
+      draw_values(ops, (*this)[slot].parameter.init(), RandomKey(seed).fork(slot), (*this)[slot].master.view());
       refresh_copy(ops, slot);
     }
   }
@@ -106,6 +109,7 @@ private:
   std::vector<WeightInfo> infos_;
   LayerNames layer_names_;
   Index state_width_;
+  bool loops_;
   std::unordered_map<std::string, std::size_t> index_;
   Layout layout_;
   std::vector<Slot> slots_;

@@ -21,6 +21,8 @@ struct BatchOptions {
   /// the same buffer. No gradient flows through them.
   Buffer<const double> initial_state{};  ///< without it, the sequences start here
   Buffer<double> final_state{};
+
+  Index depth = 0;  ///< how many passes each Loop makes; 0 for its own default
 };
 
 namespace detail {
@@ -148,6 +150,8 @@ struct Batch {
     const Index first = rows / unit * index / micro_batches * unit;
     Batch result = *this;
     result.rows = rows / unit * (index + 1) / micro_batches * unit - first;
+    result.sequences.rows = result.rows;
+    result.sequences.share *= static_cast<double>(result.rows) / static_cast<double>(rows);
     const auto cut = [&](auto& tensor) {
       if (tensor) tensor = tensor.slice_rows(first, result.rows);
     };
@@ -228,7 +232,7 @@ Index sequence_length(const M& input, const BatchOptions& options) {
 template <Matrices M, Targets T>
 std::vector<Index> shape_key(const M& input, const T& target, const BatchOptions& options) {
   std::vector<Index> key{options.length, options.micro_batches, options.positions.rows, options.positions.cols};
-  key.insert(key.end(), {given(options.initial_state), given(options.final_state)});
+  key.insert(key.end(), {given(options.initial_state), given(options.final_state), options.depth});
   const auto add = [&](const auto& matrix) {
     const auto own = read_only(matrix);
     key.insert(key.end(), {Floating<std::remove_pointer_t<decltype(own.data)>>, own.rows, own.cols});
@@ -262,6 +266,10 @@ auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& op
             " rows of input");
   }
 
+  require(options.depth >= 0, "the batch's depth must not be negative, but is ", options.depth);
+  require(options.depth == 0 || ctx.loops(), "the batch gives a depth, but the model has no Loop");
+  batch.sequences.depth = options.depth;
+  batch.sequences.rows = batch.rows;
   const Index length = batch.sequences.length = sequence_length(input, options);
   const Index sequences = batch.rows / std::max<Index>(length, 1);
   require(length == 0 || sequences * length == batch.rows, batch.rows, " rows do not make whole sequences of length ",

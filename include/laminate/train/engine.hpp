@@ -35,7 +35,9 @@ public:
             .working_bytes = ctx.arena().high_water(),
             .weights = {},
             .launches = ctx.launches(),
-            .host_scalars = ctx.seen_scalars()};
+            .host_scalars = ctx.seen_scalars(),
+            .recomputable = ctx.recomputable(),
+            .flops = ctx.flops()};
   }
 
   /// What the device would hold after `reserve(working_bytes)`.

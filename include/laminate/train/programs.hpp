@@ -74,13 +74,24 @@ public:
   /// Runs `body`, or the graphs that stand for it.
   template <std::invocable Body>
   void run(Queue& queue, Program& program, const Body& body) {
+    queue.repeat(cue(queue, program), body);
+  }
+
+  /// Readies the graphs of a program for this queue.
+  Recording& cue(Queue& queue, Program& program) {
     if (!program.tape) program.tape = next_tape();
     Tape& tape = *program.tape;
     const auto arena = queue.arena().shared_from_this();
     if (std::exchange(tape.program, program.id) != program.id || tape.arena.lock() != arena) tape.recording.outdate();
     tape.arena = arena;
     queue.keep_scalars(program.plan.host_scalars);
-    queue.repeat(tape.recording, body);
+    return tape.recording;
+  }
+
+  /// Drops every program but the one that was found last, and outdates its graphs.
+  void keep_only_latest() {
+    programs_.erase(std::next(programs_.begin()), programs_.end());
+    if (programs_.front().tape) programs_.front().tape->recording.outdate();
   }
 
   /// The graphs of the shape that was used last.

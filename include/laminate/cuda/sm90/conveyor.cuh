@@ -62,7 +62,7 @@ public:
     }
   }
 
-  __device__ void open(Corner corner) { corner_ = corner; }
+  __device__ void open(Corner corner, int /*end_row*/) { corner_ = corner; }
 
   __device__ void finish(float (&sums)[Tile::slabs][Tile::cols / 2], int turn, bool last) {
     if (turn > 0) {

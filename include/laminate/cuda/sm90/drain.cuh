@@ -23,18 +23,20 @@ public:
     explicit Setup(const E& /*epilogue*/) {}
   };
 
-  __device__ Drain(const Setup& /*setup*/, const E& epilogue, const TileWalk<Tile>& walk, std::byte* shared)
+  template <Functor Walk>
+  __device__ Drain(const Setup& /*setup*/, const E& epilogue, const Walk& walk, std::byte* shared)
       : epilogue_(epilogue),
-        walk_(walk),
+        cols_(walk.cols),
         staging_(reinterpret_cast<float*>(shared + threadIdx.x / 32 % 8 * warp_bytes)) {}
 
   __device__ void init() const {}
   __device__ void serve(const TileQueue<Tile>& /*tiles*/) const {}
 
-  __device__ void open(Corner corner) {
+  __device__ void open(Corner corner, int end_row) {
+    end_row_ = end_row;
     row_ = corner.row + static_cast<int>(threadIdx.x / 32 % 4) * 16 + lane() / 16;
     col_ = corner.col + lane() % 16 * width;
-    whole_ = corner.row + Tile::slabs * box_rows <= walk_.rows && corner.col + Tile::cols <= walk_.cols;
+    whole_ = corner.row + Tile::slabs * box_rows <= end_row && corner.col + Tile::cols <= cols_;
     fetch<false>(0);
   }
 
@@ -70,7 +72,7 @@ private:
 
   template <bool Whole>
   __device__ bool inside(Cell<width> at) const {
-    return Whole || (static_cast<int>(at.row) < walk_.rows && static_cast<int>(at.col) < walk_.cols);
+    return Whole || (static_cast<int>(at.row) < end_row_ && static_cast<int>(at.col) < cols_);
   }
 
   template <bool Whole>
@@ -121,8 +123,9 @@ private:
   }
 
   const E& epilogue_;
-  const TileWalk<Tile>& walk_;
+  const int& cols_;
   float* staging_;
+  int end_row_ = 0;
   int row_ = 0;
   int col_ = 0;
   bool whole_ = false;

@@ -15,7 +15,7 @@ namespace laminate::detail::sm90 {
 /// Takes sums to an epilogue, its `Function`: a Drain or a Conveyor.
 ///   Setup                      what the host prepares from the epilogue
 ///   init(), serve(tiles)       each run by one thread: before the block starts, and beside its work
-///   open(corner)               run by a warpgroup before it multiplies a tile
+///   open(corner, end_row)      run by a warpgroup before it multiplies a tile
 ///   finish(sums, turn, last)   and after
 template <class O>
 concept Outlet = Epilogue<typename O::Function> && Functor<typename O::Setup> && (O::shared_bytes >= 0);
@@ -23,19 +23,47 @@ concept Outlet = Epilogue<typename O::Function> && Functor<typename O::Setup> &&
 /// How many products one launch can sum.
 inline constexpr int most_terms = 8;
 
-template <Tiling Tile>
+/// The stages that one term adds to a tile, and where along each factor's depth they start.
+struct Stretch {
+  int stages;
+  int a_depth;
+  int b_depth;
+};
+
+/// Says which tiles there are, and where their factors lie: a GemmProblem or a GroupedProblem.
+///   walk                   count(), corner(tile), result_row(corner), end_row(corner) and cols
+///   stages(tile)           how many ring stages the tile takes, at least 1
+///   stretch(term, corner)  that term's share of them
+///   b_first(corner)        where in B the tile's columns start
+///   side_by_side           whether a cluster's blocks share A, instead of B
+template <class P>
+concept Problem = Functor<P> && Tiling<typename P::Tile> && requires { P::side_by_side; };
+
+template <Floating T, Tiling TileType>
 struct GemmProblem {
+  using Tile = TileType;
+  static constexpr bool side_by_side = false;
+
   TileWalk<Tile> walk;
   TaskCounter counter;
   int terms = 0;
-  int stages_of[most_terms]{};  ///< how many ring stages each term's depth takes
-  int stages = 0;               ///< all of them
+  int stages_of[most_terms]{};
+  int all_stages = 0;
   CUtensorMap a[most_terms]{};
   CUtensorMap b[most_terms]{};
+
+  __device__ int stages(int /*tile*/) const { return all_stages; }
+  __device__ int b_first(Corner corner) const { return corner.col; }
+
+  __device__ Stretch stretch(int term, Corner corner) const {
+    const int depth = corner.part * all_stages * box_cols<T>;
+    return {stages_of[term], depth, depth};
+  }
 };
 
-template <Form F, Floating T, Tiling Tile>
+template <Form F, Floating T, Problem P>
 class GemmBlock {
+  using Tile = typename P::Tile;
   static constexpr int a_boxes = tile_rows<Tile> / box_rows;
   static constexpr int b_boxes = Tile::cols / box_rows;
   static constexpr int stage_bytes = (a_boxes + b_boxes) * box_bytes;
@@ -47,9 +75,8 @@ public:
 
   const TileQueue<Tile> tiles{block_memory() + 16 * Tile::stages};
 
-  __device__ explicit GemmBlock(const GemmProblem<Tile>& problem)
+  __device__ explicit GemmBlock(const P& problem)
       : problem_(problem),
-        walk_(problem.walk),
         stages_{shared_address(block_memory())},
         ring_(stages_.address + ring_offset) {}
 
@@ -63,24 +90,26 @@ public:
   /// The work of the one thread that loads.
   __device__ void produce() const {
     RingCursor<Tile::stages> cursor;
+    const int count = problem_.walk.count();
     for (int turn = 0, tile = tiles[0]; tile != tiles.end; tile = tiles[++turn]) {
       const bool leads = cluster_rank<Tile>() == 0;
       const auto claim = [&] {
-        return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), walk_.count());
+        return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), count);
       };
       // The ring may hold a whole shallow tile. Claimed ahead of that, the next would be taken long before its turn.
-      const bool early = problem_.stages > 2 * Tile::stages;
+      const bool early = problem_.stages(tile) > 2 * Tile::stages;
       int next = leads && early ? claim() : 0;
-      const Corner corner = walk_.corner(tile);
+      const Corner corner = problem_.walk.corner(tile);
       for (int term = 0; term < problem_.terms; ++term) {
-        for (int slice = 0; slice < problem_.stages_of[term]; ++slice, cursor.advance()) {
-          load_stage(cursor, term, corner, (corner.part * problem_.stages + slice) * box_cols<T>);
+        const Stretch stretch = problem_.stretch(term, corner);
+        for (int slice = 0; slice < stretch.stages; ++slice, cursor.advance()) {
+          load_stage(cursor, term, corner, stretch, slice * box_cols<T>);
         }
       }
       if (leads && !early) {
         next = claim();
       }
-      if (leads) tiles.announce(turn + 1, next < walk_.count() ? next : tiles.end);
+      if (leads) tiles.announce(turn + 1, next < count ? next : tiles.end);
     }
   }
 
@@ -89,17 +118,18 @@ public:
   __device__ void consume(int group, O& outlet) const {
     RingCursor<Tile::stages> cursor;
     for (int turn = 0, tile = uniform(tiles[0]); tile != tiles.end; ++turn) {
+      const int stages = problem_.stages(tile);
       if (turn % 2 != group) {
-        cursor.skip(problem_.stages);
+        cursor.skip(stages);
         tile = uniform(tiles[turn + 1]);
         continue;
       }
-      const Corner corner = walk_.corner(tile);
-      outlet.open({walk_.result_row(corner), corner.col});
+      const Corner corner = problem_.walk.corner(tile);
+      outlet.open({problem_.walk.result_row(corner), corner.col}, problem_.walk.end_row(corner));
       float sums[Tile::slabs][Tile::cols / 2];
       // A barrier's parity tells only adjacent laps apart, so a warpgroup may not look before its turn.
       if (turn > 0) Turns<1>::wait(group);
-      const std::uint32_t last = multiply(sums, cursor);
+      const std::uint32_t last = multiply(sums, stages, cursor);
       tile = uniform(tiles[turn + 1]);
       if (tile != tiles.end) Turns<1>::pass(group);
       wgmma_wait<0>();
@@ -114,12 +144,13 @@ private:
   static constexpr bool a_along_depth = Product<F, T>::a_along_depth;
   static constexpr bool b_along_depth = Product<F, T>::b_along_depth;
 
-  __device__ void load_stage(RingCursor<Tile::stages> cursor, int term, Corner corner, int depth) const {
+  __device__ void load_stage(RingCursor<Tile::stages> cursor, int term, Corner corner, Stretch from, int depth) const {
     const std::uint32_t to = ring_ + cursor.stage * stage_bytes;
     const Barrier barrier = stages_[cursor.stage].claim(cursor.parity, stage_bytes);
-    load_boxes<a_boxes, 1, a_along_depth>(to, problem_.a[term], corner.row, depth, barrier);
-    load_boxes<b_boxes, Tile::cluster, b_along_depth>(to + a_boxes * box_bytes, problem_.b[term], corner.col, depth,
-                                                      barrier);
+    constexpr int a_sharers = P::side_by_side ? Tile::cluster : 1;
+    load_boxes<a_boxes, a_sharers, a_along_depth>(to, problem_.a[term], corner.row, from.a_depth + depth, barrier);
+    load_boxes<b_boxes, Tile::cluster / a_sharers, b_along_depth>(to + a_boxes * box_bytes, problem_.b[term],
+                                                      problem_.b_first(corner), from.b_depth + depth, barrier);
   }
 
   /// Loads one operand's boxes. If blocks share it, each loads its share for all.
@@ -148,11 +179,11 @@ private:
   }
 
   /// Starts all of a tile's products. Returns the last stage, which is still being read.
-  __device__ std::uint32_t multiply(float (&sums)[Tile::slabs][Tile::cols / 2],
+  __device__ std::uint32_t multiply(float (&sums)[Tile::slabs][Tile::cols / 2], int stages,
                                     RingCursor<Tile::stages>& cursor) const {
     std::uint32_t previous = 0;
 #pragma unroll 1
-    for (int slice = 0; slice < problem_.stages; ++slice, cursor.advance()) {
+    for (int slice = 0; slice < stages; ++slice, cursor.advance()) {
       const std::uint32_t stage = ring_ + cursor.stage * stage_bytes;
       const SharedTile<b_along_depth> b{stage + a_boxes * box_bytes};
       stages_[cursor.stage].full().wait(cursor.parity);
@@ -172,20 +203,20 @@ private:
     return previous;
   }
 
-  const GemmProblem<Tile>& problem_;
-  const TileWalk<Tile>& walk_;
+  const P& problem_;
   Handover stages_;
   std::uint32_t ring_;
 };
 
-template <Form F, Floating T, Tiling Tile, Outlet O>
+template <Form F, Floating T, Problem P, Outlet O>
 __global__ void __launch_bounds__(3 * warpgroup_size, 1)
-    gemm_kernel([[maybe_unused]] const __grid_constant__ GemmProblem<Tile> problem,
+    gemm_kernel([[maybe_unused]] const __grid_constant__ P problem,
                 [[maybe_unused]] const __grid_constant__ typename O::Setup setup,
                 [[maybe_unused]] typename O::Function epilogue) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if (!epilogue.begin()) return;
-  const GemmBlock<F, T, Tile> block(problem);
+  using Tile = typename P::Tile;
+  if (!epilogue.begin() || static_cast<int>(blockIdx.x / Tile::cluster) >= problem.walk.count()) return;
+  const GemmBlock<F, T, P> block(problem);
   O outlet(setup, epilogue, problem.walk, block_memory() + block.shared_bytes);
   if (threadIdx.x == 0) {
     block.init();
@@ -210,6 +241,18 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
 #endif
 }
 
+/// `tiles` is the most that the problem may have.
+template <Form F, Floating T, Outlet O, Problem P>
+void launch_gemm(const Persistent& where, const P& problem, Index tiles, const typename O::Function& epilogue) {
+  constexpr int cluster = P::Tile::cluster;
+  constexpr int shared_bytes = GemmBlock<F, T, P>::shared_bytes + O::shared_bytes;
+  static_assert(shared_bytes <= most_shared_bytes);
+  const Index blocks = std::min<Index>(tiles, where.multiprocessors / cluster) * cluster;
+  gpu::launch_kernel(gemm_kernel<F, T, P, O>,
+                     {where.stream, dim3(blocks), dim3(3 * warpgroup_size), shared_bytes, cluster}, problem,
+                     typename O::Setup(epilogue), epilogue);
+}
+
 /// How many columns of B to keep in L2 while the rows of A pass.
 template <Form F, Floating T>
 Index band_cols(const Product<F, T>& product) {
@@ -221,20 +264,15 @@ Index band_cols(const Product<F, T>& product) {
 template <Tiling Tile, Outlet O, Form F, Floating T>
 void gemm(const Persistent& where, const Product<F, T>& product, const TileWalk<Tile>& walk,
           const typename O::Function& epilogue) {
-  GemmProblem<Tile> problem{walk, where.counter};
+  GemmProblem<T, Tile> problem{walk, where.counter};
   for (const auto& term : product.terms) {
     problem.a[problem.terms] = tensor_map(term.a, {.tf32 = true});
     problem.b[problem.terms] = tensor_map(term.b, {.tf32 = true});
     problem.stages_of[problem.terms] =
         static_cast<int>(ceil_div<Index>(product.depth_of(term), walk.parts * box_cols<T>));
-    problem.stages += problem.stages_of[problem.terms++];
+    problem.all_stages += problem.stages_of[problem.terms++];
   }
-  constexpr int shared_bytes = GemmBlock<F, T, Tile>::shared_bytes + O::shared_bytes;
-  static_assert(shared_bytes <= most_shared_bytes);
-  const int blocks = std::min(walk.count(), where.multiprocessors / Tile::cluster) * Tile::cluster;
-  gpu::launch_kernel(gemm_kernel<F, T, Tile, O>,
-                     {where.stream, dim3(blocks), dim3(3 * warpgroup_size), shared_bytes, Tile::cluster}, problem,
-                     typename O::Setup(epilogue), epilogue);
+  launch_gemm<F, T, O>(where, problem, walk.count(), epilogue);
 }
 
 template <Tiling Tile, Outlet O, Form F, Floating T>

@@ -10,7 +10,7 @@ namespace laminate::detail::sm90 {
 /// Two warpgroups take turns, one multiplying a tile while the other runs its epilogue.
 ///   slabs    a tile has 64 rows for each
 ///   cols     and this many columns
-///   cluster  1 block, or 2, one above the other, that share each load of B
+///   cluster  1 block, or 2 that share each load of one factor
 ///   stages   the length of the ring of operands
 template <class T>
 concept Tiling =
@@ -26,7 +26,7 @@ __device__ int cluster_rank() {
 
 struct Corner {
   int row, col;
-  int part = 0;  ///< of the depth, where that is split
+  int part = 0;  ///< of the depth, where that is split; or the group of a grouped product
 };
 
 /// Numbers the clusters' tiles. They go row by row through bands of columns, so that a band of B stays in L2.
@@ -70,6 +70,9 @@ public:
 
   /// The row of the result where a tile goes.
   __device__ int result_row(Corner corner) const { return corner.row + corner.part * down_ * tile_rows<Tile>; }
+
+  /// The first row of the result that the tile must not write.
+  __device__ int end_row(Corner /*corner*/) const { return rows; }
 
   int rows, cols;  ///< of the result
   int parts = 1;

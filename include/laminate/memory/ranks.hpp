@@ -1,0 +1,120 @@
+#pragma once
+/// The processes that train one model together, each on its own rows of a batch.
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <laminate/core/view.hpp>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+namespace laminate {
+
+/// Something that all ranks do at once, and in the same order.
+struct Collective {
+  enum class Kind : std::uint8_t {
+    sum,           ///< each rank's `whole` becomes the sum of all
+    scatter_sums,  ///< each rank's `own` becomes its part of that sum
+    gather,        ///< each rank's part of `whole` is copied to all the others
+  };
+
+  Kind kind;
+  std::byte* whole;
+  std::vector<std::size_t> parts;  ///< the bytes of each rank's part, which may be none; for a sum, one part
+  std::size_t element_bytes;       ///< sums are of float or of double
+  std::byte* own = nullptr;
+
+  std::size_t offset(int rank) const { return std::accumulate(parts.begin(), parts.begin() + rank, std::size_t{0}); }
+  std::size_t part(int rank) const { return parts[static_cast<std::size_t>(rank)]; }
+  std::size_t bytes() const { return offset(static_cast<int>(parts.size())); }
+};
+
+/// MpiRanks and NcclRanks are the two that come with the library. As it stands, it is rank 0 of `size` that exist
+/// only for a plan.
+class Ranks {
+public:
+  using Request = std::shared_ptr<void>;
+  using Seconds = std::chrono::duration<double>;
+  static constexpr Seconds default_timeout{1800};
+
+  explicit Ranks(int size, int rank = 0, Seconds timeout = default_timeout) : size_(size), rank_(rank), timeout_(timeout) {
+    require(timeout.count() > 0, "the ranks' timeout must be positive, but is ", timeout.count());
+    require(rank >= 0 && rank < size, "there is no rank ", rank, " among ", size);
+  }
+
+  Ranks(const Ranks&) = delete;
+  Ranks& operator=(const Ranks&) = delete;
+  virtual ~Ranks() = default;
+
+  int size() const { return size_; }
+  int rank() const { return rank_; }
+  Seconds timeout() const { return timeout_; }
+
+  /// On host memory, which must stay until `finish` returns.
+  virtual Request start(const Collective& /*collective*/) { throw Error("these ranks exist only for a plan"); }
+  virtual void finish(const Request& /*request*/) {}
+
+  /// Whether `enqueue` works. If not, a GPU's data goes through the host, which splits the step's graph.
+  virtual bool reaches_gpu() const { return true; }
+
+  /// On a GPU's memory, in the order of a cudaStream_t.
+  virtual void enqueue(const Collective& /*collective*/, void* /*stream*/) {
+    throw Error("these ranks exist only for a plan");
+  }
+
+  /// Returns once all that was enqueued is done. Throws, and does not hang, if a rank has failed.
+  virtual void wait() {}
+
+  /// Every rank's `value`, in their order.
+  template <class T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> gather(const T& value) {
+    std::vector<T> all(static_cast<std::size_t>(size_), value);
+    finish(start({Collective::Kind::gather, reinterpret_cast<std::byte*>(all.data()),
+                  std::vector<std::size_t>(all.size(), sizeof(T)), 1}));
+    return all;
+  }
+
+protected:
+  /// Throws if a wait that `began` then has outlasted the timeout.
+  void check_patience(std::chrono::steady_clock::time_point began) const {
+    require(std::chrono::steady_clock::now() - began < timeout_, "rank ", rank_, " has waited ", timeout_.count(),
+            " s for the other ranks; one of them has died or is stuck");
+  }
+
+private:
+  int size_;
+  int rank_;
+  Seconds timeout_;
+};
+
+namespace detail {
+
+/// The rows of a parameter that one rank updates. A vector is one row, and so all rank 0's.
+struct Shard {
+  Index first = 0;
+  Index rows = 0;
+
+  Shard(Index all_rows, int rank, int ranks) {
+    const auto each = ceil_div<Index>(all_rows, ranks);
+    first = std::min(rank * each, all_rows);
+    rows = std::min(each, all_rows - first);
+  }
+
+  /// Without ranks, all of them.
+  Shard(Index all_rows, const Ranks* ranks)
+      : Shard(all_rows, ranks != nullptr ? ranks->rank() : 0, ranks != nullptr ? ranks->size() : 1) {}
+};
+
+/// A collective over a parameter's shards, on a tensor of its shape.
+template <Scalar T>
+Collective over_shards(Collective::Kind kind, View<T> whole, int ranks, T* own = nullptr) {
+  Collective result{kind, reinterpret_cast<std::byte*>(whole.data), {}, sizeof(T), reinterpret_cast<std::byte*>(own)};
+  for (int rank = 0; rank < ranks; ++rank)
+    result.parts.push_back(static_cast<std::size_t>(Shard(whole.rows, rank, ranks).rows * whole.stride) * sizeof(T));
+  return result;
+}
+
+}  // namespace detail
+}  // namespace laminate

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <laminate/models/generate.hpp>
+#include <laminate/models/looped_experts.hpp>
+
+namespace laminate {
+
+struct HaltedText {
+  std::vector<Token> tokens;
+  std::vector<Index> depths;  ///< how many passes each took
+};
+
+/// What `generate` gives for a LoopedExperts, but each token's loop stops as soon as its head halts.
+template <AnyModel M>
+  requires std::derived_from<typename M::NetType, LoopedExperts>
+HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateOptions& options = {}) {
+  using Ctx = typename M::Ctx;
+  using R = typename M::Real;
+  const LoopedExperts& net = model.net();
+  const auto& loop = net.layer<2>();
+  const auto& head = net.layer<4>();
+  HaltedText result;
+  HostMatrix<R> logits(1, head.out());
+
+  // A rehearsal makes every pass, so a run that stops early has the memory that it needs.
+  const auto think = [&](Ctx& ctx, Buffer<const Token> tokens) {
+    auto batch = M::stage_input(ctx, tokens, {});
+    detail::count_targets(ctx, LossBase<Nothing>{}, batch);
+    ctx.begin(Ctx::Mode::infer, batch.sequences);
+    const auto embedded = ctx.forward(net.layer<0>(), batch.input).output;
+    const auto injected = loop.inject(ctx, ctx.forward(net.layer<1>(), embedded).output);
+    TensorOf<Ctx> state;
+    R going = 1;
+    for (Index n = 0; n < loop.default_depth(); ++n) {
+      const auto pass = ctx.in_pass({n, loop.default_depth()});
+      state = loop.advance(ctx, injected, state).output;
+      const auto last = ctx.forward(net.layer<3>(), state.slice_rows(state.rows() - 1, 1)).output;
+      R halting = 0;
+      ctx.copy_out(View<const R>(head.halting_logits(ctx, last)), buffer(&halting, 1, 1));
+      going *= math::sigmoid(-halting);
+      if (!ctx.pass().last() && (ctx.rehearsing() || 1 - going < static_cast<R>(head.threshold))) continue;
+      ctx.copy_out(View<const typename M::Element>(head.project(ctx, last)), buffer(logits));
+      if (!ctx.rehearsing()) result.depths.push_back(n + 1);
+      break;
+    }
+  };
+  result.tokens = detail::continue_text(std::move(prompt), options, [&](Buffer<const Token> tokens) {
+    model.engine().run([&](Ctx& ctx) { think(ctx, tokens); });
+    return logits;
+  });
+  return result;
+}
+
+}  // namespace laminate

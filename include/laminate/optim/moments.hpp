@@ -1,0 +1,163 @@
+#pragma once
+
+#include <cstring>
+#include <laminate/memory/ranks.hpp>
+#include <laminate/optim/weights.hpp>
+#include <set>
+#include <vector>
+
+namespace laminate::detail {
+
+/// The slots whose moments live in pinned host memory.
+using Offloaded = std::set<int>;
+
+/// The optimizer's moments, for this rank's shard of each weight. Each lives on the device or on the host.
+template <PrecisionPolicy P>
+class Moments {
+public:
+  using Moment = typename P::Moment;
+
+  /// How many each slot should have. None is ever dropped.
+  using Counts = std::vector<std::size_t>;
+
+  Moments(const Weights<P>& weights, Ranks* ranks)
+      : weights_(weights), ranks_(ranks), tensors_(static_cast<std::size_t>(weights.size())) {}
+
+  Ranks* ranks() const { return ranks_; }
+  Shard shard(int slot) const { return {weights_[slot].parameter.rows(), ranks_}; }
+  const std::vector<Tensor<Moment>>& operator[](int slot) const { return tensors_[static_cast<std::size_t>(slot)]; }
+  const Offloaded& offloaded() const { return offloaded_; }
+
+  /// Of one of a slot's moments.
+  std::size_t bytes(int slot) const { return tensor_bytes<Moment>(shard(slot).rows, weights_[slot].parameter.cols()); }
+
+  /// What the device holds now, and what it would after `arrange`.
+  std::size_t device_bytes() const { return device_bytes({}, offloaded_); }
+
+  std::size_t device_bytes(const Counts& counts, const Offloaded& offloaded) const {
+    std::size_t total = 0;
+    for (int slot = 0; slot < weights_.size(); ++slot) total += offloaded.contains(slot) ? 0 : count(counts, slot) * bytes(slot);
+    return total;
+  }
+
+  bool arranged(const Counts& counts, const Offloaded& offloaded) const {
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      if (count(counts, slot) != (*this)[slot].size()) return false;
+    }
+    return offloaded == offloaded_;
+  }
+
+  /// Frees the device memory that `arrange` will not keep. Moments share their blocks, so if any must leave, all do.
+  template <Device D>
+  void evacuate(D& device, const Offloaded& wanted) {
+    const auto must_leave = [&](int slot) { return !offloaded_.contains(slot) && !(*this)[slot].empty(); };
+    if (std::ranges::none_of(wanted, must_leave)) return;
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      if (!must_leave(slot)) continue;
+      std::vector<Tensor<Moment>> moved;
+      for (const auto& moment : (*this)[slot]) copy(device, moment, moved.emplace_back(on_host(device, slot)));
+      tensors(slot) = std::move(moved);
+      offloaded_.insert(slot);
+    }
+  }
+
+  /// Moves the moments that exist, and makes the others as zeros.
+  template <Device D, Operations Ops>
+  void arrange(D& device, Ops& ops, const Counts& counts, const Offloaded& wanted) {
+    evacuate(device, wanted);
+    Layout layout;
+    std::vector<std::vector<std::size_t>> offsets(tensors_.size());
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      const std::size_t placed = offloaded_.contains(slot) ? 0 : (*this)[slot].size();
+      for (std::size_t k = placed; k < count(counts, slot) && !wanted.contains(slot); ++k)
+        offsets[static_cast<std::size_t>(slot)].push_back(layout.add<Moment>(shard(slot).rows, cols(slot)));
+    }
+    layout.allocate(device.memory(), "the optimizer's state");
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      auto& own = tensors(slot);
+      if (wanted.contains(slot)) {
+        offloaded_.insert(slot);
+        while (own.size() < count(counts, slot)) own.push_back(on_host(device, slot));
+        continue;
+      }
+      std::size_t k = offloaded_.erase(slot) > 0 ? 0 : own.size();
+      for (const std::size_t offset : offsets[static_cast<std::size_t>(slot)]) {
+        const auto fresh = layout.tensor<Moment>(offset, shard(slot).rows, cols(slot));
+        if (k < own.size()) {
+          copy(device, std::exchange(own[k++], fresh), fresh);
+        } else {
+          clear(ops, own.emplace_back(fresh));
+          ++k;
+        }
+      }
+    }
+  }
+
+  template <Device D, Operations Ops>
+  void clear_all(const D& device, Ops& ops) {
+    if (!offloaded_.empty()) device.synchronize();
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      for (const auto& moment : (*this)[slot]) {
+        if (!offloaded_.contains(slot)) {
+          clear(ops, moment);
+        } else if (moment.rows() > 0) {
+          std::fill_n(moment.view().data, moment.rows() * moment.view().stride, Moment{});
+        }
+      }
+    }
+  }
+
+  /// A moment of the whole parameter, as it is stored, padding included. Every rank must ask.
+  template <Device D>
+  std::vector<Moment> read(const D& device, int slot, std::size_t k) const {
+    const Index rows = weights_[slot].parameter.rows();
+    const Index stride = padded_stride<Moment>(cols(slot));
+    std::vector<Moment> whole(static_cast<std::size_t>(rows * stride));
+    const View<Moment> all{whole.data(), rows, cols(slot), stride};
+    copy_view(device, (*this)[slot][k].view(), all.slice_rows(shard(slot).first, shard(slot).rows));
+    if (ranks_ != nullptr) ranks_->finish(ranks_->start(over_shards(Collective::Kind::gather, all, ranks_->size())));
+    return whole;
+  }
+
+  /// The reverse, of which this rank keeps its shard.
+  template <Device D>
+  void write(const D& device, int slot, std::size_t k, std::vector<Moment> whole) const {
+    const View<Moment> own = (*this)[slot][k].view();
+    copy_view(device, View<Moment>{whole.data() + shard(slot).first * own.stride, own.rows, own.cols, own.stride}, own);
+  }
+
+private:
+  Index cols(int slot) const { return weights_[slot].parameter.cols(); }
+  std::vector<Tensor<Moment>>& tensors(int slot) { return tensors_[static_cast<std::size_t>(slot)]; }
+
+  std::size_t count(const Counts& counts, int slot) const {
+    return std::max(counts.empty() ? 0 : counts[static_cast<std::size_t>(slot)], (*this)[slot].size());
+  }
+
+  template <Device D>
+  Tensor<Moment> on_host(const D& device, int slot) const {
+    return {bytes(slot) > 0 ? device.host_visible(bytes(slot)) : Allocation{}, shard(slot).rows, cols(slot)};
+  }
+
+  template <Device D>
+  static void copy_view(const D& device, View<Moment> from, View<Moment> to) {
+    if (to) device.copy_bytes(to.data, from.data, static_cast<std::size_t>(to.rows * to.stride) * sizeof(Moment));
+  }
+
+  template <Device D>
+  static void copy(const D& device, const Tensor<Moment>& from, const Tensor<Moment>& to) {
+    copy_view(device, from.view(), to.view());
+  }
+
+  template <Operations Ops>
+  static void clear(Ops& ops, const Tensor<Moment>& moment) {
+    ops.map("clear moments", moment.rows(), moment.cols(), Constant<Moment>{0}, Store(moment.view()));
+  }
+
+  const Weights<P>& weights_;
+  Ranks* ranks_;
+  std::vector<std::vector<Tensor<Moment>>> tensors_;
+  Offloaded offloaded_;
+};
+
+}  // namespace laminate::detail

@@ -1,0 +1,340 @@
+/// Experts, their pool, and the looped model against PyTorch's run in tests/data/looped.safetensors.
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <fstream>
+#include <laminate/models/early_halting.hpp>
+#include <laminate/models/pool_checkpoint.hpp>
+
+#include "../benchmarks/paged_experts_run.hpp"
+#include "support/back_end.hpp"
+#include "support/folder.hpp"
+#include "support/reference.hpp"
+
+namespace laminate::test {
+namespace {
+
+constexpr LoopedScale small_scale{64, 20, 4, 2, 0.2, 9, 4, 2, 12, 50, 100};
+
+template <class Types>
+using SmallRun = bench::PagedRun<Types, TestDevice>;
+
+std::vector<double> looped(const std::string& name) { return reference<double>("looped.safetensors", name).values; }
+
+std::vector<Token> looped_text() {
+  const auto text = looped("text");
+  return {text.begin(), text.end()};
+}
+
+/// Calls `visit(name, get, set)` on each weight of the trunk and the router, and of every expert.
+template <class Run, class Visit>
+void each_weight(Run& run, const Visit& visit) {
+  using Values = std::vector<double>;
+  for (const WeightInfo& weight : run.model.weights()) {
+    if (!weight.tied_to.empty() || (weight.name.find("pool") != std::string::npos && weight.name.ends_with("proj.weight"))) continue;
+    visit(weight.name, run.model.template get<double>(weight.name), [&](const Values& values) { run.model.set(weight.name, values); });
+  }
+  for (Index expert = 0; expert < run.pool.size(); ++expert) {
+    for (const char* name : {"gate_proj", "up_proj", "down_proj"}) {
+      visit(message("expert", expert, '/', name), run.pool.template get<double>(expert, name),
+            [&](const Values& values) { run.pool.set(expert, name, values); });
+    }
+  }
+}
+
+template <class Run>
+void start_as_pytorch(Run& run) {
+  each_weight(run, [](const std::string& name, const auto&, const auto& set) { set(looped("start/" + name)); });
+}
+
+template <class Run>
+std::vector<double> whole_model(Run& run) {
+  std::vector<double> all;
+  each_weight(run, [&](const std::string&, const auto& values, const auto&) { all.insert(all.end(), values.begin(), values.end()); });
+  return all;
+}
+
+template <class Run>
+void expect_steps_as_pytorch(Run& run, std::size_t steps, double tolerance) {
+  start_as_pytorch(run);
+  const auto residents = looped("residents");
+  for (std::size_t step = 0; step < steps; ++step) {
+    run.step(static_cast<Index>(looped("depths")[step]));
+    const StepReport report = run.trainer.report();
+    EXPECT_NEAR(report.loss / looped("losses")[step], 1, tolerance) << "step " << step + 1;
+    EXPECT_NEAR(report.grad_norm / looped("norms")[step], 1, 10 * tolerance) << "step " << step + 1;
+    const auto first = residents.begin() + static_cast<Index>(step) * small_scale.resident;
+    ASSERT_EQ(run.pool.residents(), std::vector<Index>(first, first + small_scale.resident)) << "step " << step + 1;
+  }
+}
+
+class Pool : public BackEnd {
+protected:
+  TestDevice& repeatable() {
+    auto settings = options();
+#ifdef __CUDACC__
+    settings.deterministic = true;
+#endif
+    return device(settings);
+  }
+
+  static void take_steps(SmallRun<float>& run, int steps) {
+    for (int step = 0; step < steps; ++step) run.step();
+  }
+
+  ScratchFolder folder;
+};
+ON_EVERY_PATH(Pool);
+
+TEST_P(Pool, TrainsAsPyTorchDoesInFp32) {
+  SmallRun<float> run(device(), small_scale, looped_text());
+  expect_steps_as_pytorch(run, looped("depths").size(), 2e-6);
+  EXPECT_GT(run.pool.counts().paged, 10);
+  each_weight(run, [](const std::string& name, const auto& values, const auto&) {
+    const auto start = looped("start/" + name);
+    std::vector<double> change;
+    for (std::size_t i = 0; i < values.size(); i += 5) change.push_back(values[i] - start[i]);
+    EXPECT_LT(relative_error(change, looped("change/" + name), 1e-9), 5e-3) << name;
+  });
+}
+
+TEST_P(Pool, StaysCloseToPyTorchWithBf16Products) {
+  SmallRun<Mixed> run(device(), small_scale, looped_text());
+  run.warm_up();
+  expect_steps_as_pytorch(run, 9, 4e-3);
+}
+
+TEST_P(Pool, HasThePublishedParameterCounts) {
+  auto settings = options();
+  settings.plan_only = true;
+  using Row = std::tuple<const char*, Index, Index, Index, Index>;  // the last two in hundredths of a million
+  for (const auto& [name, trunk, expert, total, resident] :
+       {Row{"xs", 2'068'737, 393'216, 1466, 630}, Row{"s", 2'068'737, 393'216, 1466, 630},
+        Row{"m", 4'528'513, 1'179'648, 6117, 2833}, Row{"full", 8'135'169, 3'145'728, 20949, 10070}}) {
+    const bench::PagedCounts counts(make_model(device(settings), LoopedExperts(looped_scale(name))));
+    EXPECT_EQ(std::tuple(counts.trunk, counts.expert, (counts.total + 5000) / 10000, (counts.resident + 5000) / 10000),
+              std::tuple(trunk, expert, total, resident));
+  }
+  double sum = 0;
+  for (Index step = 0; step < 100'000; ++step) sum += static_cast<double>(looped_scale("full").depth(1, step));
+  EXPECT_NEAR(sum / 100'000, 13.79, 0.04);
+}
+
+TEST_P(Pool, EachDepthReplaysItsOwnGraph) {
+  SmallRun<float> run(device(), small_scale, looped_text());
+  run.warm_up();
+  for (const Index depth : {1, 1, 2, 3, 4}) run.step(depth);
+  const CaptureCounts before = run.trainer.counts();
+  for (const Index depth : {3, 1, 4, 2, 3, 3}) run.step(depth);
+  EXPECT_EQ(run.trainer.counts().captures + run.trainer.counts().updates, before.captures + before.updates);
+  EXPECT_EQ(run.trainer.counts().replays, before.replays + 6);
+  EXPECT_EQ(run.trainer.report().updates, 11);
+  EXPECT_TRUE(throws([&] { run.step(9); }, {"9", "most_passes"}));
+}
+
+TEST_P(Pool, ThroughTheDiskEndsWithTheSameWeights) {
+  SmallRun<float> in_ram(repeatable(), small_scale, looped_text());
+  SmallRun<float> on_disk(repeatable(), small_scale, looped_text(), {.cache = 2, .folder = folder / "pages"});
+  const PoolCounts before = on_disk.pool.counts();
+  take_steps(in_ram, 20);
+  take_steps(on_disk, 20);
+  EXPECT_GT(on_disk.pool.counts().reads, before.reads + 8);
+  EXPECT_GT(on_disk.pool.counts().writes, before.writes + 8);
+  EXPECT_EQ(in_ram.pool.counts().writes, 0);
+  EXPECT_EQ(whole_model(on_disk), whole_model(in_ram));
+  EXPECT_TRUE(throws([&] { SmallRun<float>(device(), small_scale, {1}, {.cache = 2, .folder = folder / "pages"}); }, {"in use"}));
+  EXPECT_TRUE(throws([&] { SmallRun<float>(device(), small_scale, {1}, {.cache = 3}); }, {"needs a folder"}));
+}
+
+TEST_P(Pool, ACheckpointOutlastsEvictionsAndResumesWithAnyCache) {
+  SmallRun<float> first(repeatable(), small_scale, looped_text(), {.cache = 2, .folder = folder / "a"});
+  take_steps(first, 7);
+  save_checkpoint(first.pool, folder / "saved", {{"why", "a test"}});
+  take_steps(first, 13);
+  save_checkpoint(first.pool, folder / "later");
+  for (const PoolOptions& cache : {PoolOptions{}, PoolOptions{.cache = 3, .folder = folder / "b"}}) {
+    SmallRun<float> second(repeatable(), small_scale, looped_text(), cache);
+    EXPECT_EQ(load_checkpoint(second.pool, folder / "saved").notes["why"], "a test");
+    take_steps(second, 13);
+    EXPECT_EQ(whole_model(second), whole_model(first));
+    save_checkpoint(second.pool, folder / "later");
+  }
+  EXPECT_TRUE(throws([&] { save_checkpoint(first.trainer, folder / "partial"); }, {"ExpertPool"}));
+  EXPECT_TRUE(throws([&] { save_checkpoint(first.pool, folder.path()); }, {"pool's own folder"}));
+}
+
+void flip_last_bit(const std::filesystem::path& path) {
+  std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
+  file.seekg(-3, std::ios::end);
+  const int byte = file.get();
+  file.seekp(-3, std::ios::end).put(static_cast<char>(byte ^ 1));
+}
+
+TEST_P(Pool, ADamagedFileIsNamedAndChangesNothing) {
+  SmallRun<float> run(repeatable(), small_scale, looped_text(), {.cache = 2, .folder = folder / "pages"});
+  save_checkpoint(run.pool, folder / "saved");
+  flip_last_bit(folder / "pages/5.page");
+  EXPECT_TRUE(throws([&] { run.pool.get(5, "up_proj"); }, {"5.page", "damaged"}));
+  EXPECT_EQ(run.pool.residents(), (std::vector<Index>{0, 1, 2, 3}));
+
+  SmallRun<float> other(repeatable(), small_scale, looped_text());
+  take_steps(other, 2);
+  const auto before = whole_model(other);
+  const auto load = [&] { load_checkpoint(other.pool, folder / "saved"); };
+  EXPECT_TRUE(throws(load, {"expert-5.safetensors", "damaged"}));  // a link to the same file
+  std::filesystem::resize_file(folder / "saved/expert-4.safetensors", 2000);
+  EXPECT_TRUE(throws(load, {"expert-4.safetensors", "truncated"}));
+  EXPECT_EQ(whole_model(other), before);
+}
+
+TEST_P(Pool, DeviceMemoryHardlyGrowsWithThePool) {
+  const auto peak = [&](Index experts) {
+    LoopedScale scale = small_scale;
+    scale.experts = experts;
+    scale.expert_hidden = 256;
+    TestDevice& own = device();
+    SmallRun<float> run(own, scale, looped_text());
+    run.step(1);
+    return static_cast<double>(own.memory().peak_bytes());
+  };
+  // Each adds a row to the router and the keys, and a column to the tables of tokens by experts.
+  const double expert_bytes = 3.0 * 64 * 256 * 12;
+  EXPECT_LT((peak(640) - peak(64)) / 576, 0.025 * expert_bytes);
+}
+
+TEST_P(Pool, EarlyHaltingGivesTheTextOfTheFullDepth) {
+  SmallRun<float> run(device(), small_scale, looped_text());
+  start_as_pytorch(run);
+  run.model.set("head.halt.bias", std::vector{0.8F});
+  const GenerateOptions settings{.tokens = 24, .seed = 3};
+  const HaltedText text = generate_halting(run.model, {5, 6}, settings);
+  EXPECT_EQ(text.tokens, generate(run.model, {5, 6}, settings));
+  EXPECT_GT(std::set(text.depths.begin(), text.depths.end()).size(), 1U);
+}
+
+#ifndef __CUDACC__
+/// Trains and saves for ever.
+[[noreturn]] void keep_saving(const std::filesystem::path& where) {
+  Cpu cpu;
+  SmallRun<float> run(cpu, small_scale, looped_text(), {.cache = 2, .folder = where / "pages"});
+  if (has_pool_checkpoint(where / "saved")) load_checkpoint(run.pool, where / "saved");
+  for (;; run.step()) save_checkpoint(run.pool, where / "saved");
+}
+
+TEST_P(Pool, AKillDuringAWriteLosesNothingThatWasSaved) {
+  if (const char* where = std::getenv("LAMINATE_KEEP_SAVING")) keep_saving(where);
+  SmallRun<float> unbroken(device(), small_scale, looped_text());
+  const std::string filter = "--gtest_filter=*AKillDuringAWrite*";
+  std::string variable = "LAMINATE_KEEP_SAVING=" + folder.path().string();
+  const std::array<char*, 2> environment{variable.data(), nullptr};
+  // Each child dies while one of these exists, which is in the middle of writing it.
+  for (const char* partial : {"saved.partial/trainer.safetensors.partial", "saved.partial/pool.safetensors.partial", "pages"}) {
+    const pid_t child = fork();
+    if (child == 0) _exit(execle("/proc/self/exe", "tests", filter.c_str(), nullptr, environment.data()));
+    const auto writing = [&] {
+      if (!has_pool_checkpoint(folder / "saved")) return false;
+      if (std::string_view(partial) != "pages") return std::filesystem::exists(folder / partial);
+      return std::ranges::any_of(std::filesystem::directory_iterator(folder / partial),
+                                 [](const auto& entry) { return entry.path().extension() == ".partial"; });
+    };
+    int status = 0;
+    while (!writing()) ASSERT_EQ(waitpid(child, &status, WNOHANG), 0) << "the child ended by itself";
+    kill(child, SIGKILL);
+    waitpid(child, &status, 0);
+
+    SmallRun<float> resumed(device(), small_scale, looped_text());
+    load_checkpoint(resumed.pool, folder / "saved");
+    take_steps(unbroken, static_cast<int>(resumed.pool.steps() - unbroken.pool.steps()));
+    EXPECT_EQ(whole_model(resumed), whole_model(unbroken)) << partial;
+  }
+  // And between the two renames that replace a checkpoint.
+  std::filesystem::remove_all(folder / "saved.replaced");
+  if (std::filesystem::exists(folder / "saved")) std::filesystem::rename(folder / "saved", folder / "saved.replaced");
+  EXPECT_EQ(load_checkpoint(unbroken.pool, folder / "saved").steps, unbroken.pool.steps());
+}
+#endif
+
+/// Experts that send each token to the one named by its first four columns.
+template <class T>
+auto steered(TestDevice& device, Index width, double capacity) {
+  auto model = std::make_unique<Model<Experts<>, T, TestDevice>>(
+      device, Experts<>({.width = width, .hidden = 70, .experts = 4, .top = 1, .capacity = capacity, .balance = 0, .z_loss = 0,
+                         .init = Init::normal(0.1)}));
+  HostMatrix<float> router(4, width);
+  for (Index expert = 0; expert < 4; ++expert) router(expert, expert) = 1;
+  model->set("router.weight", router.values);
+  return model;
+}
+
+/// Each expert must act on the tokens that it keeps as a SwiGlu with its weights does, and dropped tokens give zeros.
+template <class T>
+void expect_as_swiglus(TestDevice& device, const std::vector<Index>& wishes, double capacity, std::size_t room, double tolerance) {
+  const Index rows = std::ssize(wishes);
+  constexpr Index width = 27;
+  auto x = random_matrix(rows, width, 1);
+  const auto dy = random_matrix(rows, width, 2);
+  for (Index row = 0; row < rows; ++row) x(row, wishes[row]) = 6;
+  const auto model = steered<T>(device, width, capacity);
+  Gradients gradients(*model);
+  HostMatrix<float> y(rows, width);
+  HostMatrix<float> dx(rows, width);
+  gradients.forward(x, y);
+  gradients.backward(dy, dx);
+
+  HostMatrix<float> expected_y(rows, width);
+  HostMatrix<float> expected_dx(rows, width);
+  std::map<std::string, std::vector<float>> expected;
+  const std::vector<std::string> names{"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
+  for (Index expert = 0; expert < 4; ++expert) {
+    auto plain = make_model<T>(device, SwiGlu<>({.width = width, .hidden = 70}));
+    for (const std::string& name : names) plain.set(name, std::span<const float>(model->get(name)).subspan(expert * 70 * width, 70 * width));
+    HostMatrix<float> own_dy(rows, width);
+    std::vector<Index> kept;
+    for (Index row = 0; row < rows; ++row) {
+      if (wishes[row] == expert && kept.size() < room) std::copy_n(&dy(kept.emplace_back(row), 0), width, &own_dy(row, 0));
+    }
+    Gradients own(plain);
+    HostMatrix<float> own_y(rows, width);
+    HostMatrix<float> own_dx(rows, width);
+    own.forward(x, own_y);
+    own.backward(own_dy, own_dx);
+    for (const Index row : kept) {
+      std::copy_n(&own_y(row, 0), width, &expected_y(row, 0));
+      std::copy_n(&own_dx(row, 0), width, &expected_dx(row, 0));
+    }
+    for (const std::string& name : names) std::ranges::copy(own.get(name), std::back_inserter(expected[name]));
+  }
+  EXPECT_LT(relative_error(y.values, expected_y.values), tolerance);
+  EXPECT_LT(relative_error(dx.values, expected_dx.values), tolerance);
+  for (std::size_t i = 0; i < y.values.size(); ++i) ASSERT_EQ(y.values[i] == 0, expected_y.values[i] == 0) << "row " << i / width;
+  for (const std::string& name : names) EXPECT_LT(relative_error(gradients.get(name), expected[name]), tolerance) << name;
+}
+
+using Routing = BackEnd;
+ON_EVERY_PATH(Routing);
+
+TEST_P(Routing, ExpertsWithFewTokensOrNoneAreRight) {
+  const std::vector<Index> wishes{2, 0, 2, 2, 0, 2, 0, 2};  // 3, 0, 5 and 0 tokens
+  expect_as_swiglus<float>(device(), wishes, 4, 8, 1e-5);
+  expect_as_swiglus<bf16>(device(), wishes, 4, 8, 1e-2);
+}
+
+TEST_P(Routing, OverflowDropsTheLatestTokens) {
+  std::vector<Index> wishes(5001);
+  for (Index row = 0; Index& wish : wishes) wish = std::array{3, 3, 3, 3, 3, 1, 1, 1, 1, 0}[RandomKey(row++).bits() % 10];
+  expect_as_swiglus<float>(device(), wishes, 1.5, 1876, 1e-5);  // ⌈1.5 × 5001 / 4⌉
+  expect_as_swiglus<bf16>(device(), wishes, 1.5, 1876, 1e-2);
+}
+
+TEST_P(Routing, RefusesSettingsThatMakeNoSense) {
+  EXPECT_TRUE(throws([] { Experts<8, 8>({.experts = 4, .top = 5}); }, {"top is 5", "4"}));
+  EXPECT_TRUE(throws([] { Experts<8, 8>({.experts = 4, .resident = 5}); }, {"resident is 5"}));
+  EXPECT_TRUE(throws([] { Experts<8, 8>({.capacity = NAN}); }, {"capacity"}));
+  auto lacking = make_model(device(), Experts<>({.width = 8, .hidden = 8, .resident = 3}));
+  EXPECT_TRUE(throws([&] { lacking.predict(random_matrix(2, 8, 1)); }, {"3 of 8", "ExpertPool"}));
+  EXPECT_TRUE(throws([&] { lacking.predict(random_matrix(2, 8, 1), {.depth = 2}); }, {"no Loop"}));
+}
+
+}  // namespace
+}  // namespace laminate::test
