@@ -59,6 +59,7 @@ public:
   void add_standard_cases() {
     add_shape("7b", 1, 1024, on_gpu(), all_work());
     add_shape("7b", 1, 4096, on_gpu(), {Work::adamw});
+    add_shape("7b", 4, 2048, {"cuda", "portable"}, {Work::offload, Work::clip_offload});
     add_shape("1b", 4, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 16, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 1, 256, {"cpu"}, {Work::adamw});
@@ -94,7 +95,7 @@ private:
     for (const std::string& variant : variants) {
       for (const Work work : works) {
         const DecoderCase task{variant, model, batch, length, work, options_.memory_limit};
-        add_case(task.name(), cpu ? 5 : 10,
+        add_case(task.name(), cpu || offloads(work) ? 5 : 10,
                  [this, task, &comparison](benchmark::State& state) { comparison.record(task, run(state, task)); });
       }
     }

@@ -16,13 +16,20 @@ enum class Work : std::uint8_t {
   ckpt,     ///< the same, with every block run again in backward
   adamw,    ///< the full step
   clip,     ///< the full step, with exact global-norm clipping
+  offload,  ///< adamw within offload_limit, by whatever the planner chooses
+  clip_offload,  ///< and clip likewise
 };
 
+/// What a 24 GB card leaves for a program.
+inline constexpr std::size_t offload_limit = std::size_t{22} << 30U;
+
 inline const char* name_of(Work work) {
-  return std::array{"forward", "frozen", "ckpt", "adamw", "clip"}[static_cast<std::size_t>(work)];
+  return std::array{"forward", "frozen", "ckpt", "adamw", "clip", "offload", "clip_offload"}[static_cast<std::size_t>(work)];
 }
 
-inline bool trains(Work work) { return work == Work::adamw || work == Work::clip; }
+inline bool trains(Work work) { return work >= Work::adamw; }
+inline bool offloads(Work work) { return work >= Work::offload; }
+inline bool clips(Work work) { return work == Work::clip || work == Work::clip_offload; }
 
 struct DecoderModel {
   std::string name;

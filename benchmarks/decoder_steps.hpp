@@ -37,20 +37,18 @@ struct DecoderFixture {
   Tensor<Token> labels;
 };
 
-/// Work::adamw and Work::clip.
+/// The work that trains.
 template <Floating T, Device D>
 class TrainingStep : public DecoderFixture<T, D> {
 public:
   TrainingStep(D& device, const DecoderCase& task)
       : DecoderFixture<T, D>(device, task),
-        trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5},
-                 {.clip = task.work == Work::clip ? 1.0 : 0.0, .backward_passes = 1}) {}
+        trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5}, options_for(task.work)) {}
+
+  Plan plan() { return trainer_.plan(this->tokens.view(), this->labels.view()); }
 
   /// What running adds to the weights and the data.
-  std::size_t further_bytes() {
-    const Plan plan = trainer_.plan(this->tokens.view(), this->labels.view());
-    return plan.optimizer_bytes + plan.working_bytes;
-  }
+  std::size_t further_bytes() { return plan().optimizer_bytes + plan().working_bytes; }
 
   void run() { trainer_.step(this->tokens.view(), this->labels.view()); }
 
@@ -68,6 +66,13 @@ public:
   }
 
 private:
+  /// Only the cases that say so may trade time for memory.
+  static TrainerOptions options_for(Work work) {
+    const double clip = clips(work) ? 1 : 0;
+    if (offloads(work)) return {.clip = clip};
+    return {.clip = clip, .backward_passes = 1, .recompute = 0, .offload = 0};
+  }
+
   StepReport updated() {
     run();
     const StepReport report = trainer_.report();
@@ -212,6 +217,7 @@ concept DecoderStep = requires(S& step) {
 /// Plans the case first, so that one that does not fit is refused with its whole size before it takes any memory.
 template <DecoderStep Step, Device D>
 Measurement run_step(benchmark::State& state, const DecoderCase& task, typename D::Options options) {
+  if (offloads(task.work)) options.memory_limit = offload_limit;
   const std::size_t needed = [&] {
     auto planning = options;
     planning.plan_only = true;
@@ -220,7 +226,7 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
     return device.memory().held_bytes() + step.further_bytes();
   }();
   if (needed > task.memory_limit) throw OutOfMemory("this case", needed, task.memory_limit);
-  options.memory_limit = task.memory_limit;
+  options.memory_limit = std::min(options.memory_limit, task.memory_limit);
   Bench<D> bench(options);
   bench.device.memory().require_room("this case", needed);
 
@@ -232,6 +238,13 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
   require(loss > chance - 1, "the step is wrong: its loss on random labels is ", loss, ", and chance gives ", chance);
   const double ms = measure(state, bench, [&] { step.run(); });
   state.counters["first_loss"] = loss;
+  if constexpr (requires { step.plan(); }) {
+    if (offloads(task.work)) {
+      state.counters["host_bytes"] = static_cast<double>(step.plan().host_bytes);
+      state.counters["recomputed"] = static_cast<double>(step.plan().recomputed);
+      state.counters["card_bytes"] = static_cast<double>(system_bytes(bench.device));
+    }
+  }
   return {ms, bench.device.memory().peak_bytes()};
 }
 

@@ -1,9 +1,12 @@
 laminate_require(CLI11)
 
-add_executable(laminate trainer/main.cpp trainer/commands.cpp trainer/train.cpp trainer/session_cpu.cpp)
-target_link_libraries(laminate PRIVATE laminate_program laminate::cpu CLI11::CLI11)
+add_executable(laminate trainer/main.cpp trainer/commands.cpp trainer/train.cpp trainer/world.cpp
+                        trainer/session_cpu.cpp)
+target_link_libraries(laminate PRIVATE laminate_program laminate::cpu CLI11::CLI11
+                                       $<TARGET_NAME_IF_EXISTS:laminate::mpi>)
 target_compile_definitions(laminate PRIVATE LAMINATE_VERSION="${PROJECT_VERSION}")
-laminate_add_cuda_part(laminate trainer/session_cuda.cu $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
+laminate_add_cuda_part(laminate trainer/session_cuda.cu $<TARGET_NAME_IF_EXISTS:laminate::cudnn>
+                       $<TARGET_NAME_IF_EXISTS:laminate::nccl>)
 
 add_executable(capture_explorer capture_explorer/main.cpp)
 target_link_libraries(capture_explorer PRIVATE laminate_program laminate::cpu CLI11::CLI11)

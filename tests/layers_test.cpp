@@ -21,6 +21,36 @@ TEST(Layers, AttentionGradientIsRightAcrossQueryBlocks) {
   EXPECT_LT(check_gradients(model, random_matrix<double>(131, 3, 1), {.length = 131}).error, 1e-7);
 }
 
+TEST(Layers, RoutedExpertsMatchFiniteDifferences) {
+  Cpu cpu({.poison = true});
+  const Experts<> experts({.width = 5, .hidden = 3, .experts = 4, .capacity = 0.8, .balance = 0.3, .z_loss = 0.2, .init = Init::normal(0.7)});
+  auto model = make_model<double>(cpu, Stack(Loop<dynamic, Experts<>>(experts, {.width = 5, .returns = Passes::all}),
+                                             HaltingHead<>({.width = 5, .vocabulary = 3, .halt_init = Init::normal(2), .halt_bias = 1})));
+  const GradientError worst = check_gradients(model, random_matrix<double>(9, 5, 1), {.depth = 3});
+  EXPECT_LT(worst.error, 1e-7) << worst.where;
+}
+
+/// With hₙ = w (hₙ₋₁ + x), the input's gradient is a sum of powers of w, of which a window leaves out the highest.
+TEST(Layers, AWindowTruncatesALoopsBackward) {
+  Cpu cpu({.poison = true});
+  const auto slope = [&](Passes returns, std::optional<Index> window) {
+    auto model = make_model<double>(cpu, Loop<dynamic, Linear<>>(linear(1, 1, false), {.width = 1, .returns = returns, .window = window}));
+    model.set("block.weight", std::vector{10.0});
+    HostMatrix<double> x(1, 1, 1);
+    HostMatrix<double> y(returns == Passes::all ? 4 : 1, 1);
+    Gradients gradients(model);
+    gradients.forward(x, y);
+    EXPECT_EQ(y.values.back(), 11110);
+    gradients.backward(HostMatrix<double>(y.rows, 1, 1), x);
+    return x(0, 0);
+  };
+  EXPECT_EQ(slope(Passes::last, {}), 11110);
+  EXPECT_EQ(slope(Passes::last, 2), 1110);
+  EXPECT_EQ(slope(Passes::last, 0), 10);
+  EXPECT_EQ(slope(Passes::all, {}), 11110 + 1110 + 110 + 10);
+  EXPECT_EQ(slope(Passes::all, 1), 110 + 10 + 10 + 10);
+}
+
 TEST(Layers, Bf16StorageIsCloseToDouble) {
   Cpu cpu({.poison = true});
   expect_close(observe_layers<bf16>(cpu, 19), exact_observations(19), 3e-2);

@@ -2,7 +2,7 @@
 
 #include <iomanip>
 
-#include "job.hpp"
+#include "forecast.hpp"
 
 namespace laminate::cli {
 
@@ -18,7 +18,7 @@ int eval(const Options& options) {
 
 namespace {
 
-detail::Json plan_json(const Job& job, const Job::Forecast& forecast) {
+detail::Json plan_json(const Job& job, const Forecast& forecast) {
   const Plan& plan = forecast.plan;
   const auto in_mode = [&](SinkMode mode) { return std::ranges::count(plan.weights, mode, &WeightPlan::mode); };
   const auto updates_on = [&](Path path) {
@@ -31,14 +31,20 @@ detail::Json plan_json(const Job& job, const Job::Forecast& forecast) {
           {"optimizer_bytes", plan.optimizer_bytes},
           {"working_bytes", plan.working_bytes},
           {"available_bytes", forecast.available == no_limit ? detail::Json() : detail::Json(forecast.available)},
-          {"fits", plan.peak_bytes() <= forecast.available},
+          {"fits", forecast.fits()},
           {"parameters", forecast.parameters},
           {"device", job.settings.cuda ? "cuda" : "cpu"},
           {"dtype", job.settings.bf16 ? "bf16" : "fp32"},
           {"batch", job.batch},
           {"accumulate", job.shape.micro_batches},
           {"seq", job.shape.length},
+          {"ranks", std::max(job.ranks, 1)},
           {"backward_passes", plan.backward_passes},
+          {"recomputed_blocks", plan.recomputed},
+          {"blocks", plan.recomputable},
+          {"offload", plan.offload},
+          {"host_bytes", plan.host_bytes},
+          {"product_flops", plan.flops},
           {"operations", plan.launches.size()},
           {"hopper_updates", updates_on(Path::hopper)},
           {"gradients",
@@ -50,7 +56,7 @@ detail::Json plan_json(const Job& job, const Job::Forecast& forecast) {
 void print_table(const detail::Json& plan) {
   std::cout << plan["parameters"] << " parameters in " << plan["dtype"].get<std::string>() << " on "
             << plan["device"].get<std::string>() << "; a step is " << plan["accumulate"] << " x " << plan["batch"]
-            << " x " << plan["seq"] << " tokens\n\n";
+            << " x " << plan["seq"] << " tokens" << (plan["ranks"] > 1 ? message(" on each of ", plan["ranks"], " ranks") : "") << "\n\n";
   for (const auto& [label, key] : {std::pair{"parameters", "parameter_bytes"},
                                    {"optimizer state", "optimizer_bytes"},
                                    {"working set", "working_bytes"},
@@ -63,23 +69,26 @@ void print_table(const detail::Json& plan) {
   const detail::Json& gradients = plan["gradients"];
   std::cout << "\ngradients: " << gradients["apply"] << " applied during backward, " << gradients["defer"]
             << " deferred, " << gradients["materialise"] << " materialised\n";
+  std::cout << "recomputed in backward: " << plan["recomputed_blocks"] << " of " << plan["blocks"] << " blocks\n";
+  if (plan["host_bytes"] > 0)
+    std::cout << "moments streamed from pinned host memory: " << readable_bytes(plan["host_bytes"]) << '\n';
   if (plan["backward_passes"] == 2) std::cout << "clipping runs the batch twice, since the gradients do not fit\n";
 }
 
 }  // namespace
 
-int plan(const Options& options) {
-  const Job job(options);
-  const Job::Forecast forecast = job.forecast();
-  const detail::Json json = plan_json(job, forecast);
+int plan(const Options& options, const World& world) {
+  const Job job(options, options.ranks.value_or(world.ranks() != nullptr ? world.size() : 0));
+  const Forecast found = forecast(job, job.shape, available_bytes(job.settings));
+  const detail::Json json = plan_json(job, found);
   if (options.json) {
     std::cout << json << '\n';
   } else {
     print_table(json);
   }
   // Without a limit to hold it against, a plan is information: it may be meant for another machine.
-  if (json["fits"] == false) std::cerr << "laminate: " << too_large(forecast) << '\n';
-  return json["fits"] == false && options.memory_limit ? 1 : 0;
+  if (!found.fits()) std::cerr << "laminate: " << too_large(job, found) << '\n';
+  return !found.fits() && options.memory_limit ? 1 : 0;
 }
 
 int generate(const Options& options) {

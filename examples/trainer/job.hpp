@@ -67,14 +67,21 @@ inline Dataset open_dataset(const std::filesystem::path& path, const Options& op
           {.vocabulary = config.decoder.shape.vocabulary, .length = length, .shuffle = shuffle, .seed = options.seed}};
 }
 
-/// The mean loss over every valid token of every row.
-inline Score score_dataset(Session& session, const Dataset& data, Index batch) {
+/// The mean loss over every valid token of every row. Ranks take the batches in turn.
+inline Score score_dataset(Session& session, const Dataset& data, Index batch, Ranks* ranks = nullptr) {
   double sum = 0;
   Index targets = 0;
-  for (Index first = 0; first < data.rows(); first += batch) {
+  const Index stride = batch * (ranks != nullptr ? ranks->size() : 1);
+  for (Index first = ranks != nullptr ? batch * ranks->rank() : 0; first < data.rows(); first += stride) {
     const Score score = session.evaluate(data.batch(first, std::min(batch, data.rows() - first)));
     sum += score.loss * static_cast<double>(score.targets);
     targets += score.targets;
+  }
+  if (ranks != nullptr) {
+    const auto sums = ranks->gather(sum);
+    const auto counts = ranks->gather(targets);
+    sum = std::accumulate(sums.begin(), sums.end(), 0.0);
+    targets = std::accumulate(counts.begin(), counts.end(), Index{0});
   }
   require(targets > 0, data.file().name(), " has no label that counts");
   return {sum / static_cast<double>(targets), targets};
@@ -84,7 +91,8 @@ inline std::string text_of(const std::vector<Token>& bytes) { return {bytes.begi
 
 /// A training run, fully decided. `plan` may have no data.
 struct Job {
-  explicit Job(const Options& options) : settings(session_settings(options)) {
+  /// `processes` is 0 without data parallelism.
+  Job(const Options& options, int processes) : settings(session_settings(options)), ranks(processes) {
     const HubConfig& config = settings.config;
     if (!options.data.empty()) data = open_dataset(options.data, options, config, !options.no_shuffle);
     if (!options.eval_data.empty()) held_out = open_dataset(options.eval_data, options, config, false);
@@ -94,9 +102,13 @@ struct Job {
     batch = options.batch.value_or(default_batch(shape.length));
     shape.rows = batch * options.accumulate;
     require(shape.rows <= INT32_MAX / shape.length, "--batch × --accumulate × --seq must be below 2^31 tokens");
-    require(options.recompute <= config.decoder.shape.layers, "--recompute is ", options.recompute,
+    require(options.recompute.value_or(0) <= config.decoder.shape.layers, "--recompute is ", options.recompute.value_or(0),
             ", but the model has ", config.decoder.shape.layers, " layers");
-    settings.config.decoder.recomputed_layers = options.recompute;
+    require(options.offload.value_or(0) == 0 || settings.cuda, "--offload applies only to --device cuda");
+    require(options.collectives.empty() || ranks > 0, "--collectives applies only under mpirun or srun");
+    require(options.collectives != "nccl" || settings.cuda, "--collectives nccl applies only to --device cuda");
+    settings.trainer.recompute = options.recompute;
+    settings.trainer.offload = options.offload;
     // A preset has only ever seen this length, which is what `generate` must know about its export.
     if (decoder_preset(options.model)) settings.config.context_length = shape.length;
     choose_length(options);
@@ -105,33 +117,14 @@ struct Job {
 
   bool pretrained() const { return !settings.config.folder.empty(); }
 
-  /// The plan of a step, and how many bytes there are for it. It allocates nothing.
-  struct Forecast {
-    Plan plan;
-    Index parameters;
-    std::size_t available;
-  };
-
-  Forecast forecast() const {
-    SessionSettings imagined = settings;
-    imagined.plan_only = true;
-    const std::size_t present = !settings.cuda ? cpu_capacity() : gpu_name() ? cuda_capacity() : no_limit;
-    const std::size_t available = std::min(settings.memory_limit, present);
-    // Without a limit first, so that even weights that do not fit get a whole plan.
-    imagined.memory_limit = no_limit;
-    const auto unlimited = open_session(imagined);
-    Forecast result{unlimited->plan(shape), unlimited->parameter_count(), available};
-    if (result.plan.peak_bytes() > available && result.plan.parameter_bytes <= available) {
-      imagined.memory_limit = available;
-      result.plan = open_session(imagined)->plan(shape);
-    }
-    return result;
-  }
+  /// Over all ranks.
+  Index step_rows() const { return shape.rows * std::max(ranks, 1); }
 
   SessionSettings settings;
+  int ranks;
   std::optional<Dataset> data;
   std::optional<Dataset> held_out;
-  BatchShape shape;
+  BatchShape shape;  ///< of one rank
   Index batch = 0;
   Index steps = 0;
   Index last_row = INT64_MAX;  ///< where --epochs ends, in the dataset's series
@@ -142,7 +135,7 @@ private:
     steps = options.steps.value_or(unsaid && !pretrained() ? 600 : INT32_MAX);
     if (data && (options.epochs || (unsaid && pretrained()))) {
       last_row = options.epochs.value_or(1) * std::min<Index>(data->rows(), Index{1} << 32);
-      steps = std::min(steps, ceil_div(last_row, shape.rows));
+      steps = std::min(steps, ceil_div(last_row, step_rows()));
     }
     Schedule& schedule = settings.trainer.schedule;
     schedule.shape = options.schedule == "constant" ? Schedule::Shape::constant
@@ -172,10 +165,5 @@ private:
                           .weight_decay = options.weight_decay.value_or(0.01)};
   }
 };
-
-inline std::string too_large(const Job::Forecast& forecast) {
-  return message(OutOfMemory("a training step", forecast.plan.peak_bytes(), forecast.available).what(),
-                 "; lower --batch or --seq, or raise --recompute");
-}
 
 }  // namespace laminate::cli

@@ -60,7 +60,7 @@ void add_model_options(CLI::App& command, Options& o) {
   command.add_flag("--tf32", o.tf32, "Let fp32 products on the GPU round their factors to TF32");
   command.add_flag("--portable", o.portable, "Run the portable GPU kernels, even on Hopper");
   command.add_flag("--deterministic", o.deterministic, "Make a GPU run repeat bit for bit");
-  command.add_option("--memory-limit", o.memory_limit, "Refuse to hold more than this, such as 22GiB")
+  command.add_option("--memory-limit", o.memory_limit, "Fit within this, such as 22GiB; by default, what the device has free")
       ->transform(byte_size());
   command.add_option("--seed", o.seed, "Of fresh weights, shuffling, rounding and sampling")
       ->transform(within<std::uint64_t>(0, UINT64_MAX));
@@ -91,8 +91,15 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   command.add_option("--clip", o.clip, "The largest global gradient norm; 0 for no clipping")
       ->check(non_negative())
       ->capture_default_str();
-  command.add_option("--recompute", o.recompute, "How many blocks run again in backward, to save memory")
+  command.add_option("--recompute", o.recompute, "How many blocks run again in backward; by default, as the memory needs")
       ->transform(count_from(0));
+  command.add_option("--offload", o.offload, "The share of the moments kept in host memory; by default, as the GPU's needs")
+      ->check(within(0.0, 1.0));
+  command.add_option("--collectives", o.collectives, "Under mpirun; by default nccl if each rank has its own GPU")
+      ->check(CLI::IsMember({"nccl", "mpi"}));
+  command.add_option("--timeout", o.timeout, "Under mpirun, the seconds after which a silent rank ends the job")
+      ->check(within(1e-3, 1e9))
+      ->capture_default_str();
   auto* eval_data =
       command.add_option("--eval-data", o.eval_data, "Held-out data, scored every --eval-every steps and at the end");
   command.add_option("--eval-every", o.eval_every)->transform(count_from(1))->needs(eval_data);
@@ -137,6 +144,7 @@ int run(int argc, char** argv) {
   CLI::App* planning = command("plan", "Print the memory that train would take; it needs no GPU");
   add_data_options(*planning, options);
   add_training_options(*planning, options);
+  planning->add_option("--ranks", options.ranks, "Plan for each of this many processes")->transform(within(1, 1 << 20));
   planning->add_flag("--json", options.json, "Print JSON instead of a table");
   add_generate_options(*command("generate", "Continue a prompt"), options);
 
@@ -145,18 +153,24 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  if (training->parsed()) return train(options);
-  if (scoring->parsed()) return eval(options);
-  return planning->parsed() ? plan(options) : generate(options);
+  World world(options.timeout);
+  try {
+    const auto alone = [&] { return scoring->parsed() ? eval(options) : planning->parsed() ? plan(options, world) : generate(options); };
+    const int status = training->parsed() ? train(options, world) : world.leads() ? alone() : 0;
+    require(static_cast<bool>(std::cout.flush()), "cannot write to standard output");
+    world.finish();
+    return status;
+  } catch (const std::exception& error) {
+    world.fail(error.what());
+    return 1;
+  }
 }
 
 }  // namespace
 }  // namespace laminate::cli
 
 int main(int argc, char** argv) try {
-  const int status = laminate::cli::run(argc, argv);
-  laminate::require(static_cast<bool>(std::cout.flush()), "cannot write to standard output");
-  return status;
+  return laminate::cli::run(argc, argv);
 } catch (const std::exception& error) {
   std::cerr << "laminate: " << error.what() << '\n';
   return 1;

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "world.hpp"
+
 namespace laminate::cli {
 
 struct Options {
@@ -38,7 +40,10 @@ struct Options {
   std::optional<double> eps;
   std::optional<double> weight_decay;
   double clip = 1;
-  Index recompute = 0;
+  std::optional<Index> recompute;
+  std::optional<double> offload;
+  std::string collectives;
+  double timeout = Ranks::default_timeout.count();
   std::filesystem::path eval_data;
   std::optional<Index> eval_every;
   Index save_every = 500;
@@ -46,6 +51,7 @@ struct Options {
   bool overwrite = false;
 
   bool json = false;
+  std::optional<int> ranks;
 
   std::optional<std::string> prompt;
   std::vector<Index> ids;
@@ -55,9 +61,9 @@ struct Options {
 };
 
 /// Each returns the exit status, or throws an Error.
-int train(const Options& options);
+int train(const Options& options, const World& world);
 int eval(const Options& options);
-int plan(const Options& options);
+int plan(const Options& options, const World& world);
 int generate(const Options& options);
 
 }  // namespace laminate::cli

@@ -12,10 +12,11 @@ namespace laminate::cli {
 class RunFolder {
 public:
   /// Refuses a folder that holds another run's work, unless told what to do with it. It changes nothing there.
-  explicit RunFolder(const Options& options) : path_(options.out), overwrite_(options.overwrite) {
+  /// Only a rank that `leads` looks at it, or may call `begin`.
+  RunFolder(const Options& options, bool leads) : path_(options.out), overwrite_(options.overwrite) {
     namespace fs = std::filesystem;
     require(!path_.empty(), "--out is empty");
-    if (!fs::exists(path_)) return;
+    if (!leads || !fs::exists(path_)) return;
     require(fs::is_directory(path_), "--out ", path_.string(), " is not a folder");
     lock();
     resumes_ = options.resume && fs::exists(checkpoint());

@@ -22,6 +22,7 @@ struct SessionSettings {
   bool portable = false;
   bool deterministic = false;
   bool plan_only = false;
+  bool nccl = false;  ///< whether to put NcclRanks over the trainer's ranks
   std::size_t memory_limit = no_limit;
   std::uint64_t seed = 0;
   std::variant<AdamW, Sgd> rule{};
@@ -62,6 +63,11 @@ std::unique_ptr<Session> open_cuda_session(const SessionSettings& settings);
 /// How many bytes a session could hold.
 std::size_t cpu_capacity();
 std::size_t cuda_capacity();
+
+/// Makes this rank's GPU the current one, and returns its UUID.
+using GpuId = std::array<char, 16>;
+GpuId take_gpu(int local_rank);
+bool built_with_nccl();
 
 /// The GPU's name, or nothing if there is none.
 std::optional<std::string> gpu_name();

@@ -16,6 +16,8 @@ std::unique_ptr<Session> open_cuda_session(const SessionSettings& /*settings*/) 
 }
 
 std::size_t cuda_capacity() { return 0; }
+GpuId take_gpu(int /*local_rank*/) { return {}; }
+bool built_with_nccl() { return false; }
 std::optional<std::string> gpu_name() { return std::nullopt; }
 #endif
 

@@ -2,7 +2,22 @@
 
 #include "typed_session.hpp"
 
+#ifdef LAMINATE_WITH_NCCL
+#include <laminate/cuda/nccl.cuh>
+#endif
+
 namespace laminate::cli {
+
+#ifdef LAMINATE_WITH_NCCL
+template <>
+std::unique_ptr<Ranks> device_ranks(Cuda& device, Ranks& host) {
+  return std::make_unique<NcclRanks>(host, device.stream());
+}
+
+bool built_with_nccl() { return true; }
+#else
+bool built_with_nccl() { return false; }
+#endif
 
 std::unique_ptr<Session> open_cuda_session(const SessionSettings& settings) {
   return open_typed_session<Cuda>({.memory_limit = settings.memory_limit,
@@ -13,7 +28,19 @@ std::unique_ptr<Session> open_cuda_session(const SessionSettings& settings) {
                                   settings);
 }
 
-std::size_t cuda_capacity() { return Cuda().memory().capacity(); }
+std::size_t cuda_capacity() {
+  Cuda device;
+  return device.memory().capacity() - std::min(device.headroom(), device.memory().capacity());
+}
+
+GpuId take_gpu(int local_rank) {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "no usable GPU");
+  check(cudaSetDevice(local_rank % count), "choosing a GPU");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, local_rank % count), "choosing a GPU");
+  return std::to_array(properties.uuid.bytes);
+}
 
 std::optional<std::string> gpu_name() {
   if (!cuda_available()) return std::nullopt;

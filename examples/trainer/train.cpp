@@ -3,7 +3,7 @@
 #include <csignal>
 #include <laminate/io/checkpoint.hpp>
 
-#include "job.hpp"
+#include "forecast.hpp"
 #include "progress.hpp"
 #include "run_folder.hpp"
 
@@ -38,6 +38,7 @@ Notes identity_of(const Options& options, const Job& job, const Dataset& data) {
 Notes settings_of(const Options& options, const Job& job) {
   Notes notes{{"--batch", message(job.batch)},
               {"--accumulate", message(options.accumulate)},
+              {"the number of ranks", message(std::max(job.ranks, 1))},
               {"--steps", message(job.steps)},
               {"--schedule", options.schedule},
               {"--warmup", message(job.settings.trainer.schedule.warmup)},
@@ -59,39 +60,57 @@ const Dataset& data_of(const Job& job) {
   return *job.data;
 }
 
+/// Gives each rank its GPU, and returns whether NCCL joins them.
+bool take_gpus(const Options& options, const World& world) {
+  auto gpus = world.gather(take_gpu(world.local_rank()));
+  std::ranges::sort(gpus);
+  const bool shared = std::ranges::adjacent_find(gpus) != gpus.end();
+  require(options.collectives != "nccl" || !shared, "--collectives nccl needs a GPU for each rank, but some share one");
+  return options.collectives == "nccl" || (options.collectives.empty() && !shared && built_with_nccl());
+}
+
 class Run {
 public:
-  explicit Run(const Options& options) : options_(options), folder_(options), job_(options), data_(data_of(job_)) {
+  Run(const Options& options, const World& world)
+      : options_(options),
+        world_(world),
+        folder_(options, world.leads()),
+        job_(options, world.ranks() != nullptr ? world.size() : 0),
+        data_(data_of(job_)) {
     notes_ = identity_of(options, job_, data_);
-    if (folder_.resumes()) adopt(read_checkpoint_info(folder_.checkpoint()));
+    const bool resumes = world.gather(folder_.resumes() ? 1 : 0).front() == 1;
+    if (resumes) adopt(read_checkpoint_info(folder_.checkpoint()));
     notes_.merge(settings_of(options, job_));
+    const std::size_t own = std::hash<std::string>{}(detail::Json(notes_).dump());
+    require(std::ranges::count(world.gather(own), own) == world.size(), "the ranks differ in their options, model or data");
 
-    const Job::Forecast forecast = job_.forecast();
-    if (forecast.plan.peak_bytes() > forecast.available) throw Error(too_large(forecast));
-    job_.settings.trainer.backward_passes = forecast.plan.backward_passes;
-    notes_["backward_passes"] = message(forecast.plan.backward_passes);
-    notes_["peak_bytes"] = message(forecast.plan.peak_bytes());
+    const bool nccl = job_.settings.cuda && job_.ranks > 0 && take_gpus(options, world);
+    const Forecast found = forecast(job_, job_.shape, std::ranges::min(world.gather(available_bytes(job_.settings))));
+    if (!found.fits()) throw Error(too_large(job_, found));
+    follow(found.plan);
+    job_.settings.trainer.ranks = world.ranks();
+    job_.settings.nccl = nccl;
 
-    session_ = folder_.resumes() ? open_session(job_.settings) : open_loaded_session(job_.settings);
-    if (folder_.resumes()) session_->load_checkpoint(folder_.checkpoint());
-    folder_.begin(step_);
-    std::cerr << forecast.parameters << " parameters in " << (job_.settings.bf16 ? "bf16" : "fp32") << " on "
-              << (job_.settings.cuda ? gpu_name().value_or("") : "the CPU") << "; " << job_.steps << " steps of "
-              << job_.shape.rows << " x " << job_.shape.length << " tokens from " << data_.rows() << " rows\n";
+    session_ = resumes ? open_session(job_.settings) : open_loaded_session(job_.settings);
+    if (resumes) session_->load_checkpoint(folder_.checkpoint());
+    if (world.leads()) folder_.begin(step_);
+    announce(found);
   }
 
   int run() {
     catch_signals();
     Progress progress(job_.steps);
-    while (unfinished() && caught_signal == 0) {
+    int signal = 0;
+    while (unfinished() && (signal = std::ranges::max(world_.gather<int>(int{caught_signal}))) == 0) {
       take_step(progress);
       if (options_.save_every > 0 && step_ % options_.save_every == 0) save();
     }
     save();
     if (unfinished()) {
       progress.say(message("stopped after step ", step_, " and saved; repeat the command with --resume to go on"));
-      return 128 + caught_signal;
+      return 128 + signal;
     }
+    if (!world_.leads()) return 0;
     session_->export_to(folder_.model());
     progress.say("saved " + folder_.model().string());
     if (data_.file().raw_bytes()) print_sample();
@@ -100,6 +119,28 @@ public:
 
 private:
   bool unfinished() const { return step_ < job_.steps && row_ < job_.last_row; }
+
+  void follow(const Plan& plan) {
+    TrainerOptions& trainer = job_.settings.trainer;
+    trainer.backward_passes = plan.backward_passes;
+    trainer.recompute = plan.recomputed;
+    trainer.offload = plan.offload;
+    notes_["backward_passes"] = message(plan.backward_passes);
+    notes_["recomputed_blocks"] = message(plan.recomputed);
+    notes_["host_bytes"] = message(plan.host_bytes);
+    notes_["peak_bytes"] = message(plan.peak_bytes());
+  }
+
+  void announce(const Forecast& found) const {
+    std::cerr << found.parameters << " parameters in " << (job_.settings.bf16 ? "bf16" : "fp32") << " on "
+              << (job_.settings.cuda ? gpu_name().value_or("") : "the CPU") << "; " << job_.steps << " steps of "
+              << job_.step_rows() << " x " << job_.shape.length << " tokens from " << data_.rows() << " rows\n";
+    if (job_.ranks > 0) std::cerr << "ranks: " << job_.ranks << ", over " << (job_.settings.nccl ? "NCCL" : "MPI") << '\n';
+    if (const Plan& plan = found.plan; plan.recomputed > 0 || plan.host_bytes > 0) {
+      std::cerr << "to save memory, " << plan.recomputed << " blocks recompute and " << readable_bytes(plan.host_bytes)
+                << " of moments live on the host\n";
+    }
+  }
 
   void adopt(CheckpointInfo saved) {
     const std::string name = folder_.checkpoint().string();
@@ -112,7 +153,7 @@ private:
     // With another batch size, the rest of the epochs take another number of steps.
     if (job_.last_row != INT64_MAX) {
       job_.steps = std::min(options_.steps.value_or(INT64_MAX),
-                            step_ + ceil_div(std::max<Index>(job_.last_row - row_, 0), job_.shape.rows));
+                            step_ + ceil_div(std::max<Index>(job_.last_row - row_, 0), job_.step_rows()));
       job_.settings.trainer.schedule.steps = std::max<Index>(job_.steps, 1);
     }
     require(step_ <= job_.steps, "--steps is ", job_.steps, ", but ", name, " is already at step ", step_);
@@ -125,10 +166,20 @@ private:
     std::cerr << "resuming after step " << step_ << '\n';
   }
 
+  /// A rank that a short last batch leaves without rows still takes part, with one whose labels do not count.
+  TokenBatch own_rows(Index rows) const {
+    const Index first = world_.rank() * job_.shape.rows;
+    if (first < rows) return data_.batch(row_ + first, std::min(job_.shape.rows, rows - first));
+    TokenBatch idle = data_.batch(row_, 1);
+    std::ranges::fill(idle.labels.values, ignored_label);
+    return idle;
+  }
+
   void take_step(Progress& progress) {
     const Stopwatch watch;
-    const Index rows = std::min(job_.shape.rows, job_.last_row - row_);
-    session_->step(data_.batch(row_, rows), ceil_div(rows, job_.batch));
+    const Index rows = std::min(job_.step_rows(), job_.last_row - row_);
+    const TokenBatch own = own_rows(rows);
+    session_->step(own, ceil_div(own.tokens.rows, job_.batch));
     const StepReport report = session_->report();
     const double seconds = watch.seconds();
     if (report.outcome == Outcome::non_finite && options_.clip == 0) {
@@ -155,7 +206,7 @@ private:
     }
     progress.update(step_, report.loss, processed, seconds, session_->memory().peak_bytes());
     if (job_.held_out && (step_ % options_.eval_every.value_or(100) == 0 || !unfinished())) {
-      const double loss = score_dataset(*session_, *job_.held_out, job_.batch).loss;
+      const double loss = score_dataset(*session_, *job_.held_out, job_.batch, world_.ranks()).loss;
       entry["eval_loss"] = loss;
       progress.say(message("step ", step_, ": held-out loss ", loss));
     }
@@ -180,6 +231,7 @@ private:
   }
 
   const Options& options_;
+  const World& world_;
   RunFolder folder_;
   Job job_;
   const Dataset& data_;
@@ -192,6 +244,6 @@ private:
 
 }  // namespace
 
-int train(const Options& options) { return Run(options).run(); }
+int train(const Options& options, const World& world) { return Run(options, world).run(); }
 
 }  // namespace laminate::cli

@@ -7,14 +7,21 @@
 
 namespace laminate::cli {
 
+/// NcclRanks, where a back end's file says so.
+template <Device D>
+std::unique_ptr<Ranks> device_ranks(D& /*device*/, Ranks& /*host*/) {
+  throw Error("this program was built without NCCL");
+}
+
 template <Device D, Floating T, UpdateRule Rule>
 class TypedSession final : public Session {
 public:
   TypedSession(const typename D::Options& device, const SessionSettings& settings, const Rule& rule)
       : config_(settings.config),
         device_(device),
+        ranks_(settings.nccl ? device_ranks(device_, *settings.trainer.ranks) : nullptr),
         model_(device_, Decoder<>(config_.decoder), {.seed = settings.seed}),
-        trainer_(model_, CrossEntropy{}, rule, settings.trainer) {
+        trainer_(model_, CrossEntropy{}, rule, with_own_ranks(settings.trainer)) {
     Rule undecayed = rule;
     undecayed.weight_decay = 0;
     trainer_.add_group(Selector::vectors(), undecayed);
@@ -51,8 +58,14 @@ public:
   }
 
 private:
+  TrainerOptions with_own_ranks(TrainerOptions options) const {
+    if (ranks_) options.ranks = ranks_.get();
+    return options;
+  }
+
   HubConfig config_;
   D device_;
+  std::unique_ptr<Ranks> ranks_;
   Model<Decoder<>, T, D> model_;
   Trainer<Model<Decoder<>, T, D>, CrossEntropy, Rule> trainer_;
 };

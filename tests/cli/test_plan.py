@@ -1,8 +1,9 @@
 """`laminate plan`, which needs neither the device nor the memory that it plans for."""
 
 import json
+import re
 
-from support import DEVICE, Case
+from support import DEVICE, Case, command, execute
 
 
 class Plan(Case):
@@ -13,7 +14,7 @@ class Plan(Case):
 
     def test_presets_have_the_sizes_of_the_published_models(self):
         for model, parameters in {"135m": 134_515_008, "1b": 1_235_814_400, "7b": 7_248_023_552}.items():
-            plan = self.plan(model=model, dtype="bf16", batch=1, seq=64)
+            plan = self.plan(model=model, dtype="bf16", batch=1, seq=64, offload=0)
             self.assertEqual((plan["device"], plan["parameters"]), (DEVICE, parameters))
             self.assertAlmostEqual(plan["parameter_bytes"] / parameters, 2, delta=0.01)
             self.assertAlmostEqual(plan["optimizer_bytes"] / parameters, 4, delta=0.01)
@@ -21,6 +22,37 @@ class Plan(Case):
     def test_recomputing_lowers_the_working_set(self):
         plain, recomputed = (self.plan(model="135m", clip=0, recompute=count)["working_bytes"] for count in (0, 30))
         self.assertLess(recomputed, plain / 2)
+
+    def test_a_limit_takes_only_as_much_recomputation_as_it_needs(self):
+        options = {"model": "135m", "clip": 0, "batch": 2, "seq": 256, "offload": 0}
+        peak = self.plan(recompute=11, **options)["peak_bytes"]
+        chosen = [self.plan(memory_limit=limit, **options)["recomputed_blocks"] for limit in (peak, peak - 1)]
+        self.assertEqual(chosen, [11, 12])
+
+    def test_ranks_share_the_moments_out(self):
+        one, eight = (self.plan(model="135m", ranks=ranks)["optimizer_bytes"] for ranks in (1, 8))
+        self.assertAlmostEqual(eight / one, 1 / 8, delta=0.001)
+
+    def test_what_does_not_fit_is_told_what_would(self):
+        options = {"model": "135m", "batch": 64, "seq": 1024, "memory_limit": "3GiB"}
+        result = execute(command("plan", **options))
+        self.assertEqual(result.returncode, 1)
+        advice = re.search(r"--batch (\d+) --accumulate 1 --seq (\d+), or with --memory-limit (\w+)", result.stderr)
+        self.assertTrue(self.plan(**options | {"batch": advice[1], "seq": advice[2]})["fits"])
+        if DEVICE == "cuda":
+            self.assertTrue(self.plan(**options | {"memory_limit": advice[3]})["fits"])
+
+    def test_a_7b_step_fits_in_22_gib_on_a_gpu(self):
+        options = {"model": "7b", "dtype": "bf16", "batch": 4, "seq": 2048, "memory_limit": "22GiB"}
+        if DEVICE == "cpu":
+            self.assertIn("no smaller batch fits", execute(command("plan", **options)).stderr)
+            return
+        for clip, passes in ((0, 1), (1, 2)):
+            for portable in (None, True):
+                plan = self.plan(clip=clip, portable=portable, **options)
+                self.assertLessEqual(plan["peak_bytes"], 21 * 2**30)
+                self.assertEqual(plan["backward_passes"], passes)
+                self.assertAlmostEqual((plan["host_bytes"] + plan["optimizer_bytes"]) / plan["parameters"], 4, delta=0.01)
 
     def test_either_spelling_of_a_configs_dtype_sets_the_default(self):
         for key in ("torch_dtype", "dtype"):

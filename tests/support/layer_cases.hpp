@@ -70,6 +70,8 @@ void for_each_layer_case(Index scale, const Check& check) {
                            Attention<>({.width = width, .heads = 2, .kv_heads = 1, .head_dim = scale == 1 ? 4 : 64}));
   const Residual feed_forward(RmsNorm<>({.width = width}), SwiGlu<>({.width = width, .hidden = other, .bias = true}));
   plain("pre-norm blocks, nested and checkpointed", Checkpoint(Residual(attention, feed_forward)));
+  const Loop<dynamic, Linear<>>::Options looped{.width = width, .depth = 3};
+  plain("loop", Loop<dynamic, Linear<>>(linear(width, width), looped));
   plain("where", Where(Relu{}, Silu{}, linear(width, width)));
   plain("branches", Stack(Parallel(linear(width, other), Silu{}), Concat{}));
   check("two inputs", Stack(Parallel(Embedding<>({.vocabulary = 13, .width = other}), linear(width, 3)), Concat{}),

@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <array>
 #include <laminate/cuda/check.cuh>
 #include <laminate/memory/ranks.hpp>
 #include <thread>
@@ -17,7 +18,9 @@ public:
   NcclRanks(Ranks& host, cudaStream_t stream) : Ranks(host.size(), host.rank(), host.timeout()), host_(host), stream_(stream) {
     ncclUniqueId id{};
     if (rank() == 0) check_nccl(ncclGetUniqueId(&id));
-    check_nccl(ncclCommInitRank(&communicator_, size(), host.gather(id).front(), rank()));
+    const auto first = host.gather(std::to_array(id.internal)).front();  // nvcc 13 crashes on a vector of ids
+    std::ranges::copy(first, id.internal);
+    check_nccl(ncclCommInitRank(&communicator_, size(), id, rank()));
   }
 
   ~NcclRanks() override {

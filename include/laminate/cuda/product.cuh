@@ -21,7 +21,7 @@ public:
     using Out = typename E::Element;
     if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
       // Summing terms through the output would round a bf16 result more than once.
-      if (sizeof(Out) == 2 && shallow_terms(product).size() > 1) return through_scratch(product, epilogue);
+      if ((sizeof(Out) == 2 && shallow_terms(product).size() > 1) || is_ragged(product)) return through_scratch(product, epilogue);
       View<const Out> addend;
       if constexpr (std::same_as<E, StoreSum<Out>>) addend = epilogue.addend;
       through_blas(product, epilogue.out, addend, Path::vendor);
@@ -54,6 +54,13 @@ public:
   }
 
 private:
+  /// Unless both factors' rows are whole cells, cuBLASLt gives a deep weight gradient to a kernel that is hundreds of
+  /// times slower. Scratch has room for what their padding adds to the result.
+  template <Form F, Floating T>
+  static bool is_ragged(const Product<F, T>& product) {
+    return F == Form::atb && product.depth() >= 256 && (product.rows() | product.cols()) % row_padding != 0;
+  }
+
   template <Form F, Floating T>
   bool suits_hopper(const Product<F, T>& product) const {
     if (!queue_.device().hopper() || (sizeof(T) == 4 && !queue_.device().options().tf32) ||
@@ -136,17 +143,19 @@ private:
     };
     const Index width = even_part(product.cols(), std::max<Index>(4096, scratch_elements / product.rows()));
     const Index height = even_part(product.rows(), std::max<Index>(1, scratch_elements / width));
-    const auto scratch = queue_.allocate<float>(height, width);
+    const auto formed = [&](Index extent) { return is_ragged(product) ? round_up(extent, row_padding) : extent; };
+    const auto scratch = queue_.allocate<float>(formed(height), width);
     std::vector<Factors<T>> terms(product.terms.size());
     for (Index row = 0; row < product.rows(); row += height) {
       for (Index col = 0; col < product.cols(); col += width) {
         const auto block = scratch.view()
                                .slice_rows(0, std::min(height, product.rows() - row))
                                .slice_cols(0, std::min(width, product.cols() - col));
+        const View<float> whole{block.data, formed(block.rows), formed(block.cols), block.stride};
         for (std::size_t i = 0; i < terms.size(); ++i) {
-          terms[i] = product.block_of(product.terms[i], row, block.rows, col, block.cols);
+          terms[i] = product.block_of(product.terms[i], row, whole.rows, col, whole.cols);
         }
-        through_blas(Product<F, T>{terms}, block, {}, Path::portable);
+        through_blas(Product<F, T>{terms}, whole, {}, Path::portable);
         queue_.run(name_, Path::portable, 1, [&](cudaStream_t stream) {
           map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col});
         });

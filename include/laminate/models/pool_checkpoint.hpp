@@ -87,10 +87,10 @@ CheckpointInfo load_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesyst
   const SafetensorsReader file(found / detail::pool_file);
   const detail::Roster saved = detail::read_roster(file, roster);
   const View<R> keys = slots.keys();
-  detail::expect_tensor(file, "keys", {keys.rows, keys.cols});
+  detail::expect_tensor(file, "keys", detail::whole_matrix(keys).shape);
   const std::vector<R> samples = file.read<R>("samples");
   const Index count = std::ssize(samples) / keys.cols;
-  detail::expect_tensor(file, "samples", {count, keys.cols});
+  detail::expect_tensor(file, "samples", detail::whole_matrix(keys.slice_rows(0, count)).shape);
   require(count <= slots.most_samples(), file.name(), " has ", count, " samples, but most_passes makes room for ", slots.most_samples());
   std::vector<std::byte> page(store.format().bytes());
   for (Index expert = 0; expert < pool.size(); ++expert) {
