@@ -177,6 +177,17 @@ class Mixers(Test):
         self.assert_refused(run(PROGRAMS / "mixers", "--output", output, "--benchmark_filter=cpu"), "paired")
 
 
+class PagedExperts(Test):
+    def test_the_json_line_has_the_published_counts(self) -> None:
+        done = run(PROGRAMS / "paged_experts", "--device", "cpu", "--seconds", 0, "xs")
+        self.assertEqual(done.returncode, 0, done.stderr)
+        line = json.loads(done.stdout)
+        counts = {"scale": "xs", "chunk": 256, "context": 512, "params_total_M": 14.66, "trunk_M": 2.07, "vram_M": 6.3}
+        self.assertEqual(list(line), [*counts, "char_per_s", "peak_GB", "loss"])
+        self.assertEqual({key: line[key] for key in counts}, counts)
+        self.assert_refused(run(PROGRAMS / "paged_experts", "--seconds", 1, "xl"), "xl")
+
+
 class Table(Test):
     CASE = "decoder/cuda/7b/1x1024/adamw"
 

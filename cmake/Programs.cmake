@@ -39,13 +39,26 @@ function(laminate_as_cuda result)
 endfunction()
 
 # Where there is CUDA, adds a source for nvcc to a program, and defines LAMINATE_WITH_CUDA in its others. Further
-# arguments are that source's libraries.
+# arguments are that source's libraries. A unity build compiles all programs' parts as one, since most of their
+# kernels are the same.
 function(laminate_add_cuda_part program source)
   if(NOT LAMINATE_HAS_CUDA)
     return()
   endif()
-  add_library(${program}_on_gpu OBJECT ${source})
-  target_link_libraries(${program}_on_gpu PRIVATE laminate_program laminate::cuda ${ARGN})
-  target_link_libraries(${program} PRIVATE ${program}_on_gpu)
+  if(CMAKE_UNITY_BUILD)
+    set(part programs_on_gpu)
+    if(NOT TARGET ${part})
+      file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/${part}.cu
+           CONTENT "#include \"$<JOIN:$<TARGET_PROPERTY:${part},PARTS>,\"\n#include \">\"\n")
+      add_library(${part} STATIC ${PROJECT_BINARY_DIR}/${part}.cu)
+    endif()
+    cmake_path(ABSOLUTE_PATH source)
+    set_property(TARGET ${part} APPEND PROPERTY PARTS ${source})
+  else()
+    set(part ${program}_on_gpu)
+    add_library(${part} OBJECT ${source})
+  endif()
+  target_link_libraries(${part} PRIVATE laminate_program laminate::cuda ${ARGN})
+  target_link_libraries(${program} PRIVATE ${part})
   target_compile_definitions(${program} PRIVATE LAMINATE_WITH_CUDA)
 endfunction()

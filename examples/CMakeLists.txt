@@ -14,18 +14,7 @@ target_compile_definitions(capture_explorer PRIVATE
   LAMINATE_TWO_BLOCKS="${CMAKE_CURRENT_SOURCE_DIR}/capture_explorer/two_blocks.safetensors")
 laminate_add_cuda_part(capture_explorer capture_explorer/on_gpu.cu)
 
-# Each lesson is built for the CPU as NAME, and by nvcc for the GPU as NAME_cuda. It fails if it does not learn.
+# A lesson fails if it does not learn.
+include(../cmake/Lessons.cmake)
 file(GLOB lessons CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} [0-9]*.cpp)
-foreach(source IN LISTS lessons)
-  cmake_path(GET source STEM name)
-  add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE laminate_program laminate::cpu)
-  add_test(NAME Lessons.${name} COMMAND ${name})
-  if(LAMINATE_HAS_CUDA)
-    laminate_as_cuda(wrapper ${source})
-    add_executable(${name}_cuda ${wrapper})
-    target_link_libraries(${name}_cuda PRIVATE laminate_program laminate::cuda)
-    add_test(NAME Lessons.${name}_cuda COMMAND ${name}_cuda)
-    set_tests_properties(Lessons.${name}_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "no usable GPU")
-  endif()
-endforeach()
+laminate_add_lessons(${lessons})

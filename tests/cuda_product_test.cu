@@ -136,6 +136,17 @@ TEST_P(Products, ThePlanNamesThePathOfTheUpdate) {
   EXPECT_EQ(plan.launches.back().path, GetParam() == "Hopper" ? Path::hopper : Path::portable);
 }
 
+TEST_P(Products, ARaggedWeightGradientGoesThroughScratch) {
+  const auto path = [&](Index out) {
+    auto model = make_model<bf16>(device(), linear(256, out, false));
+    const Plan plan = Trainer(model, Mean{}, AdamW{}, {.sink = SinkMode::materialise})
+                          .plan(Buffer<const float>{nullptr, 9000, 256, 256});
+    return std::ranges::find(plan.launches, "gradient", &Launch::name)->path;
+  };
+  EXPECT_EQ(path(264), Path::vendor);
+  EXPECT_EQ(path(265), Path::portable);
+}
+
 TEST_P(Products, StochasticRoundingKeepsNan) {
   auto model = make_model<bf16>(device(), Linear<>({.in = 64, .out = 64, .bias = false}));
   Trainer(model, Mean{}, Poison{}).step(random_matrix(1, 64, 1));

@@ -147,6 +147,45 @@ TEST_P(Pool, ThroughTheDiskEndsWithTheSameWeights) {
   EXPECT_TRUE(throws([&] { SmallRun<float>(device(), small_scale, {1}, {.cache = 3}); }, {"needs a folder"}));
 }
 
+TEST_P(Pool, LookingAtExpertsChangesNothingAndAFullPoolKeepsItsOrder) {
+  SmallRun<float> watched(repeatable(), small_scale, looped_text());
+  SmallRun<float> alone(repeatable(), small_scale, looped_text());
+  const auto keys = [](SmallRun<float>& run) {
+    const auto view = std::get<0>(run.pool.parts()).keys();
+    return detail::download<float>(run.model.device(), detail::whole_matrix(view), view);
+  };
+  take_steps(alone, 3);
+  take_steps(watched, 3);
+  whole_model(watched);
+  EXPECT_EQ(keys(watched), keys(alone));
+
+  LoopedScale all_resident = small_scale;
+  all_resident.experts = 4;
+  SmallRun<float> full(device(), all_resident, looped_text());
+  take_steps(full, 7);
+  EXPECT_EQ(full.pool.residents(), (std::vector<Index>{0, 1, 2, 3}));
+}
+
+TEST_P(Pool, ALoopMayOffloadAndFinishesItsWeightsInOneOrderAtEveryDepth) {
+  LoopedScale scale = small_scale;
+  scale.experts = 4;
+  scale.hidden = 9000;  // so that its update is not among the small ones
+  auto model = make_model(device(), LoopedExperts(scale));
+  const auto tokens = random_tokens(1, 9, 256, 1);
+  Trainer trainer(model, PonderLoss{}, AdamW{}, {.clip = 1, .offload = 1});
+  const auto order = [&](Index depth) {
+    std::vector<std::string> names;
+    const Plan plan = trainer.plan(tokens, tokens, {.depth = depth});
+    for (const Launch& launch : plan.launches) {
+      if (launch.name.ends_with("update") && std::ranges::count(names, launch.layer) == 0) names.push_back(launch.layer);
+    }
+    return names;
+  };
+  EXPECT_EQ(order(1), order(3));
+  trainer.step(tokens, tokens);
+  EXPECT_EQ(trainer.report().outcome, Outcome::updated);
+}
+
 TEST_P(Pool, ACheckpointOutlastsEvictionsAndResumesWithAnyCache) {
   SmallRun<float> first(repeatable(), small_scale, looped_text(), {.cache = 2, .folder = folder / "a"});
   take_steps(first, 7);

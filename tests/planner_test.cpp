@@ -84,6 +84,32 @@ TEST_P(Planning, ALimitTakesTheLeastRecomputationThatFits) {
   EXPECT_TRUE(throws([&] { TowerRun(device(), {.offload = NAN}); }, {"offload"}));
 }
 
+/// One rank, whose collectives do what they must and no more.
+struct LoneRank : Ranks {
+  LoneRank() : Ranks(1) {}
+  bool reaches_gpu() const override { return false; }
+
+  Request start(const Collective& collective) override {
+    if (collective.kind == Collective::Kind::scatter_sums) std::memcpy(collective.own, collective.whole, collective.bytes());
+    largest = std::max(largest, collective.bytes());
+    return {};
+  }
+
+  std::size_t largest = 0;
+};
+
+TEST_P(Planning, RanksSendOnlyAGradientsOwnColumns) {
+  LoneRank lone;
+  const auto train = [&](Ranks* ranks) {
+    auto model = make_model(device(), RgLru<>({.width = 64, .blocks = 64}));
+    model.freeze("*_gate.weight");
+    Trainer(model, Mean{}, AdamW{}, {.ranks = ranks}).step(random_matrix(40, 64, 1), Nothing{}, {.length = 20});
+    return all_weights(model);
+  };
+  EXPECT_EQ(train(&lone), train(nullptr));
+  EXPECT_EQ(lone.largest, 64 * sizeof(float));
+}
+
 #ifdef __CUDACC__
 TEST_P(Planning, ALargerBatchSendsMomentsToTheHost) {
   TowerRun roomy(device(), {});

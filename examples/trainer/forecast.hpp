@@ -13,9 +13,9 @@ struct Forecast {
   bool fits() const { return plan.peak_bytes() <= available; }
 };
 
-/// The limit, or what this machine has.
-inline std::size_t available_bytes(const SessionSettings& settings) {
-  return std::min(settings.memory_limit, !settings.cuda ? cpu_capacity() : gpu_name() ? cuda_capacity() : no_limit);
+/// The limit, or what this machine has for each of the ranks that share a GPU.
+inline std::size_t available_bytes(const SessionSettings& settings, std::size_t sharers = 1) {
+  return std::min(settings.memory_limit, !settings.cuda ? cpu_capacity() : gpu_name() ? cuda_capacity() / sharers : no_limit);
 }
 
 /// The fastest plan that fits, or else the smallest. With ranks it is the first's, whose shards are the largest.

@@ -60,13 +60,10 @@ const Dataset& data_of(const Job& job) {
   return *job.data;
 }
 
-/// Gives each rank its GPU, and returns whether NCCL joins them.
-bool take_gpus(const Options& options, const World& world) {
-  auto gpus = world.gather(take_gpu(world.local_rank()));
-  std::ranges::sort(gpus);
-  const bool shared = std::ranges::adjacent_find(gpus) != gpus.end();
-  require(options.collectives != "nccl" || !shared, "--collectives nccl needs a GPU for each rank, but some share one");
-  return options.collectives == "nccl" || (options.collectives.empty() && !shared && built_with_nccl());
+/// Gives each rank its GPU, and returns the most ranks that share one.
+std::size_t take_gpus(const World& world) {
+  const auto gpus = world.gather(take_gpu(world.local_rank()));
+  return std::ranges::max(world.gather<std::size_t>(std::ranges::count(gpus, gpus[static_cast<std::size_t>(world.rank())])));
 }
 
 class Run {
@@ -84,9 +81,13 @@ public:
     const std::size_t own = std::hash<std::string>{}(detail::Json(notes_).dump());
     require(std::ranges::count(world.gather(own), own) == world.size(), "the ranks differ in their options, model or data");
 
-    const bool nccl = job_.settings.cuda && job_.ranks > 0 && take_gpus(options, world);
-    const Forecast found = forecast(job_, job_.shape, std::ranges::min(world.gather(available_bytes(job_.settings))));
+    const bool on_gpus = job_.settings.cuda && job_.ranks > 0;
+    const std::size_t sharers = on_gpus ? take_gpus(world) : 1;
+    require(options.collectives != "nccl" || sharers == 1, "--collectives nccl needs a GPU for each rank, but ", sharers, " share one");
+    const bool nccl = options.collectives.empty() ? on_gpus && sharers == 1 && built_with_nccl() : options.collectives == "nccl";
+    const Forecast found = forecast(job_, job_.shape, std::ranges::min(world.gather(available_bytes(job_.settings, sharers))));
     if (!found.fits()) throw Error(too_large(job_, found));
+    if (found.plan.host_bytes > cpu_capacity()) throw OutOfMemory("keeping moments on the host", found.plan.host_bytes, cpu_capacity());
     follow(found.plan);
     job_.settings.trainer.ranks = world.ranks();
     job_.settings.nccl = nccl;

@@ -21,8 +21,8 @@ SETTINGS = os.environ | {
     "OMPI_MCA_btl": "^tcp,openib",
     "OMP_NUM_THREADS": "1",
 }
-# The vocabulary of 23 divides among neither 2 nor 3 ranks. qwen2 has tied weights and biases.
-TIED = DECODERS / "qwen2"
+# The vocabulary of 23 divides among neither 2 nor 3 ranks. llama3 has tied weights.
+TIED = DECODERS / "llama3"
 
 
 def launched(ranks, **options):
@@ -62,7 +62,7 @@ class Ranks(Case):
         self.assert_same_run(self.train_on(3, batch=1, accumulate=2, **options), alone)
 
     def test_unclipped_ranks_update_during_backward(self):
-        options = {"steps": 3, "clip": 0, "model": DECODERS / "llama", "recompute": 1}
+        options = {"steps": 3, "clip": 0, "model": DECODERS / "qwen2", "recompute": 1}
         alone = self.train(batch=6, **(self.options | options))
         offload = {"offload": 0.6} if DEVICE == "cuda" else {}
         self.assert_same_run(self.train_on(3, batch=2, **options, **offload), alone)

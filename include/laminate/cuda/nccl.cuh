@@ -4,13 +4,14 @@
 #include <nccl.h>
 
 #include <array>
+#include <exception>
 #include <laminate/cuda/check.cuh>
 #include <laminate/memory/ranks.hpp>
 #include <thread>
 
 namespace laminate {
 
-/// Gives ranks that meet on the host, such as MpiRanks, collectives between their GPUs that join a step's graph. Each
+/// Gives ranks that meet on the host, such as MpiRanks, collectives between their GPUs on a stream beside the step's. Each
 /// needs a GPU of its own. Make it once that GPU is current, and let it outlive every trainer that uses it.
 class NcclRanks : public Ranks {
 public:
@@ -24,7 +25,8 @@ public:
   }
 
   ~NcclRanks() override {
-    if (communicator_ != nullptr) ncclCommDestroy(communicator_);
+    // Destroying waits for the other ranks, which know nothing of an error here.
+    if (communicator_ != nullptr) (std::uncaught_exceptions() > 0 ? ncclCommAbort : ncclCommDestroy)(communicator_);
   }
 
   Request start(const Collective& collective) override { return host_.start(collective); }
@@ -65,8 +67,7 @@ public:
       }
       check(status, "waiting for the GPU");
     } catch (const Error&) {
-      // Aborting waits for the graphs that use the communicator, and those go only as the error unwinds.
-      if (communicator_ != nullptr) std::thread(ncclCommAbort, std::exchange(communicator_, nullptr)).detach();
+      if (communicator_ != nullptr) ncclCommAbort(std::exchange(communicator_, nullptr));
       throw;
     }
   }

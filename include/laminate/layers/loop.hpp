@@ -124,6 +124,9 @@ public:
     };
     auto total = ctx.template allocate<R>(rows, width);  // over the passes, which bf16 would round too often
     Tensor<T> d_state = own_gradient(depth - 1);
+    // S's last pair waits for the end, so that the weights finish in one order at every depth, as ranks need.
+    Tensor<T> d_last;
+    Tensor<T> last;
     for (Index n = depth - 1; n >= first_reached(depth); --n) {
       const auto pass = ctx.in_pass({n, depth});
       auto& [before, trace] = saved.passes[static_cast<std::size_t>(n)];
@@ -132,10 +135,12 @@ public:
       if (n == 0) break;
       d_state = own_gradient(n - 1);
       if (n >= first_unbroken(depth)) d_state = through_state(ctx, d_sum, d_state);
-      ctx.sink().add_product(state_weight_, std::move(d_sum), std::move(before));
+      if (last) ctx.sink().add_product(state_weight_, d_last, last);
+      d_last = std::move(d_sum);
+      last = std::move(before);
     }
     dy = {};
-    if (depth == 1) step_with_zeros(ctx);
+    last ? ctx.sink().add_product(state_weight_, std::move(d_last), std::move(last)) : step_with_zeros(ctx);
 
     auto d_injected = ctx.tensor(rows, width);
     ctx.map("add up", rows, width, Read<R>{total}, Store(d_injected.view()));

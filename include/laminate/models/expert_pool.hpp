@@ -72,9 +72,9 @@ public:
     if (roster_.steps == 0) {
       start_with(want);
     } else if (!want.empty()) {
-      move(roster_.choose(want, options_.tenure, options_.margin), roster_.steps + 1);
+      move(roster_.choose(want, options_.tenure, options_.margin), Reason::demand);
     }
-    if (++roster_.steps % key_period == 0) slots_.renew_all();
+    if (++roster_.steps % key_period == 0) slots_.renew_keys(0, std::ssize(residents()));
   }
 
   /// The same by these inputs, [rows, width], as for a first step.
@@ -98,7 +98,7 @@ public:
     visit(expert, matrix, [&](const WeightInfo& weight, auto view, Index slot) {
       detail::upload(device(), weight, std::span<const std::ranges::range_value_t<Values>>(values), view);
       slots_.refresh(slot);
-      slots_.renew_all();
+      slots_.renew_keys(slot, 1);
     });
   }
 
@@ -112,6 +112,9 @@ public:
 private:
   using Slots = detail::ExpertSlots<typename M::DeviceType, typename M::Policy>;
   using Move = detail::Move;
+
+  /// Why experts move. Only for the first do they count as arrivals, and for the last those that leave keep their keys.
+  enum class Reason : std::uint8_t { demand, creation, visit };
 
   /// Steps between renewals of the residents' keys.
   static constexpr Index key_period = 8;
@@ -139,60 +142,58 @@ private:
   }
 
   /// Each move takes two pages, so a small cache serves them in rounds. If a file fails, the slots stay whole.
-  /// Unless `step` is 0, the moves count as arrivals at that step.
-  void move(std::span<const Move> moves, Index step = 0) {
+  void move(const std::vector<Move>& moves, Reason reason) {
     const auto round = static_cast<std::size_t>(store_.pages() >= size() ? size() : store_.pages() / 2);
     for (std::size_t first = 0; first < moves.size(); first += round) {
       settle();
       std::vector<typename Slots::Swap> swaps;
-      for (const auto [slot, arriving] : moves.subspan(first, std::min(round, moves.size() - first))) {
-        auto& swap = swaps.emplace_back(typename Slots::Swap{slot, roster_.resident(slot), arriving});
-        if (arriving != detail::nobody) swap.in = store_.fetch(arriving);
-        if (swap.leaving != detail::nobody) swap.out = store_.reserve(swap.leaving);
+      for (const auto [slot, arriving] : std::span(moves).subspan(first, std::min(round, moves.size() - first))) {
+        std::byte* in = store_.fetch(arriving);
+        swaps.push_back({slot, roster_.resident(slot), arriving, store_.reserve(roster_.resident(slot)), in});
       }
-      slots_.swap(swaps);
+      slots_.swap(swaps, reason != Reason::visit);
       for (const auto& swap : swaps) {
         roster_.residents[static_cast<std::size_t>(swap.slot)] = swap.arriving;
-        if (swap.leaving != detail::nobody) store_.changed(swap.leaving);
-        if (swap.arriving != detail::nobody) store_.arrived(swap.arriving);
-        if (step == 0) continue;
-        roster_.loaded_at[static_cast<std::size_t>(swap.arriving)] = step;
+        store_.changed(swap.leaving);
+        store_.arrived(swap.arriving);
+        if (reason != Reason::demand) continue;
+        roster_.loaded_at[static_cast<std::size_t>(swap.arriving)] = roster_.steps + 1;
         ++paged_;
       }
     }
   }
 
-  /// Moves that put these experts in the first slots.
-  static std::vector<Move> in_order(std::span<const Index> experts) {
-    std::vector<Move> moves;
-    for (const Index expert : experts) moves.push_back({std::ssize(moves), expert});
-    return moves;
-  }
-
   /// Each absent expert passes through a slot, where it gets its weights and, as it leaves, its key.
   void create_absent(RandomKey key) {
-    const std::vector<Index> first_residents = roster_.residents;
-    const std::size_t used = std::min(first_residents.size(), roster_.loaded_at.size() - first_residents.size());
-    for (Index next = std::ssize(first_residents); next < size();) {
-      std::vector<Move> moves;
-      while (moves.size() < used && next < size()) moves.push_back({std::ssize(moves), next++});
-      move(moves);
+    const Index slots = std::ssize(residents());
+    const Index used = std::min(slots, size() - slots);
+    std::vector<Move> moves;
+    for (Index next = slots; next < size(); moves.clear()) {
+      while (std::ssize(moves) < used && next < size()) moves.push_back({std::ssize(moves), next++});
+      move(moves, Reason::creation);
       settle();
       for (const auto [slot, expert] : moves) slots_.draw(slot, key.fork(expert));
     }
-    move(in_order(std::span(first_residents).first(used)));
-    slots_.renew_all();
+    for (Index slot = 0; slot < used; ++slot) moves.push_back({slot, slot});
+    move(moves, Reason::creation);
+    slots_.renew_keys(0, slots);
   }
 
-  /// The first step takes the most wanted, in that order. Without samples it keeps those that it has.
+  /// The first step takes the most wanted, in that order. Without samples it keeps those that it has, and so does a
+  /// pool without absent experts: that leaves a model that is right without its pool.
   void start_with(const std::vector<double>& want) {
-    if (!want.empty()) {
-      std::vector<Index> chosen = detail::Roster::ranking(want);
-      chosen.resize(roster_.residents.size());
-      move(in_order(std::vector(chosen.size(), detail::nobody)));
-      move(in_order(chosen), 1);
+    const std::vector<Index> ranking = detail::Roster::ranking(want);
+    for (Index slot = 0; std::ssize(ranking) > std::ssize(residents()) && slot < std::ssize(residents()); ++slot) {
+      const Index expert = ranking[static_cast<std::size_t>(slot)];
+      if (roster_.resident(slot) == expert) continue;
+      if (roster_.holds(expert)) {
+        const Index stand_in = *std::ranges::find_if(ranking, [&](Index other) { return !roster_.holds(other); });
+        move({Move{roster_.slot_of(expert), stand_in}}, Reason::visit);
+      }
+      move({Move{slot, expert}}, Reason::visit);
+      ++paged_;
     }
-    for (const Index expert : roster_.residents) roster_.loaded_at[static_cast<std::size_t>(expert)] = 1;
+    for (const Index expert : residents()) roster_.loaded_at[static_cast<std::size_t>(expert)] = 1;
   }
 
   /// Shows `use` one matrix of an expert on the device. An absent expert borrows the first slot for that.
@@ -202,11 +203,11 @@ private:
     const bool down = matrix == "down_proj";
     require(down || matrix == "gate_proj" || matrix == "up_proj", "an expert has gate_proj, up_proj and down_proj, but no ", matrix);
     const bool absent = !roster_.holds(expert);
-    const Index slot = absent ? 0 : std::ranges::find(roster_.residents, expert) - roster_.residents.begin();
+    const Index slot = absent ? 0 : roster_.slot_of(expert);
     const Index owner = roster_.resident(slot);
-    if (absent) move(in_order({&expert, 1}));
+    if (absent) move({Move{slot, expert}}, Reason::visit);
     const auto give_back = [&] {
-      if (absent) move(in_order({&owner, 1}));
+      if (absent) move({Move{slot, owner}}, Reason::visit);
     };
     settle();
     const auto view = slots_.matrix(down ? 1 : 0, slot);

@@ -16,8 +16,7 @@ struct Reseat {
   Index slot, leaving, arriving;
 
   LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
-    if (leaving != nobody) slots(0, leaving) = -1;
-    if (arriving == nobody) return;
+    slots(0, leaving) = -1;
     slots(0, arriving) = static_cast<Token>(slot);
     experts(0, slot) = static_cast<Token>(arriving);
   }
@@ -31,7 +30,7 @@ public:
   using R = typename P::Real;
   using Field = typename ExpertFormat<P>::Field;
 
-  /// A slot's leaving and arriving experts, and their pages. Either may be nobody.
+  /// A slot's leaving and arriving experts, and their pages.
   struct Swap {
     Index slot;
     Index leaving;
@@ -85,7 +84,7 @@ public:
 
   /// Overwrites the tables, and moves nothing.
   void seat(const std::vector<Index>& residents) {
-    std::vector<Index> slots(static_cast<std::size_t>(keys().rows), nobody);
+    std::vector<Index> slots(static_cast<std::size_t>(keys().rows), -1);
     for (Index slot = 0; const Index expert : residents) slots[static_cast<std::size_t>(expert)] = slot++;
     ops_.copy_in(buffer(residents, 1, std::ssize(residents)), residency_->experts.view());
     ops_.copy_in(buffer(std::as_const(slots), 1, std::ssize(slots)), residency_->slots.view());
@@ -117,29 +116,29 @@ public:
   }
 
   /// Queues the swaps. All weights go first, since forward needs them; the moments follow while it runs.
-  void swap(std::span<const Swap> swaps) {
+  void swap(std::span<const Swap> swaps, bool renews_keys) {
     require(format_.fields().size() == 2 + moments_[matrices_[0]].size() + moments_[matrices_[1]].size(),
             "the experts have more moments than when their pool was made; set the rule and unfreeze them before that");
     inbound([&] {
       for (const Swap& own : swaps) {
-        if (own.leaving != nobody) renew(own.slot, 1);
+        if (renews_keys) renew(own.slot, 1);
         ops_.each("reseat", 1, 1, Reseat{residency_->experts.view(), residency_->slots.view(), own.slot, own.leaving, own.arriving});
       }
     });
     const std::span fields(format_.fields());
     for (const Swap& own : swaps) {
       for (std::size_t matrix = 0; matrix < 2; ++matrix) copy(own, fields.subspan(matrix, 1));
-      if (own.arriving != nobody) inbound([&] { refresh(own.slot); });
+      inbound([&] { refresh(own.slot); });
     }
     inbound([&] { ops_.raise(residency_->weights_arrived); });
     for (const Swap& own : swaps) copy(own, fields.subspan(2));
     inbound([&] { ops_.raise(residency_->settled); });
   }
 
-  /// Queues the keys of all slots, beside the next forward.
-  void renew_all() {
+  /// Queues the keys of some slots, beside the next forward.
+  void renew_keys(Index first, Index count) {
     inbound([&] {
-      renew(0, residency_->experts.cols());
+      renew(first, count);
       ops_.raise(residency_->settled);
     });
   }
@@ -184,13 +183,13 @@ private:
   void renew(Index first, Index count) {
     KeyWork<Master> work = key_work_;
     work.first = first;
-    renew_keys(ops_, work, count);
+    detail::renew_keys(ops_, work, count);
   }
 
   void copy(const Swap& swap, std::span<const Field> fields) {
     const auto pages = [&](std::byte* host) {
       std::vector<Page> result;
-      for (const Field& field : host != nullptr ? fields : fields.first(0)) {
+      for (const Field& field : fields) {
         const auto& moments = moments_[matrices_[static_cast<std::size_t>(field.matrix)]];
         result.push_back(field.moment < 0 ? page_of(matrix(field.matrix, swap.slot), host + field.offset)
                                           : page_of(block(moments[static_cast<std::size_t>(field.moment)].view(), swap.slot), host + field.offset));

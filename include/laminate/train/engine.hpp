@@ -87,6 +87,13 @@ public:
     raise_fault();
   }
 
+  /// What is queued from now on finds a pool's copies done.
+  void await_paging() const {
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      if (const auto& residency = weights_[slot].residency) operations().await(residency->settled);
+    }
+  }
+
   /// Throws if the device has met a bad token so far. It does not wait for the device.
   void raise_fault() const { note()->raise(); }
 

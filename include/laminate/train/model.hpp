@@ -56,6 +56,7 @@ public:
   template <Floating T = Real>
   std::vector<T> get(const std::string& name) const {
     const WeightInfo& weight = engine_.weights().find(name);
+    engine_.await_paging();
     return detail::download<T>(device(), weight, engine_.weights()[weight.slot].master.view());
   }
 
@@ -63,6 +64,7 @@ public:
   template <std::ranges::contiguous_range Values>
   void set(const std::string& name, const Values& values) {
     const WeightInfo& weight = engine_.weights().find(name);
+    engine_.await_paging();
     detail::upload(device(), weight, std::span<const std::ranges::range_value_t<Values>>(values),
                    engine_.weights()[weight.slot].master.view());
     auto ops = engine_.operations();

@@ -9,11 +9,9 @@
 
 namespace laminate::detail {
 
-inline constexpr Index nobody = -1;
-
 struct Move {
   Index slot;
-  Index expert;  ///< or nobody, which empties the slot
+  Index expert;
 };
 
 struct Roster {
@@ -23,7 +21,8 @@ struct Roster {
 
   Index resident(Index slot) const { return residents[static_cast<std::size_t>(slot)]; }
   Index arrival(Index expert) const { return loaded_at[static_cast<std::size_t>(expert)]; }
-  bool holds(Index expert) const { return std::ranges::count(residents, expert) > 0; }
+  Index slot_of(Index expert) const { return std::ranges::find(residents, expert) - residents.begin(); }
+  bool holds(Index expert) const { return slot_of(expert) < std::ssize(residents); }
 
   /// All experts, most wanted first.
   static std::vector<Index> ranking(std::span<const double> want) {

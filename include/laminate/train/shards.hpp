@@ -25,7 +25,7 @@ public:
     using R = typename P::Real;
     const auto scope = ctx_.scope(weights_[slot].name);
     auto whole = gradient.dense;
-    if (!whole) {
+    if (!whole || whole.view().stride != padded_stride<R>(gradient.cols)) {
       whole = ctx_.template allocate<R>(gradient.rows, gradient.cols);
       gradient.add_to(ctx_, whole.view(), true);
     }

@@ -98,7 +98,13 @@ public:
     engine().check_capture(program.plan);
     const auto ctx = engine().context(program.plan.working_bytes);
     const auto batch = stage(*ctx, input, target, options);
-    programs_.run(*ctx, program, [&] { run(*ctx, batch, program); });
+    in_foreign_graph_ = in_foreign_graph_ || model_.device().capturing();
+    if (uses_nccl()) {
+      ctx->keep_scalars(program.plan.host_scalars);
+      run(*ctx, batch, program);
+    } else {
+      programs_.run(*ctx, program, [&] { run(*ctx, batch, program); });
+    }
     detail::deliver_state(*ctx, batch.carried, options);
     engine().raise_fault();
   }
@@ -132,7 +138,7 @@ public:
   void warm_up(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
     Program& program = prepared(input, target, options);
     require(!model_.device().capturing(), "warm_up cannot run inside a graph capture");
-    if (std::ranges::count(program.plan.launches, Path::host, &Launch::path) > 0) return;
+    if (uses_nccl() || std::ranges::count(program.plan.launches, Path::host, &Launch::path) > 0) return;
     const auto ctx = engine().context(program.plan.working_bytes);
     const auto batch = stage(*ctx, input, target, options);
     ctx->record(programs_.cue(*ctx, program), [&] { run(*ctx, batch, program); });
@@ -251,6 +257,9 @@ private:
     const auto& own = engine().weights()[slot];
     return !own.parameter.is_vector() && !own.residency;
   }
+
+  /// Such a step has no graph: NCCL needs all ranks to capture together, but each meets new shapes by itself.
+  bool uses_nccl() const { return !Dev::uses_host_memory && options_.ranks != nullptr && options_.ranks->reaches_gpu(); }
 
   void wait_for_ranks() const {
     if (options_.ranks != nullptr && !model_.device().capturing()) options_.ranks->wait();
@@ -406,7 +415,12 @@ return {};
     if (placed_ && optimizer_.allocated(offloaded) && engine().has_room(program.plan.working_bytes)) return program;
     require(!model_.device().capturing(), "call prepare with this batch shape before capturing a step");
     model_.device().memory().require_room("a training step", held_with(program.plan.working_bytes, offloaded));
-    if (offloaded != optimizer_.moments().offloaded()) programs_.keep_only_latest();
+    if (offloaded != optimizer_.moments().offloaded()) {
+      require(!in_foreign_graph_, "this batch fits only if the moments move, but the application's graph has their ",
+              "addresses: prepare the largest shape before capturing");
+      programs_.keep_only_latest();
+      engine().await_paging();
+    }
     optimizer_.make_way(model_.device(), offloaded);
     engine().reserve(program.plan.working_bytes);
     auto ops = engine().operations();
@@ -422,6 +436,7 @@ return {};
   std::uint64_t seed_;
   detail::Programs<Details> programs_;
   std::optional<detail::Economy> placed_;  // of the step that last said where the moments live
+  bool in_foreign_graph_ = false;
 };
 
 }  // namespace laminate

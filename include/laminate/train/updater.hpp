@@ -43,7 +43,7 @@ public:
     return [this](int slot, const Gradient& gradient) { shards_ ? shards_->scatter(slot, gradient) : use(slot, gradient); };
   }
 
-  /// With `aside`, small weights are updated on a side lane.
+  /// With `aside`, small weights are updated on a side lane, and so out of order.
   void end_pass(bool aside) {
     if (shards_) shards_->deliver();
     if (aim_ == Aim::norm) return;
@@ -76,6 +76,7 @@ private:
   };
 
   void use(int slot, const Gradient& gradient) {
+    if (aim_ != Aim::norm) order_.visits.push_back({slot, optimizer_.moments_needed(slot) * optimizer_.moments().bytes(slot)});
     if (aim_ == Aim::update) return update(slot, gradient);
     if (gradient.rows > 0) add_squared_norm(ctx_, gradient, &ctx_.totals()->squared_norm);
     if (aim_ == Aim::both) kept_.push_back({slot, gradient, ctx_.muted()});
@@ -91,7 +92,6 @@ private:
 
   void update(int slot, const Gradient& gradient) {
     begin();
-    order_.visits.push_back({slot, optimizer_.moments_needed(slot) * optimizer_.moments().bytes(slot)});
     if (gradient.rows > 0)
       stream_.with_moments(slot, [&](std::byte* staged) { optimizer_.update(ctx_, slot, gradient, staged); });
     if (shards_) shards_->gather(slot);
