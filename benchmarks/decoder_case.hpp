@@ -11,12 +11,12 @@
 namespace laminate::bench {
 
 enum class Work : std::uint8_t {
-  forward,  ///< tokens to loss, with nothing saved
-  frozen,   ///< and back to the input embeddings, with all weights frozen
-  ckpt,     ///< the same, with every block run again in backward
-  adamw,    ///< the full step
-  clip,     ///< the full step, with exact global-norm clipping
-  offload,  ///< adamw within offload_limit, by whatever the planner chooses
+  forward,       ///< tokens to loss, with nothing saved
+  frozen,        ///< and back to the input embeddings, with all weights frozen
+  ckpt,          ///< the same, with every block run again in backward
+  adamw,         ///< the full step
+  clip,          ///< the full step, with exact global-norm clipping
+  offload,       ///< adamw within offload_limit, by whatever the planner chooses
   clip_offload,  ///< and clip likewise
 };
 
@@ -24,7 +24,8 @@ enum class Work : std::uint8_t {
 inline constexpr std::size_t offload_limit = std::size_t{22} << 30U;
 
 inline const char* name_of(Work work) {
-  return std::array{"forward", "frozen", "ckpt", "adamw", "clip", "offload", "clip_offload"}[static_cast<std::size_t>(work)];
+  return std::array{
+      "forward", "frozen", "ckpt", "adamw", "clip", "offload", "clip_offload"}[static_cast<std::size_t>(work)];
 }
 
 inline bool trains(Work work) { return work >= Work::adamw; }

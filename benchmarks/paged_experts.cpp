@@ -20,7 +20,9 @@ bool paged_has_gpu() { return false; }
 
 namespace {
 
-PagedResult run_case(const PagedCase& task) { return task.variant == "cpu" ? run_paged_on_cpu(task) : run_paged_on_cuda(task); }
+PagedResult run_case(const PagedCase& task) {
+  return task.variant == "cpu" ? run_paged_on_cpu(task) : run_paged_on_cuda(task);
+}
 
 double characters_per_second(const PagedCase& task, const PagedResult& result) {
   return static_cast<double>(looped_scale(task.scale).chunk * result.steps) / result.seconds;
@@ -69,11 +71,15 @@ int run(int argc, char** argv) {
       "Google Benchmark's options apply too, such as --benchmark_filter=REGEX.",
       "paged_experts");
   app.add_option("--scale,scale", scales, "By default all, or on the CPU xs")->check(CLI::IsMember(all));
-  app.add_option("--device", device, "Only this one; for --seconds, the GPU if there is one")->check(CLI::IsMember({"cpu", "cuda"}));
+  app.add_option("--device", device, "Only this one; for --seconds, the GPU if there is one")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--experts", experts, "The size of the pool, in place of the scale's")->check(CLI::Range(1, 1 << 20));
   auto* timed = app.add_option("--seconds", seconds, "Run each scale for this long, and print a line of JSON for it")
                     ->check(CLI::Range(0.0, 1e9));
-  app.add_option("--steps", steps, "Timed steps in a case")->check(CLI::Range(1, INT32_MAX))->capture_default_str()->excludes(timed);
+  app.add_option("--steps", steps, "Timed steps in a case")
+      ->check(CLI::Range(1, INT32_MAX))
+      ->capture_default_str()
+      ->excludes(timed);
   if (const auto status = parse_options(app, argc, argv)) return *status;
   const auto scales_on = [&](const std::string& variant) {
     return variant == "cpu" && app.count("--scale") == 0 ? std::vector<std::string>{"xs"} : scales;
@@ -81,7 +87,8 @@ int run(int argc, char** argv) {
 
   if (seconds) {
     if (device.empty()) device = paged_has_gpu() ? "cuda" : "cpu";
-    for (const std::string& scale : scales_on(device)) std::cout << json_line({device, scale, 1, *seconds, experts}) << '\n' << std::flush;
+    for (const std::string& scale : scales_on(device))
+      std::cout << json_line({device, scale, 1, *seconds, experts}) << '\n' << std::flush;
     return 0;
   }
   for (const std::string variant : {"cuda", "portable", "cpu"}) {

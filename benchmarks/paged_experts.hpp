@@ -24,7 +24,9 @@ double check_first_steps(PagedRun<Types, D>& run) {
     const Index depth = run.scale.depth(0, step);
     run.page();
     const double expected =
-        run.model.evaluate(PonderLoss{.prior = run.scale.prior}, run.window(step), run.window(step, 1), {.depth = depth}).loss;
+        run.model
+            .evaluate(PonderLoss{.prior = run.scale.prior}, run.window(step), run.window(step, 1), {.depth = depth})
+            .loss;
     run.train(depth);
     const StepReport report = run.trainer.report();
     require(report.outcome == Outcome::updated && report.grad_norm > 0 && std::abs(report.loss / expected - 1) < 1e-3,

@@ -69,7 +69,8 @@ private:
   HostMatrix<typename M::Real> embeddings(Buffer<const Token> tokens) const {
     const auto table = model.get("embed.weight");
     HostMatrix<typename M::Real> rows(tokens.cols, scale.width);
-    for (Index i = 0; i < tokens.cols; ++i) std::copy_n(table.begin() + tokens(0, i) * scale.width, scale.width, &rows(i, 0));
+    for (Index i = 0; i < tokens.cols; ++i)
+      std::copy_n(table.begin() + tokens(0, i) * scale.width, scale.width, &rows(i, 0));
     return rows;
   }
 

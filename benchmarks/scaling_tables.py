@@ -42,7 +42,9 @@ def memory(own: dict[str, Any]) -> str:
 def communication_ms(own: dict[str, Any], ranks: int) -> float:
     bandwidth, hop = WITHIN if ranks <= ONE_MACHINE else BETWEEN
     collectives = 2 * sum(own["gradients"].values())
-    seconds = own["parameters"] * BYTES_PER_PARAMETER * (ranks - 1) / ranks / bandwidth + collectives * (ranks - 1) * hop
+    seconds = (
+        own["parameters"] * BYTES_PER_PARAMETER * (ranks - 1) / ranks / bandwidth + collectives * (ranks - 1) * hop
+    )
     return float(1e3 * seconds)
 
 

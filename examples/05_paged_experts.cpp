@@ -35,9 +35,11 @@ double train(const std::vector<Token>& text, const std::filesystem::path& folder
   trainer.add_group(LoopedExperts::pool_weights(), adamw(1e-3));
 
   // Of the 32 experts, 16 are on the device. We let the host keep only 8, so that the others wait on the disk.
-  ExpertPool pool(trainer, model.net().experts(), {.cache = 8, .folder = folder / "pages", .most_passes = scale.most_depth});
+  ExpertPool pool(trainer, model.net().experts(),
+                  {.cache = 8, .folder = folder / "pages", .most_passes = scale.most_depth});
   const auto checkpoint = folder / "checkpoint";
-  if (has_pool_checkpoint(checkpoint)) std::cout << "resuming after step " << load_checkpoint(pool, checkpoint).steps << '\n';
+  if (has_pool_checkpoint(checkpoint))
+    std::cout << "resuming after step " << load_checkpoint(pool, checkpoint).steps << '\n';
 
   double first = 0;
   double last = 0;
@@ -57,10 +59,13 @@ double train(const std::vector<Token>& text, const std::filesystem::path& folder
   std::cout << pool.counts().paged << " experts were paged in, and " << pool.counts().reads << " files read\n";
 
   // Each byte takes passes only until the head is 90% sure that it has thought enough.
-  const HaltedText sample = generate_halting(model, {text.begin(), text.begin() + 32},
-                                             {.tokens = sample_bytes, .temperature = 0.8, .context_length = scale.context});
-  for (const Token token : sample.tokens) std::cout << ((token >= ' ' && token < 127) || token == '\n' ? static_cast<char>(token) : '?');
-  std::cout << "\nmean depth " << std::accumulate(sample.depths.begin(), sample.depths.end(), 0.0) / static_cast<double>(sample_bytes)
+  const HaltedText sample =
+      generate_halting(model, {text.begin(), text.begin() + 32},
+                       {.tokens = sample_bytes, .temperature = 0.8, .context_length = scale.context});
+  for (const Token token : sample.tokens)
+    std::cout << ((token >= ' ' && token < 127) || token == '\n' ? static_cast<char>(token) : '?');
+  std::cout << "\nmean depth "
+            << std::accumulate(sample.depths.begin(), sample.depths.end(), 0.0) / static_cast<double>(sample_bytes)
             << " of " << scale.most_depth << '\n';
   return first - last;
 }

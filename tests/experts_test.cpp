@@ -32,8 +32,11 @@ template <class Run, class Visit>
 void each_weight(Run& run, const Visit& visit) {
   using Values = std::vector<double>;
   for (const WeightInfo& weight : run.model.weights()) {
-    if (!weight.tied_to.empty() || (weight.name.find("pool") != std::string::npos && weight.name.ends_with("proj.weight"))) continue;
-    visit(weight.name, run.model.template get<double>(weight.name), [&](const Values& values) { run.model.set(weight.name, values); });
+    if (!weight.tied_to.empty() ||
+        (weight.name.find("pool") != std::string::npos && weight.name.ends_with("proj.weight")))
+      continue;
+    visit(weight.name, run.model.template get<double>(weight.name),
+          [&](const Values& values) { run.model.set(weight.name, values); });
   }
   for (Index expert = 0; expert < run.pool.size(); ++expert) {
     for (const char* name : {"gate_proj", "up_proj", "down_proj"}) {
@@ -51,7 +54,9 @@ void start_as_pytorch(Run& run) {
 template <class Run>
 std::vector<double> whole_model(Run& run) {
   std::vector<double> all;
-  each_weight(run, [&](const std::string&, const auto& values, const auto&) { all.insert(all.end(), values.begin(), values.end()); });
+  each_weight(run, [&](const std::string&, const auto& values, const auto&) {
+    all.insert(all.end(), values.begin(), values.end());
+  });
   return all;
 }
 
@@ -143,7 +148,8 @@ TEST_P(Pool, ThroughTheDiskEndsWithTheSameWeights) {
   EXPECT_GT(on_disk.pool.counts().writes, before.writes + 8);
   EXPECT_EQ(in_ram.pool.counts().writes, 0);
   EXPECT_EQ(whole_model(on_disk), whole_model(in_ram));
-  EXPECT_TRUE(throws([&] { SmallRun<float>(device(), small_scale, {1}, {.cache = 2, .folder = folder / "pages"}); }, {"in use"}));
+  EXPECT_TRUE(throws([&] { SmallRun<float>(device(), small_scale, {1}, {.cache = 2, .folder = folder / "pages"}); },
+                     {"in use"}));
   EXPECT_TRUE(throws([&] { SmallRun<float>(device(), small_scale, {1}, {.cache = 3}); }, {"needs a folder"}));
 }
 
@@ -177,7 +183,8 @@ TEST_P(Pool, ALoopMayOffloadAndFinishesItsWeightsInOneOrderAtEveryDepth) {
     std::vector<std::string> names;
     const Plan plan = trainer.plan(tokens, tokens, {.depth = depth});
     for (const Launch& launch : plan.launches) {
-      if (launch.name.ends_with("update") && std::ranges::count(names, launch.layer) == 0) names.push_back(launch.layer);
+      if (launch.name.ends_with("update") && std::ranges::count(names, launch.layer) == 0)
+        names.push_back(launch.layer);
     }
     return names;
   };
@@ -268,7 +275,8 @@ TEST_P(Pool, AKillDuringAWriteLosesNothingThatWasSaved) {
   std::string variable = "LAMINATE_KEEP_SAVING=" + folder.path().string();
   const std::array<char*, 2> environment{variable.data(), nullptr};
   // Each child dies while one of these exists, which is in the middle of writing it.
-  for (const char* partial : {"saved.partial/trainer.safetensors.partial", "saved.partial/pool.safetensors.partial", "pages"}) {
+  for (const char* partial :
+       {"saved.partial/trainer.safetensors.partial", "saved.partial/pool.safetensors.partial", "pages"}) {
     const pid_t child = fork();
     if (child == 0) _exit(execle("/proc/self/exe", "tests", filter.c_str(), nullptr, environment.data()));
     const auto writing = [&] {
@@ -297,9 +305,14 @@ TEST_P(Pool, AKillDuringAWriteLosesNothingThatWasSaved) {
 /// Experts that send each token to the one named by its first four columns.
 template <class T>
 auto steered(TestDevice& device, Index width, double capacity) {
-  auto model = std::make_unique<Model<Experts<>, T, TestDevice>>(
-      device, Experts<>({.width = width, .hidden = 70, .experts = 4, .top = 1, .capacity = capacity, .balance = 0, .z_loss = 0,
-                         .init = Init::normal(0.1)}));
+  auto model = std::make_unique<Model<Experts<>, T, TestDevice>>(device, Experts<>({.width = width,
+                                                                                    .hidden = 70,
+                                                                                    .experts = 4,
+                                                                                    .top = 1,
+                                                                                    .capacity = capacity,
+                                                                                    .balance = 0,
+                                                                                    .z_loss = 0,
+                                                                                    .init = Init::normal(0.1)}));
   HostMatrix<float> router(4, width);
   for (Index expert = 0; expert < 4; ++expert) router(expert, expert) = 1;
   model->set("router.weight", router.values);
@@ -308,7 +321,8 @@ auto steered(TestDevice& device, Index width, double capacity) {
 
 /// Each expert must act on the tokens that it keeps as a SwiGlu with its weights does, and dropped tokens give zeros.
 template <class T>
-void expect_as_swiglus(TestDevice& device, const std::vector<Index>& wishes, double capacity, std::size_t room, double tolerance) {
+void expect_as_swiglus(TestDevice& device, const std::vector<Index>& wishes, double capacity, std::size_t room,
+                       double tolerance) {
   const Index rows = std::ssize(wishes);
   constexpr Index width = 27;
   auto x = random_matrix(rows, width, 1);
@@ -327,11 +341,13 @@ void expect_as_swiglus(TestDevice& device, const std::vector<Index>& wishes, dou
   const std::vector<std::string> names{"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
   for (Index expert = 0; expert < 4; ++expert) {
     auto plain = make_model<T>(device, SwiGlu<>({.width = width, .hidden = 70}));
-    for (const std::string& name : names) plain.set(name, std::span<const float>(model->get(name)).subspan(expert * 70 * width, 70 * width));
+    for (const std::string& name : names)
+      plain.set(name, std::span<const float>(model->get(name)).subspan(expert * 70 * width, 70 * width));
     HostMatrix<float> own_dy(rows, width);
     std::vector<Index> kept;
     for (Index row = 0; row < rows; ++row) {
-      if (wishes[row] == expert && kept.size() < room) std::copy_n(&dy(kept.emplace_back(row), 0), width, &own_dy(row, 0));
+      if (wishes[row] == expert && kept.size() < room)
+        std::copy_n(&dy(kept.emplace_back(row), 0), width, &own_dy(row, 0));
     }
     Gradients own(plain);
     HostMatrix<float> own_y(rows, width);
@@ -346,8 +362,10 @@ void expect_as_swiglus(TestDevice& device, const std::vector<Index>& wishes, dou
   }
   EXPECT_LT(relative_error(y.values, expected_y.values), tolerance);
   EXPECT_LT(relative_error(dx.values, expected_dx.values), tolerance);
-  for (std::size_t i = 0; i < y.values.size(); ++i) ASSERT_EQ(y.values[i] == 0, expected_y.values[i] == 0) << "row " << i / width;
-  for (const std::string& name : names) EXPECT_LT(relative_error(gradients.get(name), expected[name]), tolerance) << name;
+  for (std::size_t i = 0; i < y.values.size(); ++i)
+    ASSERT_EQ(y.values[i] == 0, expected_y.values[i] == 0) << "row " << i / width;
+  for (const std::string& name : names)
+    EXPECT_LT(relative_error(gradients.get(name), expected[name]), tolerance) << name;
 }
 
 using Routing = BackEnd;
@@ -361,7 +379,8 @@ TEST_P(Routing, ExpertsWithFewTokensOrNoneAreRight) {
 
 TEST_P(Routing, OverflowDropsTheLatestTokens) {
   std::vector<Index> wishes(5001);
-  for (Index row = 0; Index& wish : wishes) wish = std::array{3, 3, 3, 3, 3, 1, 1, 1, 1, 0}[RandomKey(row++).bits() % 10];
+  for (Index row = 0; Index& wish : wishes)
+    wish = std::array{3, 3, 3, 3, 3, 1, 1, 1, 1, 0}[RandomKey(row++).bits() % 10];
   expect_as_swiglus<float>(device(), wishes, 1.5, 1876, 1e-5);  // ⌈1.5 × 5001 / 4⌉
   expect_as_swiglus<bf16>(device(), wishes, 1.5, 1876, 1e-2);
 }

@@ -23,9 +23,16 @@ TEST(Layers, AttentionGradientIsRightAcrossQueryBlocks) {
 
 TEST(Layers, RoutedExpertsMatchFiniteDifferences) {
   Cpu cpu({.poison = true});
-  const Experts<> experts({.width = 5, .hidden = 3, .experts = 4, .capacity = 0.8, .balance = 0.3, .z_loss = 0.2, .init = Init::normal(0.7)});
-  auto model = make_model<double>(cpu, Stack(Loop<dynamic, Experts<>>(experts, {.width = 5, .returns = Passes::all}),
-                                             HaltingHead<>({.width = 5, .vocabulary = 3, .halt_init = Init::normal(2), .halt_bias = 1})));
+  const Experts<> experts({.width = 5,
+                           .hidden = 3,
+                           .experts = 4,
+                           .capacity = 0.8,
+                           .balance = 0.3,
+                           .z_loss = 0.2,
+                           .init = Init::normal(0.7)});
+  auto model = make_model<double>(
+      cpu, Stack(Loop<dynamic, Experts<>>(experts, {.width = 5, .returns = Passes::all}),
+                 HaltingHead<>({.width = 5, .vocabulary = 3, .halt_init = Init::normal(2), .halt_bias = 1})));
   const GradientError worst = check_gradients(model, random_matrix<double>(9, 5, 1), {.depth = 3});
   EXPECT_LT(worst.error, 1e-7) << worst.where;
 }
@@ -34,7 +41,8 @@ TEST(Layers, RoutedExpertsMatchFiniteDifferences) {
 TEST(Layers, AWindowTruncatesALoopsBackward) {
   Cpu cpu({.poison = true});
   const auto slope = [&](Passes returns, std::optional<Index> window) {
-    auto model = make_model<double>(cpu, Loop<dynamic, Linear<>>(linear(1, 1, false), {.width = 1, .returns = returns, .window = window}));
+    auto model = make_model<double>(
+        cpu, Loop<dynamic, Linear<>>(linear(1, 1, false), {.width = 1, .returns = returns, .window = window}));
     model.set("block.weight", std::vector{10.0});
     HostMatrix<double> x(1, 1, 1);
     HostMatrix<double> y(returns == Passes::all ? 4 : 1, 1);

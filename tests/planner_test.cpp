@@ -22,7 +22,8 @@ struct TowerRun {
   Model<Tower, bf16, TestDevice> model;
   Trainer<Model<Tower, bf16, TestDevice>, MeanSquaredError, AdamW> trainer;
 
-  TowerRun(TestDevice& device, const TrainerOptions& options) : model(device, tower()), trainer(model, {}, AdamW{.lr = 1e-2}, options) {}
+  TowerRun(TestDevice& device, const TrainerOptions& options)
+      : model(device, tower()), trainer(model, {}, AdamW{.lr = 1e-2}, options) {}
 
   Plan plan(Index rows = 300) { return trainer.plan(random_matrix(rows, 70, 1), random_matrix(rows, 70, 2)); }
 
@@ -51,7 +52,8 @@ TEST_P(Planning, StreamedMomentsChangeNoBit) {
       EXPECT_EQ(run.train(4), resident) << clip << ' ' << passes << ' ' << share;
       const Plan plan = run.plan();
       EXPECT_EQ(own.memory().peak_bytes(), plan.peak_bytes());
-      EXPECT_NEAR(static_cast<double>(plan.host_bytes) / static_cast<double>(plan.host_bytes + plan.optimizer_bytes), share, 0.1);
+      EXPECT_NEAR(static_cast<double>(plan.host_bytes) / static_cast<double>(plan.host_bytes + plan.optimizer_bytes),
+                  share, 0.1);
     }
   }
 }
@@ -90,7 +92,8 @@ struct LoneRank : Ranks {
   bool reaches_gpu() const override { return false; }
 
   Request start(const Collective& collective) override {
-    if (collective.kind == Collective::Kind::scatter_sums) std::memcpy(collective.own, collective.whole, collective.bytes());
+    if (collective.kind == Collective::Kind::scatter_sums)
+      std::memcpy(collective.own, collective.whole, collective.bytes());
     largest = std::max(largest, collective.bytes());
     return {};
   }

@@ -114,7 +114,7 @@ class Model(nn.Module):
     def one_pass(self, h: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *residents: Tensor) -> tuple[Tensor, ...]:
         h, u = self.block(F.linear(torch.cat((h, x), -1), self.inject), cos, sin)
         y, z = self.pool(u, *residents)
-        return h + y, z, u.detach()[::max(1, len(u) // 48)].clone()
+        return h + y, z, u.detach()[:: max(1, len(u) // 48)].clone()
 
     def forward(self, tokens: Tensor, targets: Tensor, resident: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """The loss, and the samples that choose the next residents. Matrix products are bf16 on a GPU only."""
@@ -157,7 +157,9 @@ def expert_keys(w1: Tensor) -> Tensor:
 class Trainer:
     """The measured step. Its one host synchronisation reads the E wants; copies are queued on the compute stream."""
 
-    def __init__(self, scale: Scale, device: str, dtype: torch.dtype = torch.float32, *, compiled: bool = False) -> None:
+    def __init__(
+        self, scale: Scale, device: str, dtype: torch.dtype = torch.float32, *, compiled: bool = False
+    ) -> None:
         torch.manual_seed(0)
         self.scale, self.depths = scale, np.random.default_rng(0)
         self.model = Model(scale, compiled=compiled).to(device, dtype)
@@ -167,7 +169,9 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1, fused=True)
         # Pairs of [R, ...] on the device and [E, ...] in RAM: each matrix, then its two moments.
         self.paged: list[tuple[Tensor, Tensor]] = []
-        for slots, initial in zip(self.pool.slots, glu_weights(scale.width, scale.expert_hidden, scale.experts), strict=True):
+        for slots, initial in zip(
+            self.pool.slots, glu_weights(scale.width, scale.expert_hidden, scale.experts), strict=True
+        ):
             moments = {"exp_avg": torch.zeros_like(slots), "exp_avg_sq": torch.zeros_like(slots)}
             self.optimizer.state[slots] = dict(moments, step=torch.zeros((), device=device))
             ram = torch.zeros(3, *initial.shape, dtype=dtype, pin_memory=slots.is_cuda)
@@ -194,7 +198,7 @@ class Trainer:
         """The (slot, arriving expert) pairs of this step."""
         absent = sorted((e for e in range(len(want)) if e not in self.resident), key=lambda e: -want[e])
         if self.steps == 1:
-            return list(enumerate(absent[:self.scale.resident]))
+            return list(enumerate(absent[: self.scale.resident]))
         evictable = sorted((want[e], i) for i, e in enumerate(self.resident) if self.steps >= self.loaded_at[e] + 5)
         moves = []
         while absent and evictable and want[absent[0]] > 1.1 * evictable[0][0]:

@@ -56,7 +56,8 @@ detail::Json plan_json(const Job& job, const Forecast& forecast) {
 void print_table(const detail::Json& plan) {
   std::cout << plan["parameters"] << " parameters in " << plan["dtype"].get<std::string>() << " on "
             << plan["device"].get<std::string>() << "; a step is " << plan["accumulate"] << " x " << plan["batch"]
-            << " x " << plan["seq"] << " tokens" << (plan["ranks"] > 1 ? message(" on each of ", plan["ranks"], " ranks") : "") << "\n\n";
+            << " x " << plan["seq"] << " tokens"
+            << (plan["ranks"] > 1 ? message(" on each of ", plan["ranks"], " ranks") : "") << "\n\n";
   for (const auto& [label, key] : {std::pair{"parameters", "parameter_bytes"},
                                    {"optimizer state", "optimizer_bytes"},
                                    {"working set", "working_bytes"},

@@ -15,7 +15,9 @@ struct Forecast {
 
 /// The limit, or what this machine has for each of the ranks that share a GPU.
 inline std::size_t available_bytes(const SessionSettings& settings, std::size_t sharers = 1) {
-  return std::min(settings.memory_limit, !settings.cuda ? cpu_capacity() : gpu_name() ? cuda_capacity() / sharers : no_limit);
+  return std::min(settings.memory_limit, !settings.cuda ? cpu_capacity()
+                                         : gpu_name()   ? cuda_capacity() / sharers
+                                                        : no_limit);
 }
 
 /// The fastest plan that fits, or else the smallest. With ranks it is the first's, whose shards are the largest.
@@ -40,7 +42,8 @@ inline Forecast forecast(const Job& job, const BatchShape& shape, std::size_t av
 
 inline std::string too_large(const Job& job, const Forecast& smallest) {
   const std::string needs = OutOfMemory("a training step", smallest.plan.peak_bytes(), smallest.available).what();
-  const std::string limit = message("--memory-limit ", ceil_div<std::size_t>(smallest.plan.peak_bytes(), 1 << 20), "MiB");
+  const std::string limit =
+      message("--memory-limit ", ceil_div<std::size_t>(smallest.plan.peak_bytes(), 1 << 20), "MiB");
   BatchShape shape = job.shape;
   const bool may_cut = !job.data || !job.data->file().sample_length();
   while (smallest.plan.parameter_bytes < smallest.available) {
@@ -54,7 +57,8 @@ inline std::string too_large(const Job& job, const Forecast& smallest) {
       break;
     }
     if (forecast(job, shape, smallest.available).fits())
-      return message(needs, "; it would fit with --batch ", shape.rows, " --accumulate 1 --seq ", shape.length, ", or with ", limit);
+      return message(needs, "; it would fit with --batch ", shape.rows, " --accumulate 1 --seq ", shape.length,
+                     ", or with ", limit);
   }
   return message(needs, "; no smaller batch fits either, but it would with ", limit);
 }

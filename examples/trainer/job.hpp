@@ -102,8 +102,8 @@ struct Job {
     batch = options.batch.value_or(default_batch(shape.length));
     shape.rows = batch * options.accumulate;
     require(shape.rows <= INT32_MAX / shape.length, "--batch × --accumulate × --seq must be below 2^31 tokens");
-    require(options.recompute.value_or(0) <= config.decoder.shape.layers, "--recompute is ", options.recompute.value_or(0),
-            ", but the model has ", config.decoder.shape.layers, " layers");
+    require(options.recompute.value_or(0) <= config.decoder.shape.layers, "--recompute is ",
+            options.recompute.value_or(0), ", but the model has ", config.decoder.shape.layers, " layers");
     require(options.offload.value_or(0) == 0 || settings.cuda, "--offload applies only to --device cuda");
     require(options.collectives.empty() || ranks > 0, "--collectives applies only under mpirun or srun");
     require(options.collectives != "nccl" || settings.cuda, "--collectives nccl applies only to --device cuda");

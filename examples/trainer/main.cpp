@@ -60,7 +60,9 @@ void add_model_options(CLI::App& command, Options& o) {
   command.add_flag("--tf32", o.tf32, "Let fp32 products on the GPU round their factors to TF32");
   command.add_flag("--portable", o.portable, "Run the portable GPU kernels, even on Hopper");
   command.add_flag("--deterministic", o.deterministic, "Make a GPU run repeat bit for bit");
-  command.add_option("--memory-limit", o.memory_limit, "Fit within this, such as 22GiB; by default, what the device has free")
+  command
+      .add_option("--memory-limit", o.memory_limit,
+                  "Fit within this, such as 22GiB; by default, what the device has free")
       ->transform(byte_size());
   command.add_option("--seed", o.seed, "Of fresh weights, shuffling, rounding and sampling")
       ->transform(within<std::uint64_t>(0, UINT64_MAX));
@@ -91,9 +93,12 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   command.add_option("--clip", o.clip, "The largest global gradient norm; 0 for no clipping")
       ->check(non_negative())
       ->capture_default_str();
-  command.add_option("--recompute", o.recompute, "How many blocks run again in backward; by default, as the memory needs")
+  command
+      .add_option("--recompute", o.recompute, "How many blocks run again in backward; by default, as the memory needs")
       ->transform(count_from(0));
-  command.add_option("--offload", o.offload, "The share of the moments kept in host memory; by default, as the GPU's needs")
+  command
+      .add_option("--offload", o.offload,
+                  "The share of the moments kept in host memory; by default, as the GPU's needs")
       ->check(within(0.0, 1.0));
   command.add_option("--collectives", o.collectives, "Under mpirun; by default nccl if each rank has its own GPU")
       ->check(CLI::IsMember({"nccl", "mpi"}));
@@ -155,7 +160,9 @@ int run(int argc, char** argv) {
   }
   World world(options.timeout);
   try {
-    const auto alone = [&] { return scoring->parsed() ? eval(options) : planning->parsed() ? plan(options, world) : generate(options); };
+    const auto alone = [&] {
+      return scoring->parsed() ? eval(options) : planning->parsed() ? plan(options, world) : generate(options);
+    };
     const int status = training->parsed() ? train(options, world) : world.leads() ? alone() : 0;
     require(static_cast<bool>(std::cout.flush()), "cannot write to standard output");
     world.finish();
@@ -169,9 +176,7 @@ int run(int argc, char** argv) {
 }  // namespace
 }  // namespace laminate::cli
 
-int main(int argc, char** argv) try {
-  return laminate::cli::run(argc, argv);
-} catch (const std::exception& error) {
+int main(int argc, char** argv) try { return laminate::cli::run(argc, argv); } catch (const std::exception& error) {
   std::cerr << "laminate: " << error.what() << '\n';
   return 1;
 }

@@ -21,7 +21,8 @@ public:
     lock();
     resumes_ = options.resume && fs::exists(checkpoint());
     if (options.overwrite) {
-      require(!detail::lies_within(options.model, model()), "--overwrite would delete --model ", options.model, "; choose another --out");
+      require(!detail::lies_within(options.model, model()), "--overwrite would delete --model ", options.model,
+              "; choose another --out");
     } else if (options.resume) {
       require(resumes_ || !fs::exists(model()), "--out ", path_.string(),
               " has a finished model but no checkpoint to resume from; ", "choose another folder, or give --overwrite");

@@ -63,7 +63,8 @@ const Dataset& data_of(const Job& job) {
 /// Gives each rank its GPU, and returns the most ranks that share one.
 std::size_t take_gpus(const World& world) {
   const auto gpus = world.gather(take_gpu(world.local_rank()));
-  return std::ranges::max(world.gather<std::size_t>(std::ranges::count(gpus, gpus[static_cast<std::size_t>(world.rank())])));
+  return std::ranges::max(
+      world.gather<std::size_t>(std::ranges::count(gpus, gpus[static_cast<std::size_t>(world.rank())])));
 }
 
 class Run {
@@ -79,15 +80,20 @@ public:
     if (resumes) adopt(read_checkpoint_info(folder_.checkpoint()));
     notes_.merge(settings_of(options, job_));
     const std::size_t own = std::hash<std::string>{}(detail::Json(notes_).dump());
-    require(std::ranges::count(world.gather(own), own) == world.size(), "the ranks differ in their options, model or data");
+    require(std::ranges::count(world.gather(own), own) == world.size(),
+            "the ranks differ in their options, model or data");
 
     const bool on_gpus = job_.settings.cuda && job_.ranks > 0;
     const std::size_t sharers = on_gpus ? take_gpus(world) : 1;
-    require(options.collectives != "nccl" || sharers == 1, "--collectives nccl needs a GPU for each rank, but ", sharers, " share one");
-    const bool nccl = options.collectives.empty() ? on_gpus && sharers == 1 && built_with_nccl() : options.collectives == "nccl";
-    const Forecast found = forecast(job_, job_.shape, std::ranges::min(world.gather(available_bytes(job_.settings, sharers))));
+    require(options.collectives != "nccl" || sharers == 1, "--collectives nccl needs a GPU for each rank, but ",
+            sharers, " share one");
+    const bool nccl =
+        options.collectives.empty() ? on_gpus && sharers == 1 && built_with_nccl() : options.collectives == "nccl";
+    const Forecast found =
+        forecast(job_, job_.shape, std::ranges::min(world.gather(available_bytes(job_.settings, sharers))));
     if (!found.fits()) throw Error(too_large(job_, found));
-    if (found.plan.host_bytes > cpu_capacity()) throw OutOfMemory("keeping moments on the host", found.plan.host_bytes, cpu_capacity());
+    if (found.plan.host_bytes > cpu_capacity())
+      throw OutOfMemory("keeping moments on the host", found.plan.host_bytes, cpu_capacity());
     follow(found.plan);
     job_.settings.trainer.ranks = world.ranks();
     job_.settings.nccl = nccl;
@@ -136,7 +142,8 @@ private:
     std::cerr << found.parameters << " parameters in " << (job_.settings.bf16 ? "bf16" : "fp32") << " on "
               << (job_.settings.cuda ? gpu_name().value_or("") : "the CPU") << "; " << job_.steps << " steps of "
               << job_.step_rows() << " x " << job_.shape.length << " tokens from " << data_.rows() << " rows\n";
-    if (job_.ranks > 0) std::cerr << "ranks: " << job_.ranks << ", over " << (job_.settings.nccl ? "NCCL" : "MPI") << '\n';
+    if (job_.ranks > 0)
+      std::cerr << "ranks: " << job_.ranks << ", over " << (job_.settings.nccl ? "NCCL" : "MPI") << '\n';
     if (const Plan& plan = found.plan; plan.recomputed > 0 || plan.host_bytes > 0) {
       std::cerr << "to save memory, " << plan.recomputed << " blocks recompute and " << readable_bytes(plan.host_bytes)
                 << " of moments live on the host\n";

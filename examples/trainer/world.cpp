@@ -10,7 +10,8 @@
 namespace laminate::cli {
 namespace {
 
-/// How many processes the launcher says that it started, or 0 if there is none. srun alone is not one for a single task.
+/// How many processes the launcher says that it started, or 0 if there is none. srun alone is not one for a single
+/// task.
 long launched_processes() {
   const auto number = [](const char* variable) {
     const char* text = std::getenv(variable);

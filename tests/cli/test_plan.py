@@ -52,7 +52,9 @@ class Plan(Case):
                 plan = self.plan(clip=clip, portable=portable, **options)
                 self.assertLessEqual(plan["peak_bytes"], 21 * 2**30)
                 self.assertEqual(plan["backward_passes"], passes)
-                self.assertAlmostEqual((plan["host_bytes"] + plan["optimizer_bytes"]) / plan["parameters"], 4, delta=0.01)
+                self.assertAlmostEqual(
+                    (plan["host_bytes"] + plan["optimizer_bytes"]) / plan["parameters"], 4, delta=0.01
+                )
 
     def test_either_spelling_of_a_configs_dtype_sets_the_default(self):
         for key in ("torch_dtype", "dtype"):

@@ -35,7 +35,9 @@ class Ranks(Case):
         super().setUp()
         draw = random.Random(1)
         ids = [[draw.randrange(23) for _ in range(9)] for _ in range(26)]
-        labels = [[token if place >= row * 5 % 10 else -100 for place, token in enumerate(own)] for row, own in enumerate(ids)]
+        labels = [
+            [token if place >= row * 5 % 10 else -100 for place, token in enumerate(own)] for row, own in enumerate(ids)
+        ]
         self.data = write_rows(self.folder / "rows.safetensors", input_ids=ids, labels=labels)
         self.options = {"model": TIED, "data": self.data, "lr": 0.01, "eps": 1e-3, "clip": 0.3, "schedule": "constant"}
 

@@ -60,7 +60,11 @@ def main(output):
         norms.append(trainer.norm)
         residents.append(list(trainer.resident))
     tensors = {"text": text.float(), "depths": torch.tensor(DEPTHS).float()}
-    tensors |= {"losses": torch.stack(losses), "norms": torch.stack(norms), "residents": torch.tensor(residents).float()}
+    tensors |= {
+        "losses": torch.stack(losses),
+        "norms": torch.stack(norms),
+        "residents": torch.tensor(residents).float(),
+    }
     for name, weight in named(trainer).items():
         tensors[f"start/{name}"] = start[name].flatten().bfloat16()
         tensors[f"change/{name}"] = (weight.detach() - start[name]).flatten()[::STRIDE].float()

@@ -47,8 +47,7 @@ namespace detail {
 /// value plus anything is still uniform, which is all that unbiased rounding asks.
 class RoundingNoise {
 public:
-  LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row)
-      : hash_(mix(from_row(key, row))) {}
+  LAMINATE_HD RoundingNoise(std::uint32_t key, std::int64_t row) : hash_(mix(from_row(key, row))) {}
 
   /// The key under which row 0 gets the noise of `row`.
   LAMINATE_HD static std::uint32_t from_row(std::uint32_t key, std::int64_t row) {

@@ -11,12 +11,13 @@
 
 namespace laminate {
 
-/// Gives ranks that meet on the host, such as MpiRanks, collectives between their GPUs on a stream beside the step's. Each
-/// needs a GPU of its own. Make it once that GPU is current, and let it outlive every trainer that uses it.
+/// Gives ranks that meet on the host, such as MpiRanks, collectives between their GPUs on a stream beside the step's.
+/// Each needs a GPU of its own. Make it once that GPU is current, and let it outlive every trainer that uses it.
 class NcclRanks : public Ranks {
 public:
   /// `stream` is the device's, and `host` must outlive this.
-  NcclRanks(Ranks& host, cudaStream_t stream) : Ranks(host.size(), host.rank(), host.timeout()), host_(host), stream_(stream) {
+  NcclRanks(Ranks& host, cudaStream_t stream)
+      : Ranks(host.size(), host.rank(), host.timeout()), host_(host), stream_(stream) {
     ncclUniqueId id{};
     if (rank() == 0) check_nccl(ncclGetUniqueId(&id));
     const auto first = host.gather(std::to_array(id.internal)).front();  // nvcc 13 crashes on a vector of ids
@@ -42,8 +43,9 @@ public:
     if (collective.kind == Collective::Kind::sum)
       return check_nccl(ncclAllReduce(whole, whole, count(0), type, ncclSum, communicator_, stream));
     if (collective.part(0) == collective.part(size() - 1)) {
-      return check_nccl(gathers ? ncclAllGather(whole + collective.offset(rank()), whole, count(0), type, communicator_, stream)
-                                : ncclReduceScatter(whole, collective.own, count(0), type, ncclSum, communicator_, stream));
+      return check_nccl(
+          gathers ? ncclAllGather(whole + collective.offset(rank()), whole, count(0), type, communicator_, stream)
+                  : ncclReduceScatter(whole, collective.own, count(0), type, ncclSum, communicator_, stream));
     }
     // Those two take only equal parts, so each rank's goes by itself.
     check_nccl(ncclGroupStart());
@@ -75,7 +77,8 @@ public:
 private:
   void check_nccl(ncclResult_t status) const {
     if (status == ncclSuccess || status == ncclInProgress) return;
-    throw Error(message("rank ", rank(), " failed in NCCL: ", ncclGetErrorString(status), ": ", ncclGetLastError(nullptr)));
+    throw Error(
+        message("rank ", rank(), " failed in NCCL: ", ncclGetErrorString(status), ": ", ncclGetLastError(nullptr)));
   }
 
   Ranks& host_;

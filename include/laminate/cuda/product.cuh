@@ -21,7 +21,8 @@ public:
     using Out = typename E::Element;
     if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
       // Summing terms through the output would round a bf16 result more than once.
-      if ((sizeof(Out) == 2 && shallow_terms(product).size() > 1) || is_ragged(product)) return through_scratch(product, epilogue);
+      if ((sizeof(Out) == 2 && shallow_terms(product).size() > 1) || is_ragged(product))
+        return through_scratch(product, epilogue);
       View<const Out> addend;
       if constexpr (std::same_as<E, StoreSum<Out>>) addend = epilogue.addend;
       through_blas(product, epilogue.out, addend, Path::vendor);

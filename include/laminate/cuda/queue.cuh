@@ -43,7 +43,8 @@ public:
     require(static_cast<bool>(counters_), name, " needs operations that have an arena");
     run(name, Path::hopper, kernels, [&](cudaStream_t stream) {
       unsigned* counter = counters_.view().data + lane_index();
-      if (!std::exchange(cleared_[lane_index()], true)) check(cudaMemsetAsync(counter, 0, sizeof *counter, stream), name);
+      if (!std::exchange(cleared_[lane_index()], true))
+        check(cudaMemsetAsync(counter, 0, sizeof *counter, stream), name);
       work({stream, device_.card().multiprocessors, {counter}});
     });
   }

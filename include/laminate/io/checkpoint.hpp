@@ -67,7 +67,7 @@ namespace detail {
 
 template <AnyModel M, Loss L, UpdateRule Rule>
 void write_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::path& path,
-                     const std::map<std::string, std::string>& notes) {
+                      const std::map<std::string, std::string>& notes) {
   const M& model = trainer.model();
   const StepReport report = trainer.report();
   const auto& moments = trainer.optimizer().moments();
@@ -113,8 +113,7 @@ CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
     std::size_t& count = stored_moments[weight.slot];
     if (file.entries().contains(moment_name(0, weight.name)))
       count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
-    while (count < std::size_t{Rule::moments} && file.entries().contains(moment_name(count, weight.name)))
-      ++count;
+    while (count < std::size_t{Rule::moments} && file.entries().contains(moment_name(count, weight.name))) ++count;
     for (std::size_t k = 0; k < count; ++k) expect(moment_name(k, weight.name));
   }
   for (const auto& entry : file.entries()) {

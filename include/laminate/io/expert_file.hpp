@@ -53,7 +53,8 @@ public:
         writer.add(field.name, {values.rows, values.cols}, [values] {
           std::vector<T> dense;
           dense.reserve(static_cast<std::size_t>(values.rows * values.cols));
-          for (Index row = 0; row < values.rows; ++row) dense.insert(dense.end(), &values(row, 0), &values(row, values.cols));
+          for (Index row = 0; row < values.rows; ++row)
+            dense.insert(dense.end(), &values(row, 0), &values(row, values.cols));
           return dense;
         });
       });
@@ -73,10 +74,12 @@ public:
       with_view(field, page, [&]<Floating T>(View<T> values) {
         const TensorEntry& entry = file.entry(field.name);
         const std::vector shape{values.rows, values.cols};
-        require(entry.shape == shape && entry.dtype == dtype_name<T>(), file.name(), ": ", field.name, " is ", entry.dtype,
-                ' ', shape_text(entry.shape), " in the file, but the model expects ", dtype_name<T>(), ' ', shape_text(shape));
+        require(entry.shape == shape && entry.dtype == dtype_name<T>(), file.name(), ": ", field.name, " is ",
+                entry.dtype, ' ', shape_text(entry.shape), " in the file, but the model expects ", dtype_name<T>(), ' ',
+                shape_text(shape));
         const std::vector<T> dense = file.read<T>(field.name);
-        for (Index row = 0; row < values.rows; ++row) std::copy_n(dense.begin() + row * values.cols, values.cols, &values(row, 0));
+        for (Index row = 0; row < values.rows; ++row)
+          std::copy_n(dense.begin() + row * values.cols, values.cols, &values(row, 0));
       });
     }
     require(says("checksum", checksum(page)), file.name(), " is damaged: its values do not match its checksum");

@@ -21,7 +21,8 @@ public:
       require(!error, "cannot make ", folder_.string(), ": ", error.message());
       require(lock_.emplace(File::folder(folder_)).try_lock(), folder_.string(), " is in use by another pool");
     }
-    for (Index page = 0; page < pages; ++page) free_.push_back(pages_.emplace_back(device.host_visible(format_.bytes())).get());
+    for (Index page = 0; page < pages; ++page)
+      free_.push_back(pages_.emplace_back(device.host_visible(format_.bytes())).get());
   }
 
   ExpertStore(const ExpertStore&) = delete;

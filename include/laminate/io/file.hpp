@@ -89,7 +89,8 @@ public:
     if (::fsync(descriptor_) != 0 && errno != EINVAL) throw_errno("write", path_);
   }
 
-  /// Locks it until it is closed, unless someone else has. Some network file systems have no locks, and always allow it.
+  /// Locks it until it is closed, unless someone else has. Some network file systems have no locks, and always allow
+  /// it.
   bool try_lock() const { return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
   /// The whole file, read-only. Pages are read as they are touched.

@@ -44,7 +44,8 @@ public:
   auto forward(C& ctx, X x, Ending<C> ending = {}) const {
     Saved<TraceOf<Block, C, X>, X> saved;
     // Inside another checkpoint's second forward, the block's losses have been counted: run it plainly.
-    const bool discard = ctx.mode() == C::Mode::train && (recompute_ == Recompute::if_needed ? ctx.must_recompute() : recompute_ == Recompute::always);
+    const bool discard = ctx.mode() == C::Mode::train &&
+                         (recompute_ == Recompute::if_needed ? ctx.must_recompute() : recompute_ == Recompute::always);
     if (discard) saved.input = x;
     auto result = ctx.in_mode(discard ? C::Mode::discard : ctx.mode(),
                               [&] { return ctx.forward(block_, std::move(x), std::move(ending)); });

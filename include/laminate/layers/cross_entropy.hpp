@@ -57,8 +57,9 @@ struct CrossEntropyRows {
     team.each_backwards([&](Cell<width> at) {
       const auto values = load(logits, at);
       const auto hit = static_cast<int>(label - at.col);
-      store(gradient, at,
-            lanes<width>([&](int i) { return share * weight * (math::exp(values[i] - log_sum) - (i == hit ? R{1} : R{0})); }));
+      store(gradient, at, lanes<width>([&](int i) {
+              return share * weight * (math::exp(values[i] - log_sum) - (i == hit ? R{1} : R{0}));
+            }));
     });
   }
 };

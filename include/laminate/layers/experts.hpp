@@ -65,7 +65,8 @@ public:
     offset = Parameter::vector(options.width, Init::constant(0));
     gate = Parameter::vector(options.experts, Init::constant(1));
     gate_up = Parameter::matrix(2 * rows, options.width, options.init, detail::gate_and_up(rows));
-    down = Parameter::matrix(options_.resident * options.width, options.hidden, options.out_init.value_or(options.init));
+    down =
+        Parameter::matrix(options_.resident * options.width, options.hidden, options.out_init.value_or(options.init));
   }
 
   /// With `resident` filled in.
@@ -122,12 +123,15 @@ public:
     const Index tokens = dy.rows();
     const Index width = dy.cols();
     const Dispatch& dispatch = saved.dispatch;
-    const auto grouped = [&](bool wanted, Index cols) { return wanted ? ctx.tensor(dispatch.rows(), cols) : Tensor<T>{}; };
+    const auto grouped = [&](bool wanted, Index cols) {
+      return wanted ? ctx.tensor(dispatch.rows(), cols) : Tensor<T>{};
+    };
 
     auto seated = grouped(ctx.learns(gate_up), width);
     const auto d_weights = ctx.template allocate<R>(tokens, options_.top);
     ctx.rows("seat gradient", dispatch.rows(), width,
-             detail::SeatGradient<T>{saved.seat(seated.view()), saved.choices(), dy, saved.outputs.view(), d_weights.view()});
+             detail::SeatGradient<T>{saved.seat(seated.view()), saved.choices(), dy, saved.outputs.view(),
+                                     d_weights.view()});
     auto du = route_backward(ctx, saved, d_weights);
 
     auto hidden = grouped(ctx.learns(down), options_.hidden);

@@ -128,7 +128,8 @@ struct HaltingHead : Projection, LayerBase<Width, Vocabulary> {
     const Index rows = states.rows() / depth;
     const auto logits = halting_logits(ctx, states);
     Saved<T> saved{ctx.tensor(rows, states.cols()), ctx.template allocate<Token>(rows, 1), depth};
-    ctx.each("halting pass", rows, 1, detail::FindHaltingPass<R>{logits, static_cast<R>(threshold), saved.passes.view()});
+    ctx.each("halting pass", rows, 1,
+             detail::FindHaltingPass<R>{logits, static_cast<R>(threshold), saved.passes.view()});
     ctx.map("halt", rows, states.cols(), detail::AtHaltingPass<T, false>{states, saved.passes},
             Store(saved.halted.view()));
     auto y = project(ctx, saved.halted);

@@ -50,7 +50,8 @@ public:
         input_weight_(state_weight_),
         block_(std::move(block), Recompute::if_needed) {
     checked_extent("a Loop's depth", dynamic, options.depth);
-    require(options.window.value_or(0) >= 0, "a Loop's window must not be negative, but is ", options.window.value_or(0));
+    require(options.window.value_or(0) >= 0, "a Loop's window must not be negative, but is ",
+            options.window.value_or(0));
     const auto fits = [&](Index width) { return width < 0 || width == options.width; };
     require(fits(block_.in()) && fits(block_.out()), "width mismatch: a Loop of width ", options.width,
             " has a block from width ", block_.in(), " to ", block_.out());
@@ -99,8 +100,8 @@ public:
     for (Index n = 0; n < depth; ++n) {
       const auto pass = ctx.in_pass({n, depth});
       const bool kept = ctx.saves() && n >= first_reached(depth);
-      auto result = ctx.in_mode(ctx.saves() && !kept ? unsaved(ctx) : ctx.mode(),
-                                [&] { return advance(ctx, injected, state); });
+      auto result =
+          ctx.in_mode(ctx.saves() && !kept ? unsaved(ctx) : ctx.mode(), [&] { return advance(ctx, injected, state); });
       saved.passes.push_back({kept ? state : Tensor<T>{}, std::move(result.saved)});
       state = std::move(result.output);
       require_addable(state, injected);

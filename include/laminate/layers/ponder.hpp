@@ -119,7 +119,9 @@ struct HaltingGradient {
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team, const Tally<R>& weight_gradient) const {
     const R d_logit = d_logits(team.row(), 0);
-    const auto scaled = [&](const auto& values) { return lanes<Group::width>([&](int i) { return d_logit * values[i]; }); };
+    const auto scaled = [&](const auto& values) {
+      return lanes<Group::width>([&](int i) { return d_logit * values[i]; });
+    };
     team.each([&](Cell<Group::width> at) {
       weight_gradient.add(at, scaled(load(states, at)));
       if (d_states) store(d_states, at, plus(load(d_states, at), scaled(load_vector(weight, at))));
@@ -161,15 +163,16 @@ struct Fusion<HaltingHead<Width, Vocabulary>, detail::Scored<PonderLoss, Token>>
     const auto losses = ctx.template allocate<R>(1, rows);
     const double log_ratio = std::log1p(-scored.loss.prior);
     const double log_first = std::log(scored.loss.prior / -std::expm1(static_cast<double>(depth) * log_ratio));
-    ctx.each("ponder", 1, rows,
-             detail::Ponder<R>{scored.target, log_shares, entropies, ctx.target_count(),
-                               static_cast<R>(scored.loss.weight), static_cast<R>(log_ratio), static_cast<R>(log_first),
-                               halting.view(), losses.view()});
+    ctx.each(
+        "ponder", 1, rows,
+        detail::Ponder<R>{scored.target, log_shares, entropies, ctx.target_count(), static_cast<R>(scored.loss.weight),
+                          static_cast<R>(log_ratio), static_cast<R>(log_first), halting.view(), losses.view()});
     ctx.add_loss(1, rows, Read<R>{losses});
     if (!learns) return Forward{Tensor<T>{}, Tensor<T>{}};
 
     auto dx = ctx.wants_input_gradient() ? head.input_gradient(ctx, logits) : Tensor<T>{};
-    ctx.sink().add_dense(head.halt_weight, ctx.tallied_rows("halting gradient", states.rows(), states.cols(),
+    ctx.sink().add_dense(head.halt_weight,
+                         ctx.tallied_rows("halting gradient", states.rows(), states.cols(),
                                           detail::HaltingGradient<T, typename C::Master>{
                                               states, ctx.master(head.halt_weight), halting, dx.view()}));
     ctx.sink().add_column_sums(head.halt_bias, halting);

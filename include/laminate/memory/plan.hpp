@@ -50,7 +50,7 @@ enum class SinkMode : std::uint8_t {
 struct WeightPlan {
   std::string name;
   SinkMode mode;
-  int uses;  ///< how many contributions its gradient has in one step
+  int uses;                ///< how many contributions its gradient has in one step
   bool offloaded = false;  ///< its moments live on the host
 };
 
@@ -63,11 +63,11 @@ struct Plan {
   std::vector<WeightPlan> weights;
   std::vector<Launch> launches;
   std::vector<detail::SeenScalar> host_scalars{};  ///< it holds for as long as these keep their values
-  Index recomputed = 0;        ///< of the blocks that left it to the plan
-  Index recomputable = 0;      ///< how many did
-  double offload = 0;          ///< as TrainerOptions would give it
-  std::size_t host_bytes = 0;  ///< of moments in pinned host memory, which peak_bytes leaves out
-  double flops = 0;            ///< of the step's dense products
+  Index recomputed = 0;                            ///< of the blocks that left it to the plan
+  Index recomputable = 0;                          ///< how many did
+  double offload = 0;                              ///< as TrainerOptions would give it
+  std::size_t host_bytes = 0;                      ///< of moments in pinned host memory, which peak_bytes leaves out
+  double flops = 0;                                ///< of the step's dense products
 
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
 };

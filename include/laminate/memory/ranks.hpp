@@ -38,7 +38,8 @@ public:
   using Seconds = std::chrono::duration<double>;
   static constexpr Seconds default_timeout{1800};
 
-  explicit Ranks(int size, int rank = 0, Seconds timeout = default_timeout) : size_(size), rank_(rank), timeout_(timeout) {
+  explicit Ranks(int size, int rank = 0, Seconds timeout = default_timeout)
+      : size_(size), rank_(rank), timeout_(timeout) {
     require(timeout.count() > 0, "the ranks' timeout must be positive, but is ", timeout.count());
     require(rank >= 0 && rank < size, "there is no rank ", rank, " among ", size);
   }

@@ -38,7 +38,7 @@ struct DecoderConfig {
   bool out_bias = false;
   bool mlp_bias = false;
   std::optional<Token> padding{};  ///< the token whose embedding gets no gradient from being looked up
-  Index recomputed_layers = 0;     ///< how many blocks, from the first, always run again in backward; a plan may add more
+  Index recomputed_layers = 0;  ///< how many blocks, from the first, always run again in backward; a plan may add more
 
   bool operator==(const DecoderConfig&) const = default;
 };
@@ -148,7 +148,8 @@ private:
     std::vector<Checkpoint<DecoderBlock<S>>> all;
     for (Index i = 0; i < layers; ++i) {
       const Index window = config.windows.empty() ? 0 : config.windows[static_cast<std::size_t>(i)];
-      all.emplace_back(DecoderBlock<S>(config, window), i < config.recomputed_layers ? Recompute::always : Recompute::if_needed);
+      all.emplace_back(DecoderBlock<S>(config, window),
+                       i < config.recomputed_layers ? Recompute::always : Recompute::if_needed);
     }
     return detail::DecoderBlocks<S>(std::move(all));
   }

@@ -32,8 +32,10 @@ public:
       : trainer_(checked(trainer, options, layer.options().experts)),
         options_(options),
         slots_(trainer.model().engine(), trainer.optimizer().moments(), layer, options.most_passes),
-        store_(device(), slots_.format(), layer.options().experts,
-               std::min(options.cache == dynamic ? INT64_MAX : options.cache, std::max<Index>(layer.options().experts, 2)), options.folder) {
+        store_(
+            device(), slots_.format(), layer.options().experts,
+            std::min(options.cache == dynamic ? INT64_MAX : options.cache, std::max<Index>(layer.options().experts, 2)),
+            options.folder) {
     roster_.residents.resize(static_cast<std::size_t>(layer.options().resident));
     roster_.loaded_at.resize(static_cast<std::size_t>(layer.options().experts));
     std::iota(roster_.residents.begin(), roster_.residents.end(), 0);
@@ -88,7 +90,8 @@ public:
   template <Floating T = typename M::Real>
   std::vector<T> get(Index expert, const std::string& matrix) {
     std::vector<T> values;
-    visit(expert, matrix, [&](const WeightInfo& weight, auto view, Index) { values = detail::download<T>(device(), weight, view); });
+    visit(expert, matrix,
+          [&](const WeightInfo& weight, auto view, Index) { values = detail::download<T>(device(), weight, view); });
     return values;
   }
 
@@ -122,9 +125,10 @@ private:
   static auto& checked(Trainer<M, L, Rule>& trainer, const PoolOptions& options, Index experts) {
     require(!trainer.model().device().plans_only(), "this device only plans, so it cannot hold an ExpertPool");
     require(trainer.options().ranks == nullptr, "an ExpertPool cannot be shared among ranks");
-    require(options.cache == dynamic || options.cache >= 2, "the pool's cache must hold at least 2 experts, but is ", options.cache);
-    require(options.cache == dynamic || options.cache >= experts || !options.folder.empty(), "a cache of ", options.cache,
-            " leaves some of the ", experts, " experts on the disk, so the pool needs a folder");
+    require(options.cache == dynamic || options.cache >= 2, "the pool's cache must hold at least 2 experts, but is ",
+            options.cache);
+    require(options.cache == dynamic || options.cache >= experts || !options.folder.empty(), "a cache of ",
+            options.cache, " leaves some of the ", experts, " experts on the disk, so the pool needs a folder");
     checked_extent("most_passes", dynamic, options.most_passes);
     checked_extent("the tenure", dynamic, options.tenure);
     require(options.margin >= 1, "the pool's margin must be at least 1, but is ", options.margin);
@@ -201,7 +205,8 @@ private:
   void visit(Index expert, const std::string& matrix, const Use& use) {
     require(expert >= 0 && expert < size(), "there is no expert ", expert, " in a pool of ", size());
     const bool down = matrix == "down_proj";
-    require(down || matrix == "gate_proj" || matrix == "up_proj", "an expert has gate_proj, up_proj and down_proj, but no ", matrix);
+    require(down || matrix == "gate_proj" || matrix == "up_proj",
+            "an expert has gate_proj, up_proj and down_proj, but no ", matrix);
     const bool absent = !roster_.holds(expert);
     const Index slot = absent ? 0 : roster_.slot_of(expert);
     const Index owner = roster_.resident(slot);

@@ -52,16 +52,27 @@ public:
     const Index samples = most_passes * (2 * samples_per_pass - 1);
     *residency_ = {make<Token>(1, sizes.resident), make<Token>(1, sizes.experts), make<R>(samples, sizes.width),
                    make<Token>(1, 1)};
-    key_work_ = {weights(0).master, residency_->residents(), sizes.hidden, 0, make<R>(sizes.experts, sizes.width).view(),
+    key_work_ = {weights(0).master,
+                 residency_->residents(),
+                 sizes.hidden,
+                 0,
+                 make<R>(sizes.experts, sizes.width).view(),
                  make<R>(sizes.resident, sizes.hidden).view(),
                  make<R>(sizes.resident * ceil_div(sizes.hidden, demand_band), sizes.width).view()};
     const Index bands = ceil_div(samples, demand_band) + 1;
     const Tensor<R> totals(kept_.emplace_back(engine.device().host_visible(tensor_bytes<R>(bands, 2 * sizes.experts))),
                            bands, 2 * sizes.experts);
     const auto master = [&](const Parameter& parameter) { return engine.weights()[parameter.slot()].master.view(); };
-    ballot_ = {residency_->samples, residency_->sample_count.view().data, master(layer.router), master(layer.offset),
-               master(layer.gate), key_work_.keys, sizes.top, make<R>(samples, 2 * sizes.experts).view(),
-               make<R>(samples, 2 * sizes.experts).view(), totals.view()};
+    ballot_ = {residency_->samples,
+               residency_->sample_count.view().data,
+               master(layer.router),
+               master(layer.offset),
+               master(layer.gate),
+               key_work_.keys,
+               sizes.top,
+               make<R>(samples, 2 * sizes.experts).view(),
+               make<R>(samples, 2 * sizes.experts).view(),
+               totals.view()};
     set_samples(Buffer<const R>{});
     weights(0).residency = weights(1).residency = residency_;
     engine.revise();
@@ -94,9 +105,11 @@ public:
   void set_samples(Buffer<const From> inputs) {
     require(inputs.rows == 0 || inputs.cols == keys().cols, "the samples have width ", inputs.cols,
             ", but the experts take ", keys().cols);
-    require(inputs.rows <= most_samples(), "there are ", inputs.rows, " samples, but most_passes makes room for ", most_samples());
+    require(inputs.rows <= most_samples(), "there are ", inputs.rows, " samples, but most_passes makes room for ",
+            most_samples());
     if (inputs.rows > 0) ops_.copy_in(inputs, residency_->samples.view().slice_rows(0, inputs.rows));
-    ops_.each("count samples", 1, 1, Assign<Token>{residency_->sample_count.view().data, static_cast<Token>(inputs.rows)});
+    ops_.each("count samples", 1, 1,
+              Assign<Token>{residency_->sample_count.view().data, static_cast<Token>(inputs.rows)});
   }
 
   View<R> samples() const {
@@ -122,7 +135,8 @@ public:
     inbound([&] {
       for (const Swap& own : swaps) {
         if (renews_keys) renew(own.slot, 1);
-        ops_.each("reseat", 1, 1, Reseat{residency_->experts.view(), residency_->slots.view(), own.slot, own.leaving, own.arriving});
+        ops_.each("reseat", 1, 1,
+                  Reseat{residency_->experts.view(), residency_->slots.view(), own.slot, own.leaving, own.arriving});
       }
     });
     const std::span fields(format_.fields());
@@ -147,7 +161,8 @@ public:
   View<Master> matrix(int which, Index slot) const { return block(weights(which).master.view(), slot); }
 
   void draw(Index slot, RandomKey key) {
-    for (int which = 0; which < 2; ++which) draw_values(ops_, weights(which).parameter.init(), key.fork(which), matrix(which, slot));
+    for (int which = 0; which < 2; ++which)
+      draw_values(ops_, weights(which).parameter.init(), key.fork(which), matrix(which, slot));
     refresh(slot);
   }
 
@@ -155,7 +170,8 @@ public:
     if constexpr (P::keeps_copy) {
       for (int which = 0; which < 2; ++which) {
         const View<Master> values = matrix(which, slot);
-        ops_.map("copy weights", values.rows, values.cols, Read<Master>{values}, Store(block(weights(which).compute.view(), slot)));
+        ops_.map("copy weights", values.rows, values.cols, Read<Master>{values},
+                 Store(block(weights(which).compute.view(), slot)));
       }
     }
   }
@@ -171,7 +187,8 @@ private:
 
   template <Scalar T>
   Tensor<T> make(Index rows, Index cols) {
-    return {kept_.emplace_back(engine_.device().memory().allocate("an expert pool", tensor_bytes<T>(rows, cols))), rows, cols};
+    return {kept_.emplace_back(engine_.device().memory().allocate("an expert pool", tensor_bytes<T>(rows, cols))), rows,
+            cols};
   }
 
   /// The signals stand for the fence.
@@ -191,8 +208,10 @@ private:
       std::vector<Page> result;
       for (const Field& field : fields) {
         const auto& moments = moments_[matrices_[static_cast<std::size_t>(field.matrix)]];
-        result.push_back(field.moment < 0 ? page_of(matrix(field.matrix, swap.slot), host + field.offset)
-                                          : page_of(block(moments[static_cast<std::size_t>(field.moment)].view(), swap.slot), host + field.offset));
+        result.push_back(field.moment < 0
+                             ? page_of(matrix(field.matrix, swap.slot), host + field.offset)
+                             : page_of(block(moments[static_cast<std::size_t>(field.moment)].view(), swap.slot),
+                                       host + field.offset));
       }
       return result;
     };

@@ -33,7 +33,8 @@ Token sample(std::span<const R> logits, double temperature, RandomKey key) {
 
 /// `next_logits` is given the latest tokens, as [1, length].
 template <std::invocable<Buffer<const Token>> NextLogits>
-std::vector<Token> continue_text(std::vector<Token> text, const GenerateOptions& options, const NextLogits& next_logits) {
+std::vector<Token> continue_text(std::vector<Token> text, const GenerateOptions& options,
+                                 const NextLogits& next_logits) {
   require(!text.empty(), "the prompt is empty, but must have a token to continue from");
   require(options.tokens >= 0 && options.context_length > 0,
           "tokens must not be negative, and context_length must be positive");
@@ -55,7 +56,8 @@ std::vector<Token> continue_text(std::vector<Token> text, const GenerateOptions&
 /// this is for looking at a model, not for serving it.
 template <AnyModel M>
 std::vector<Token> generate(M& model, std::vector<Token> prompt, const GenerateOptions& options = {}) {
-  return detail::continue_text(std::move(prompt), options, [&](Buffer<const Token> tokens) { return model.predict(tokens); });
+  return detail::continue_text(std::move(prompt), options,
+                               [&](Buffer<const Token> tokens) { return model.predict(tokens); });
 }
 
 }  // namespace laminate

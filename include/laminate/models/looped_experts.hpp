@@ -55,7 +55,8 @@ namespace detail {
 template <Layer FeedForward>
 using LoopedBlock = Stack<Residual<RmsNorm<>, Attention<>>, Residual<RmsNorm<>, FeedForward>>;
 
-using LoopedStack = Tied<Embedding<>, Repeat<2, LoopedBlock<SwiGlu<>>>, Loop<dynamic, LoopedBlock<Experts<>>>, RmsNorm<>, HaltingHead<>>;
+using LoopedStack = Tied<Embedding<>, Repeat<2, LoopedBlock<SwiGlu<>>>, Loop<dynamic, LoopedBlock<Experts<>>>,
+                         RmsNorm<>, HaltingHead<>>;
 
 }  // namespace detail
 
@@ -88,16 +89,26 @@ private:
   }
 
   static Experts<> pool(const LoopedScale& scale) {
-    return Experts<>({.width = scale.width, .hidden = scale.expert_hidden, .experts = scale.experts, .resident = scale.resident,
-                      .top = scale.top, .init = init(), .out_init = out_init()});
+    return Experts<>({.width = scale.width,
+                      .hidden = scale.expert_hidden,
+                      .experts = scale.experts,
+                      .resident = scale.resident,
+                      .top = scale.top,
+                      .init = init(),
+                      .out_init = out_init()});
   }
 
   template <Layer FeedForward>
   static detail::LoopedBlock<FeedForward> block(const LoopedScale& scale, FeedForward feed_forward, const char* name) {
-    require(scale.width % LoopedScale::head_dim == 0, "the width is ", scale.width, ", but must be a multiple of ", LoopedScale::head_dim);
-    const Attention<> attention({.width = scale.width, .heads = scale.width / LoopedScale::head_dim,
-                                 .rotary = Rotary{.pairs = Rotary::Pairs::adjacent}, .init = init(), .out_init = out_init()});
-    detail::LoopedBlock<FeedForward> result(Residual(norm(scale), attention), Residual(norm(scale), std::move(feed_forward)));
+    require(scale.width % LoopedScale::head_dim == 0, "the width is ", scale.width, ", but must be a multiple of ",
+            LoopedScale::head_dim);
+    const Attention<> attention({.width = scale.width,
+                                 .heads = scale.width / LoopedScale::head_dim,
+                                 .rotary = Rotary{.pairs = Rotary::Pairs::adjacent},
+                                 .init = init(),
+                                 .out_init = out_init()});
+    detail::LoopedBlock<FeedForward> result(Residual(norm(scale), attention),
+                                            Residual(norm(scale), std::move(feed_forward)));
     result.rename({"", ""});
     result.template layer<0>().body().rename({"norm1", "attention"});
     result.template layer<1>().body().rename({"norm2", name});

@@ -28,14 +28,16 @@ inline Roster read_roster(const SafetensorsReader& file, const Roster& like) {
   require(number(pool_version_key) == 1, file.name(), " has format version ", number(pool_version_key),
           ", but this release reads version 1");
   Roster roster{file.read<Index>("residents"), file.read<Index>("loaded_at"), number("steps")};
-  require(roster.residents.size() == like.residents.size() && roster.loaded_at.size() == like.loaded_at.size(), file.name(),
-          " has ", roster.residents.size(), " residents of ", roster.loaded_at.size(), " experts, but the pool has ",
-          like.residents.size(), " of ", like.loaded_at.size());
+  require(roster.residents.size() == like.residents.size() && roster.loaded_at.size() == like.loaded_at.size(),
+          file.name(), " has ", roster.residents.size(), " residents of ", roster.loaded_at.size(),
+          " experts, but the pool has ", like.residents.size(), " of ", like.loaded_at.size());
   for (const Index expert : roster.residents) {
     require(expert >= 0 && expert < std::ssize(roster.loaded_at) && std::ranges::count(roster.residents, expert) == 1,
             file.name(), " is damaged: expert ", expert, " cannot be among its residents");
   }
-  require(roster.steps < Index{1} << 60 && std::ranges::all_of(roster.loaded_at, [&](Index step) { return step >= 0 && step <= roster.steps + 1; }),
+  require(roster.steps < Index{1} << 60 &&
+              std::ranges::all_of(
+                  roster.loaded_at, [&](Index step) { return step >= 0 && step <= roster.steps + 1; }),
           file.name(), " is damaged: its steps are impossible");
   return roster;
 }
@@ -91,7 +93,8 @@ CheckpointInfo load_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesyst
   const std::vector<R> samples = file.read<R>("samples");
   const Index count = std::ssize(samples) / keys.cols;
   detail::expect_tensor(file, "samples", detail::whole_matrix(keys.slice_rows(0, count)).shape);
-  require(count <= slots.most_samples(), file.name(), " has ", count, " samples, but most_passes makes room for ", slots.most_samples());
+  require(count <= slots.most_samples(), file.name(), " has ", count, " samples, but most_passes makes room for ",
+          slots.most_samples());
   std::vector<std::byte> page(store.format().bytes());
   for (Index expert = 0; expert < pool.size(); ++expert) {
     if (!saved.holds(expert)) store.format().read(found / detail::expert_file(expert), expert, page.data());

@@ -36,7 +36,8 @@ public:
 
   std::size_t device_bytes(const Counts& counts, const Offloaded& offloaded) const {
     std::size_t total = 0;
-    for (int slot = 0; slot < weights_.size(); ++slot) total += offloaded.contains(slot) ? 0 : count(counts, slot) * bytes(slot);
+    for (int slot = 0; slot < weights_.size(); ++slot)
+      total += offloaded.contains(slot) ? 0 : count(counts, slot) * bytes(slot);
     return total;
   }
 

@@ -97,7 +97,9 @@ public:
 
   /// What it holds on the device, and what it would after `allocate`.
   std::size_t held_bytes() const { return (state_ ? state_bytes : 0) + moments_.device_bytes(); }
-  std::size_t bytes(const Offloaded& offloaded) const { return state_bytes + moments_.device_bytes(counts(), offloaded); }
+  std::size_t bytes(const Offloaded& offloaded) const {
+    return state_bytes + moments_.device_bytes(counts(), offloaded);
+  }
 
   bool allocated(const Offloaded& offloaded) const { return state_ && moments_.arranged(counts(), offloaded); }
 
@@ -210,7 +212,8 @@ private:
   typename Moments<P>::Counts counts() const {
     typename Moments<P>::Counts result;
     result.reserve(slots_.size());
-    for (const SlotState& own : slots_) result.push_back(std::max(moments_needed(static_cast<int>(result.size())), own.restored));
+    for (const SlotState& own : slots_)
+      result.push_back(std::max(moments_needed(static_cast<int>(result.size())), own.restored));
     return result;
   }
 

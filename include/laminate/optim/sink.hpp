@@ -114,7 +114,7 @@ private:
   struct Pending {
     Gradient gradient;
     int uses = 0;
-    bool live = false;  ///< some use was not on a side of a branch that the host left out
+    bool live = false;   ///< some use was not on a side of a branch that the host left out
     Gradient waiting{};  ///< grouped products that are not yet part of `gradient`
   };
 

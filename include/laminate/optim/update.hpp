@@ -37,9 +37,13 @@ public:
     Stored<Moment, W> moments[slots];
   };
 
-  /// `identity` sets this weight's rounding noise apart from the others'. The tensors hold its rows from `first_row` on.
+  /// `identity` sets this weight's rounding noise apart from the others'. The tensors hold its rows from `first_row`
+  /// on.
   UpdateEpilogue(const Tensors& tensors, const GroupStep<Rule>* step, int identity, Index first_row = 0)
-      : tensors_(tensors), source_(step), key_(static_cast<std::uint32_t>(RandomKey(identity).bits())), first_row_(static_cast<int>(first_row)) {}
+      : tensors_(tensors),
+        source_(step),
+        key_(static_cast<std::uint32_t>(RandomKey(identity).bits())),
+        first_row_(static_cast<int>(first_row)) {}
 
   LAMINATE_HD bool begin() {
     step_ = *source_;

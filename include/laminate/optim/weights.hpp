@@ -54,7 +54,10 @@ public:
   };
 
   Weights(const ParameterVisitor& declared, Ledger& ledger)
-      : infos_(declared.weights()), layer_names_(declared.layer_names()), state_width_(declared.state_width()), loops_(declared.loops()) {
+      : infos_(declared.weights()),
+        layer_names_(declared.layer_names()),
+        state_width_(declared.state_width()),
+        loops_(declared.loops()) {
     std::vector<std::pair<std::size_t, std::size_t>> offsets;
     for (const Parameter& p : declared.parameters()) {
       const std::size_t master = layout_.add<typename P::Master>(p.rows(), p.cols());

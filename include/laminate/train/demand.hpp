@@ -121,9 +121,12 @@ struct ScoreExperts : Ballot<M> {
     const Index expert = static_cast<unsigned>(team.row()) % experts;
     if (sample >= *this->count) return;
     const auto u = [&](At at) { return load(this->samples, At{sample, at.col}); };
-    const auto times = [](const auto& a, const auto& b) { return lanes<Group::width>([&](int i) { return a[i] * b[i]; }); };
-    const Element logit = team.sum(
-        [&](At at) { return times(plus(u(at), load_vector(this->offset, at)), load(this->router, At{expert, at.col})); });
+    const auto times = [](const auto& a, const auto& b) {
+      return lanes<Group::width>([&](int i) { return a[i] * b[i]; });
+    };
+    const Element logit = team.sum([&](At at) {
+      return times(plus(u(at), load_vector(this->offset, at)), load(this->router, At{expert, at.col}));
+    });
     const Element along = team.sum([&](At at) { return times(u(at), load(this->keys, At{expert, at.col})); });
     const Element length = std::sqrt(team.sum([&](At at) { return times(u(at), u(at)); }));
     if (!team.leads()) return;
@@ -146,7 +149,9 @@ struct CastVotes : Ballot<M> {
     R most = math::lowest;
     for (int other = 0; other < experts; ++other) most = math::max(most, asks ? scores[other] : gate(other));
     const auto odds = [&](int expert) { return asks ? math::exp(scores[expert] - most) : scores[expert]; };
-    const auto vote = [&](int expert) { return asks ? odds(expert) : odds(expert) * math::max(gate(expert), most / 10); };
+    const auto vote = [&](int expert) {
+      return asks ? odds(expert) : odds(expert) * math::max(gate(expert), most / 10);
+    };
     const auto expert = static_cast<int>(asks ? col : col - experts);
     const R own = vote(expert);
     R total = 0;

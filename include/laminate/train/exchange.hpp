@@ -31,7 +31,8 @@ public:
         return pending;
       }
     }
-    ops_.on_host(name, [&] { pending.request = ranks_.start(D::uses_host_memory ? pending.collective : stage(pending)); });
+    ops_.on_host(name,
+                 [&] { pending.request = ranks_.start(D::uses_host_memory ? pending.collective : stage(pending)); });
     return pending;
   }
 
@@ -41,7 +42,8 @@ public:
       ranks_.finish(pending.request);
       if (D::uses_host_memory) return;
       const Collective& done = pending.collective;
-      if (done.kind != Collective::Kind::scatter_sums) return device_.copy_bytes(done.whole, pending.staged.data(), done.bytes());
+      if (done.kind != Collective::Kind::scatter_sums)
+        return device_.copy_bytes(done.whole, pending.staged.data(), done.bytes());
       if (const std::size_t own = done.part(ranks_.rank()); own > 0)
         device_.copy_bytes(done.own, pending.staged.data() + done.bytes(), own);
     });
@@ -49,7 +51,8 @@ public:
 
   /// Adds up `count` values over the ranks.
   void sum(std::string_view name, double* values, std::size_t count) {  // NOLINT(readability-non-const-parameter)
-    finish(start(name, {Collective::Kind::sum, reinterpret_cast<std::byte*>(values), {count * sizeof(double)}, sizeof(double)}));
+    finish(start(
+        name, {Collective::Kind::sum, reinterpret_cast<std::byte*>(values), {count * sizeof(double)}, sizeof(double)}));
   }
 
 private:

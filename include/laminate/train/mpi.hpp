@@ -39,7 +39,8 @@ public:
     }
     MPI_Datatype type = unit == 8 ? MPI_DOUBLE : unit == 4 ? MPI_FLOAT : unit == 2 ? MPI_UINT16_T : MPI_BYTE;
     if (collective.kind == Collective::Kind::sum) {
-      check(MPI_Iallreduce(MPI_IN_PLACE, collective.whole, work->counts[0], type, MPI_SUM, communicator_, &work->request));
+      check(MPI_Iallreduce(MPI_IN_PLACE, collective.whole, work->counts[0], type, MPI_SUM, communicator_,
+                           &work->request));
     } else if (collective.kind == Collective::Kind::scatter_sums) {
       check(MPI_Ireduce_scatter(collective.whole, collective.own, work->counts.data(), type, MPI_SUM, communicator_,
                                 &work->request));

@@ -41,8 +41,8 @@ struct Planner {
   std::vector<int> backward_passes;
   Index least_recomputed;
   Index most_recomputed;
-  std::optional<double> offload;   ///< unless the planner is to choose it
-  double flops_per_byte;           ///< what the device could compute while a byte goes out and another comes in
+  std::optional<double> offload;  ///< unless the planner is to choose it
+  double flops_per_byte;          ///< what the device could compute while a byte goes out and another comes in
   std::function<Trial(int backward_passes, Index recomputed)> rehearse;
 
   /// All that the device would hold.

@@ -28,7 +28,8 @@ struct Roster {
   static std::vector<Index> ranking(std::span<const double> want) {
     std::vector<Index> experts(want.size());
     std::iota(experts.begin(), experts.end(), 0);
-    std::ranges::stable_sort(experts, std::greater{}, [&](Index expert) { return want[static_cast<std::size_t>(expert)]; });
+    std::ranges::stable_sort(experts, std::greater{},
+                             [&](Index expert) { return want[static_cast<std::size_t>(expert)]; });
     return experts;
   }
 
@@ -46,7 +47,8 @@ struct Roster {
 
     std::vector<Move> moves;
     std::size_t n = 0;
-    for (; n < std::min(absent.size(), evictable.size()) && wanted(absent[n]) > margin * wanted(resident(evictable[n])); ++n)
+    for (; n < std::min(absent.size(), evictable.size()) && wanted(absent[n]) > margin * wanted(resident(evictable[n]));
+         ++n)
       moves.push_back({evictable[n], absent[n]});
     absent.erase(absent.begin(), absent.begin() + static_cast<Index>(n));
     std::erase_if(absent, [&](Index expert) { return arrival(expert) > 0; });

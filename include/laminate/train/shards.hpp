@@ -32,8 +32,8 @@ public:
     const auto own = ctx_.template allocate<R>(Shard(gradient.rows, &ranks_).rows, gradient.cols);
     scattering_.push_back(
         {slot, whole, own,
-         exchange_.start("scatters a gradient", over_shards(Collective::Kind::scatter_sums, whole.view(), ranks_.size(),
-                                                            own.view().data))});
+         exchange_.start("scatters a gradient",
+                         over_shards(Collective::Kind::scatter_sums, whole.view(), ranks_.size(), own.view().data))});
     deliver(most_in_flight);
   }
 
@@ -50,8 +50,9 @@ public:
 
   void gather(int slot) {
     const auto scope = ctx_.scope(weights_[slot].name);
-    gathering_.emplace_back(slot, exchange_.start("gathers a weight", over_shards(Collective::Kind::gather,
-                                                                                  weights_[slot].master.view(), ranks_.size())));
+    gathering_.emplace_back(
+        slot, exchange_.start("gathers a weight",
+                              over_shards(Collective::Kind::gather, weights_[slot].master.view(), ranks_.size())));
     finish_gathers(most_in_flight);
   }
 

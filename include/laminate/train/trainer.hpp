@@ -55,11 +55,13 @@ public:
             options.backward_passes, ", but can only be 0, 1 or, when clipping, 2");
     require(!clips() || options.sink != SinkMode::apply || options.backward_passes == 2,
             "clipping needs the norm before any update, so SinkMode::apply needs backward_passes = 2");
-    require(options.recompute.value_or(0) >= 0, "recompute must not be negative, but is ", options.recompute.value_or(0));
+    require(options.recompute.value_or(0) >= 0, "recompute must not be negative, but is ",
+            options.recompute.value_or(0));
     const double offload = options.offload.value_or(0);
     require(offload >= 0 && offload <= 1, "offload must be a share from 0 to 1, but is ", offload);
     if (options.ranks == nullptr || model.device().plans_only()) return;
-    for (const auto& other : options.ranks->gather(Agreement{seed_, model.parameter_count(), options.clip, options.backward_passes == 2 ? 2 : 1})) {
+    for (const auto& other : options.ranks->gather(
+             Agreement{seed_, model.parameter_count(), options.clip, options.backward_passes == 2 ? 2 : 1})) {
       require(other.seed == seed_ && other.parameters == model.parameter_count() && other.clip == options.clip &&
                   (other.backward_passes == 2) == (options.backward_passes == 2),
               "the ranks differ in their model's size or seed, in clip or in backward_passes");
@@ -198,7 +200,8 @@ public:
   void allocate_moments() {
     detail::Offloaded offloaded = optimizer_.moments().offloaded();
     const Ledger& memory = model_.device().memory();
-    if (!Dev::uses_host_memory && memory.held_bytes() - optimizer_.held_bytes() + optimizer_.bytes(offloaded) > memory.capacity()) {
+    if (!Dev::uses_host_memory &&
+        memory.held_bytes() - optimizer_.held_bytes() + optimizer_.bytes(offloaded) > memory.capacity()) {
       for (int slot = 0; slot < engine().weights().size(); ++slot) {
         if (may_offload(slot)) offloaded.insert(slot);
       }
@@ -259,7 +262,9 @@ private:
   }
 
   /// Such a step has no graph: NCCL needs all ranks to capture together, but each meets new shapes by itself.
-  bool uses_nccl() const { return !Dev::uses_host_memory && options_.ranks != nullptr && options_.ranks->reaches_gpu(); }
+  bool uses_nccl() const {
+    return !Dev::uses_host_memory && options_.ranks != nullptr && options_.ranks->reaches_gpu();
+  }
 
   void wait_for_ranks() const {
     if (options_.ranks != nullptr && !model_.device().capturing()) options_.ranks->wait();
@@ -287,9 +292,9 @@ private:
   detail::UpdateOrder run(Ctx& ctx, const detail::Batch<X, Target, Real>& batch, const Program& program) const {
     if constexpr (can_fuse_stack) {
       if (program.details.whole_stack) {
-run_whole_stack(ctx, batch, program);
-return {};
-}
+        run_whole_stack(ctx, batch, program);
+        return {};
+      }
     }
     using Updater = detail::Updater<Dev, typename M::Policy, Rule>;
     const detail::Economy& economy = program.details.economy;
@@ -302,7 +307,9 @@ return {};
     for (int pass = 1; pass <= passes; ++pass) {
       if (pass == 2) ctx.each("clear loss", 1, 1, detail::Assign<double>{&ctx.totals()->loss, 0});
       using Aim = typename Updater::Aim;
-      ctx.sink().open(updater.consumer(pass < passes ? Aim::norm : clips() && passes == 1 ? Aim::both : Aim::update),
+      ctx.sink().open(updater.consumer(pass < passes            ? Aim::norm
+                                       : clips() && passes == 1 ? Aim::both
+                                                                : Aim::update),
                       program.details.routes, sink_holds(), aside);
       sweep(ctx, batch);
       ctx.sink().release();
@@ -354,7 +361,8 @@ return {};
       details.routes = census.routes(options_.sink, holds(economy.backward_passes));
       details.economy = std::move(economy);
       detail::UpdateOrder order;
-      program.plan = engine().rehearse([&](Ctx& ctx) { order = run(ctx, stage(ctx, input, target, options), program); });
+      program.plan =
+          engine().rehearse([&](Ctx& ctx) { order = run(ctx, stage(ctx, input, target, options), program); });
       std::erase_if(order.visits, [&](const detail::Visit& visit) { return !may_offload(visit.slot); });
       return detail::Trial{program.plan.working_bytes, program.plan.flops, order.flops_before, std::move(order.visits)};
     };
@@ -370,13 +378,14 @@ return {};
     require(recompute <= recomputable, "recompute is ", recompute, ", but only ", recomputable,
             " blocks leave it to the plan");
     Dev& device = model_.device();
-    detail::Planner planner{{std::max(options_.backward_passes, 1)},
-                            recompute,
-                            options_.recompute.value_or(recomputable),
-                            Dev::uses_host_memory ? options_.offload.value_or(0) : options_.offload,
-                            device.flops_per_paged_byte(),
-                            [&](int passes, Index recomputed) { return rehearse({passes, recomputed}); },
-                            [&](std::size_t working, const detail::Offloaded& away) { return held_with(working, away); }};
+    detail::Planner planner{
+        {std::max(options_.backward_passes, 1)},
+        recompute,
+        options_.recompute.value_or(recomputable),
+        Dev::uses_host_memory ? options_.offload.value_or(0) : options_.offload,
+        device.flops_per_paged_byte(),
+        [&](int passes, Index recomputed) { return rehearse({passes, recomputed}); },
+        [&](std::size_t working, const detail::Offloaded& away) { return held_with(working, away); }};
     if (clips() && options_.backward_passes == 0 && options_.ranks == nullptr) planner.backward_passes.push_back(2);
     return planner.plan(device.memory().capacity(), device.headroom(), placed_);
   }
@@ -393,7 +402,8 @@ return {};
     plan.host_bytes = optimizer_.bytes({}) - plan.optimizer_bytes;
     for (int slot = 0; slot < weights.size(); ++slot) {
       const detail::Route route = program.details.routes[static_cast<std::size_t>(slot)];
-      if (route.uses > 0) plan.weights.push_back({weights[slot].name, route.mode, route.uses, economy.offloaded.contains(slot)});
+      if (route.uses > 0)
+        plan.weights.push_back({weights[slot].name, route.mode, route.uses, economy.offloaded.contains(slot)});
     }
     require(!plan.weights.empty(), "there is nothing to train: no weight that is not frozen gets a gradient");
   }

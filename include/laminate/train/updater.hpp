@@ -40,7 +40,9 @@ public:
   /// Starts a pass, and returns the sink's consumer for it.
   std::function<void(int, const Gradient&)> consumer(Aim aim) {
     aim_ = aim;
-    return [this](int slot, const Gradient& gradient) { shards_ ? shards_->scatter(slot, gradient) : use(slot, gradient); };
+    return [this](int slot, const Gradient& gradient) {
+      shards_ ? shards_->scatter(slot, gradient) : use(slot, gradient);
+    };
   }
 
   /// With `aside`, small weights are updated on a side lane, and so out of order.
@@ -76,7 +78,8 @@ private:
   };
 
   void use(int slot, const Gradient& gradient) {
-    if (aim_ != Aim::norm) order_.visits.push_back({slot, optimizer_.moments_needed(slot) * optimizer_.moments().bytes(slot)});
+    if (aim_ != Aim::norm)
+      order_.visits.push_back({slot, optimizer_.moments_needed(slot) * optimizer_.moments().bytes(slot)});
     if (aim_ == Aim::update) return update(slot, gradient);
     if (gradient.rows > 0) add_squared_norm(ctx_, gradient, &ctx_.totals()->squared_norm);
     if (aim_ == Aim::both) kept_.push_back({slot, gradient, ctx_.muted()});

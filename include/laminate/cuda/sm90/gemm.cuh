@@ -76,9 +76,7 @@ public:
   const TileQueue<Tile> tiles{block_memory() + 16 * Tile::stages};
 
   __device__ explicit GemmBlock(const P& problem)
-      : problem_(problem),
-        stages_{shared_address(block_memory())},
-        ring_(stages_.address + ring_offset) {}
+      : problem_(problem), stages_{shared_address(block_memory())}, ring_(stages_.address + ring_offset) {}
 
   __device__ void init() const {
     tiles.init();
@@ -93,9 +91,7 @@ public:
     const int count = problem_.walk.count();
     for (int turn = 0, tile = tiles[0]; tile != tiles.end; tile = tiles[++turn]) {
       const bool leads = cluster_rank<Tile>() == 0;
-      const auto claim = [&] {
-        return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), count);
-      };
+      const auto claim = [&] { return problem_.counter.next(static_cast<int>(gridDim.x / Tile::cluster), count); };
       // The ring may hold a whole shallow tile. Claimed ahead of that, the next would be taken long before its turn.
       const bool early = problem_.stages(tile) > 2 * Tile::stages;
       int next = leads && early ? claim() : 0;
@@ -149,8 +145,8 @@ private:
     const Barrier barrier = stages_[cursor.stage].claim(cursor.parity, stage_bytes);
     constexpr int a_sharers = P::side_by_side ? Tile::cluster : 1;
     load_boxes<a_boxes, a_sharers, a_along_depth>(to, problem_.a[term], corner.row, from.a_depth + depth, barrier);
-    load_boxes<b_boxes, Tile::cluster / a_sharers, b_along_depth>(to + a_boxes * box_bytes, problem_.b[term],
-                                                      problem_.b_first(corner), from.b_depth + depth, barrier);
+    load_boxes<b_boxes, Tile::cluster / a_sharers, b_along_depth>(
+        to + a_boxes * box_bytes, problem_.b[term], problem_.b_first(corner), from.b_depth + depth, barrier);
   }
 
   /// Loads one operand's boxes. If blocks share it, each loads its share for all.

@@ -20,7 +20,7 @@ struct GroupWalk {
   Groups groups;
   int block;
   int cols;
-  int across = ceil_div(cols, GroupTile::cols * GroupTile::cluster);
+  int across = ceil_div(cols, GroupTile::cols* GroupTile::cluster);
   int down = ceil_div(block, group_tile);
 
   __device__ int count() const {
@@ -100,8 +100,8 @@ void grouped_product(const Persistent& where, const Factors<bf16>& term, const G
 template <std::same_as<bf16> T>
 void grouped_gradient(const Persistent& where, std::span<const GroupedFactors<T>> terms, View<float> total, bool add) {
   const Groups& groups = terms[0].groups;
-  GroupedProblem<Form::atb> problem{{groups, static_cast<int>(total.rows / groups.count()), static_cast<int>(total.cols)},
-                                    where.counter};
+  GroupedProblem<Form::atb> problem{
+      {groups, static_cast<int>(total.rows / groups.count()), static_cast<int>(total.cols)}, where.counter};
   for (const auto& term : terms) problem.add(term.factors, term.groups);
   launch_gemm<Form::atb, T, Drain<Accumulate<float>, GroupTile>>(
       where, problem, groups.count() * problem.walk.down * problem.walk.across, {{}, total, add});
