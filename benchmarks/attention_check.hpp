@@ -80,8 +80,7 @@ private:
     Block block(rows, cols);
     const Allocation staging = device_.host_visible(block.values.size() * sizeof(float));
     auto* values = reinterpret_cast<float*>(staging.get());
-    typename D::Operations ops(device_, std::make_shared<detail::Arena>(Allocation{}, 0));
-    ops.each("gather", rows, cols,
+    detail::bare_operations(device_).each("gather", rows, cols,
              detail::CopyElement<From, float>{buffer(from.slice_rows(top, rows).slice_cols(left, cols)),
                                               buffer(values, rows, cols)});
     device_.synchronize();

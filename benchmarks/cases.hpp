@@ -28,15 +28,20 @@ void add_case([[maybe_unused]] const std::string& name, [[maybe_unused]] int ste
 #endif
 }
 
+/// Runs the registered cases that match the filter, and returns the program's exit status.
+inline int run_registered() {
+  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+  return matched > 0 ? 0 : 1;
+}
+
 /// The main of a benchmark that has no options but Google Benchmark's.
 template <std::invocable AddCases>
 int run_cases(int argc, char** argv, const AddCases& add_cases) try {
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
   add_cases();
-  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
-  return matched > 0 ? 0 : 1;
+  return run_registered();
 } catch (const std::exception& error) {
   std::cerr << argv[0] << ": " << error.what() << '\n';
   return 1;

@@ -153,10 +153,9 @@ int run(int argc, char** argv) {
   } else {
     suite.add_standard_cases();
   }
-  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
+  const int status = run_registered();
   suite.print_comparisons(std::cerr);
-  return matched > 0 ? 0 : 1;
+  return status;
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ struct MoveAlong : EpilogueBase<T> {
     const auto before = load(x, at);
     const auto after = lanes<W>([&](int i) { return before[i] + distance * values[i]; });
     const detail::RoundingNoise noise(1, at.row);
-    store_stored(x, at, narrow_stochastically<T>(after, [&](int lane) { return noise(at.col + lane); }));
+    store_stored(x, at, detail::narrow_stochastically<T>(after, [&](int lane) { return noise(at.col + lane); }));
   }
 };
 

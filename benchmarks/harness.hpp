@@ -17,7 +17,7 @@ std::size_t system_bytes([[maybe_unused]] const D& device) {
 #ifdef __CUDACC__
   std::size_t free = 0;
   std::size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+  detail::check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
   return total - free;
 #else
   std::size_t pages = 0;
@@ -63,9 +63,7 @@ Tensor<T> data_tensor(D& device, Index rows, Index cols) {
 template <Scalar T, Device D>
 Tensor<T> random_tensor(D& device, Index rows, Index cols, std::uint64_t seed, Index limit = 0) {
   auto tensor = data_tensor<T>(device, rows, cols);
-  if (device.plans_only()) return tensor;
-  typename D::Operations ops(device, std::make_shared<detail::Arena>(Allocation{}, 0));
-  ops.each("random data", rows, cols, FillRandom<T>{tensor.view(), RandomKey(seed), limit});
+  detail::bare_operations(device).each("random data", rows, cols, FillRandom<T>{tensor.view(), RandomKey(seed), limit});
   return tensor;
 }
 

@@ -48,9 +48,10 @@ int main(int argc, char** argv) try {
   bench::add_cuda_linear_stack_cases();
 #endif
   bench::add_linear_stack_cases<Cpu>("cpu", {}, bench::cpu_width, 1);
-  benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
-  if (argc == 2) bench::write_timeline(argv[1]);
+  const int status = bench::run_registered();
+  if (argc == 1) return status;
+  bench::write_timeline(argv[1]);
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << "linear_stack: " << error.what() << '\n';
   return 1;

@@ -87,9 +87,7 @@ int run(int argc, char** argv) {
   }
   for (const Index length : {8192, 65536, 131072}) add_cases("cuda", {1, length, 1024});
   add_cases("cpu", {2, 256, 256});
-  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
-  return matched > 0 ? 0 : 1;
+  return run_registered();
 }
 
 }  // namespace

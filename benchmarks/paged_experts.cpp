@@ -95,9 +95,7 @@ int run(int argc, char** argv) {
     if (!device.empty() && (device == "cpu") != (variant == "cpu")) continue;
     for (const std::string& scale : scales_on(variant)) add_paged_case({variant, scale, steps, 0, experts});
   }
-  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
-  benchmark::Shutdown();
-  return matched > 0 ? 0 : 1;
+  return run_registered();
 }
 
 }  // namespace

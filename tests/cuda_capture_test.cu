@@ -26,13 +26,13 @@ ON_EVERY_PATH(Graphs);
 std::vector<int> kernels_of(const detail::AnyGraph& any) {
   cudaGraph_t graph = static_cast<const detail::gpu::Graph*>(any.get())->nodes();
   std::size_t count = 0;
-  check(cudaGraphGetNodes(graph, nullptr, &count), "test");
+  detail::check(cudaGraphGetNodes(graph, nullptr, &count), "test");
   std::vector<cudaGraphNode_t> nodes(count);
-  check(cudaGraphGetNodes(graph, nodes.data(), &count), "test");
+  detail::check(cudaGraphGetNodes(graph, nodes.data(), &count), "test");
   std::vector<int> ours;
   for (cudaGraphNode_t node : nodes) {
     cudaGraphNodeType type{};
-    check(cudaGraphNodeGetType(node, &type), "test");
+    detail::check(cudaGraphNodeGetType(node, &type), "test");
     if (type != cudaGraphNodeTypeKernel) continue;
     // The runtime knows only the kernels of this program, and not cuBLASLt's.
     cudaKernelNodeParams parameters{};

@@ -38,7 +38,7 @@ TEST_P(HostApplication, ItsAllocatorSuppliesExactlyThePlan) {
   auto settings = options(true);
   settings.allocator = {[&](std::size_t bytes) {
                           void* data = nullptr;
-                          check(cudaMalloc(&data, bytes), "test");
+                          detail::check(cudaMalloc(&data, bytes), "test");
                           held += bytes;
                           ++calls;
                           return data;
@@ -74,7 +74,7 @@ TEST_P(HostApplication, AStepRunsInsideItsCaptureOnItsColumnMajorBuffers) {
   Trainer trainer(model, MeanSquaredError{}, AdamW{.lr = 0.01});
   const auto step = [&] {
     trainer.step(columns, buffer(targets, 33, 3));
-    check(cudaMemcpyAsync(loss.data().get(), trainer.device_loss(), sizeof(float), cudaMemcpyDefault, stream.get()),
+    detail::check(cudaMemcpyAsync(loss.data().get(), trainer.device_loss(), sizeof(float), cudaMemcpyDefault, stream.get()),
           "test");
   };
   detail::gpu::Graph graph;

@@ -40,7 +40,7 @@ using Block = Checkpoint<Stack<Residual<RmsNorm<24>, Attention<24, 4, 2>>, Resid
 using LanguageModel = Tied<Embedding<17, 24>, Repeat<3, Block>, Linear<24, 17>>;
 
 LanguageModel language_model(bool recompute = false) {
-  return LanguageModel({}, Repeat<3, Block>(Block({}, recompute)), {});
+  return LanguageModel({}, Repeat<3, Block>(Block({}, recompute ? Recompute::always : Recompute::never)), {});
 }
 
 double mean_of(const std::vector<float>& values) {
@@ -193,7 +193,7 @@ TEST_P(Training, WhatDoesNotFitIsRefusedBeforeAllocation) {
 
   limited.memory_limit = plan.peak_bytes() - 1;
   TestDevice& small = device(limited);
-  EXPECT_TRUE(throws([&] { train(small, false); }, {message(plan.peak_bytes()), message(limited.memory_limit)}));
+  EXPECT_TRUE(throws([&] { train(small, false, {.offload = 0}); }, {message(plan.peak_bytes()), message(limited.memory_limit)}));
   EXPECT_EQ(small.memory().peak_bytes(), plan.parameter_bytes);
 
   limited.memory_limit = plan.peak_bytes();

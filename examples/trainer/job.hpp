@@ -1,5 +1,5 @@
 #pragma once
-/// From the command line to a model, its data and its settings. All defaults are here.
+/// From the command line to a model, its data and its settings. The defaults that depend on the model are here.
 
 #include <iostream>
 

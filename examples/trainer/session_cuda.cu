@@ -35,10 +35,10 @@ std::size_t cuda_capacity() {
 
 GpuId take_gpu(int local_rank) {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "no usable GPU");
-  check(cudaSetDevice(local_rank % count), "choosing a GPU");
+  detail::check(cudaGetDeviceCount(&count), "no usable GPU");
+  detail::check(cudaSetDevice(local_rank % count), "choosing a GPU");
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, local_rank % count), "choosing a GPU");
+  detail::check(cudaGetDeviceProperties(&properties, local_rank % count), "choosing a GPU");
   return std::to_array(properties.uuid.bytes);
 }
 

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <laminate/io/checkpoint.hpp>
+#include <laminate/models/hub_export.hpp>
 
 #include "forecast.hpp"
 #include "progress.hpp"

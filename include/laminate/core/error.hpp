@@ -8,7 +8,7 @@
 
 namespace laminate {
 
-/// Everything that the library throws. The message names the cause.
+/// What the library throws. The message names the cause.
 class Error : public std::runtime_error {
 public:
   using std::runtime_error::runtime_error;
@@ -30,6 +30,18 @@ template <Printable... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) throw Error(message(parts...));
 }
+
+namespace detail {
+
+inline void require_non_negative(const char* name, double value) {
+  require(value >= 0 && value <= 3e38, name, " must be a finite number that is not negative, but is ", value);
+}
+
+inline void require_fraction(const char* name, double value) {
+  require(value >= 0 && value < 1, name, " must be at least 0 and below 1, but is ", value);
+}
+
+}  // namespace detail
 
 /// A size for people, in decimal units: "9.66 GB".
 inline std::string readable_bytes(std::size_t bytes) {

@@ -23,6 +23,8 @@ LAMINATE_HD constexpr I round_up(I value, I multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+namespace detail {
+
 /// Takes remainders by a divisor that is known before a kernel starts, without dividing.
 class Modulus {
 public:
@@ -39,6 +41,8 @@ private:
   std::uint32_t divisor_;
   std::uint32_t inverse_;
 };
+
+}  // namespace detail
 
 /// Checks a size given at construction against the template argument that it stands for.
 inline Index checked_extent(const char* name, Index declared, Index given) {

@@ -30,6 +30,8 @@ concept Epilogue = Functor<E> && Floating<typename E::Element> &&
                      epilogue.finish(at, values, epilogue.fetch(at));
                    };
 
+namespace detail {
+
 /// An epilogue that does nothing but change the cells of `planes` tensors of its Element, each shaped like the
 /// result. Knowing that, the Hopper product moves them itself, far ahead of the arithmetic.
 ///   plane(k)                    tensor k; after the first, an empty view reads as zeros and is not written
@@ -41,6 +43,8 @@ concept Rewriter = Epilogue<E> && (E::planes > 0) &&
                      { epilogue.plane(0) } -> std::same_as<View<typename E::Element>>;
                      epilogue.rewrite(Cell<2>{}, values, cells);
                    };
+
+}  // namespace detail
 
 /// Gives an epilogue that writes T the `begin` and `fetch` that do nothing.
 template <Floating T>

@@ -83,6 +83,12 @@ LAMINATE_HD R sigmoid(R x) {
   return divide(R{1}, R{1} + exp(-x));
 }
 
+/// ln(1 + eˣ).
+template <std::floating_point R>
+LAMINATE_HD R softplus(R x) {
+  return max(x, R{0}) + std::log1p(std::exp(-abs(x)));
+}
+
 template <std::floating_point R>
 LAMINATE_HD bool is_finite(R x) {
   return abs(x) < static_cast<R>(INFINITY);

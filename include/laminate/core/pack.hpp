@@ -86,6 +86,8 @@ LAMINATE_HD Stored<T, W> narrow(const Pack<RealOf<T>, W>& pack) {
   }
 }
 
+namespace detail {
+
 /// Rounds to T, up or down with the odds that keep the mean. `noise(lane)` gives 16 uniform bits.
 template <Floating T, int W, std::invocable<int> Noise>
 LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, const Noise& noise) {
@@ -107,6 +109,8 @@ LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, c
     return pack;
   }
 }
+
+}  // namespace detail
 
 template <Floating T, int W>
 LAMINATE_HD Pack<RealOf<T>, W> load(View<T> view, Cell<W> at) {
@@ -134,6 +138,11 @@ LAMINATE_HD Pack<R, W> without_padding(const Pack<R, W>& pack, Cell<W> at, Index
 template <std::floating_point R, int W>
 LAMINATE_HD Pack<R, W> plus(const Pack<R, W>& a, const Pack<R, W>& b) {
   return lanes<W>([&](int i) { return a[i] + b[i]; });
+}
+
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> times(const Pack<R, W>& a, const Pack<R, W>& b) {
+  return lanes<W>([&](int i) { return a[i] * b[i]; });
 }
 
 template <std::floating_point R, int W>

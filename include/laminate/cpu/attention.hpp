@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <laminate/core/attention.hpp>
 #include <laminate/cpu/eigen.hpp>
+#include <laminate/cpu/threads.hpp>
 
 namespace laminate::detail::cpu {
 

@@ -4,7 +4,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <laminate/core/buffer.hpp>
 #include <laminate/memory/queue.hpp>
 #include <new>
 #include <vector>

@@ -131,9 +131,7 @@ public:
         Few<RealOf<T>, Count> sums;
         for (int i = 0; i < Count; ++i) {
           sums[i] = TeamOf<T>({}, row, x.cols).sum([&](At at) {
-            const auto values = load(x, at);
-            const auto vector = load(vectors, At{i, at.col});
-            return lanes<row_padding>([&](int lane) { return values[lane] * vector[lane]; });
+            return times(load(x, at), load(vectors, At{i, at.col}));
           });
         }
         finish(row, sums);

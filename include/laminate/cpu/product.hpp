@@ -6,6 +6,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/core/product.hpp>
 #include <laminate/cpu/eigen.hpp>
+#include <laminate/cpu/threads.hpp>
 
 namespace laminate::detail::cpu {
 

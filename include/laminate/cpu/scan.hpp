@@ -3,7 +3,7 @@
 
 #include <array>
 #include <laminate/core/scan.hpp>
-#include <laminate/cpu/eigen.hpp>
+#include <laminate/cpu/threads.hpp>
 #include <vector>
 
 namespace laminate::detail::cpu {

@@ -4,22 +4,9 @@
 #include <laminate/cuda/blas.cuh>
 #include <laminate/cuda/pointwise.cuh>
 #include <laminate/cuda/queue.cuh>
+#include <laminate/memory/gram.hpp>
 
 namespace laminate::detail::gpu {
-
-/// Source: the sum of the slabs of `rows` rows that a tensor is made of.
-struct SlabSum {
-  using Element = float;
-  View<const float> slabs;
-  Index rows;
-
-  template <int W>
-  LAMINATE_HD Pack<float, W> operator()(Cell<W> at) const {
-    Pack<float, W> sum{};
-    for (; at.row < slabs.rows; at.row += rows) sum = plus(sum, load(slabs, at));
-    return sum;
-  }
-};
 
 /// Takes the tokens from `first` on, up to `end`. With `deal` above 1, a weight gradient's tokens are dealt out in turn
 /// among so many results, one below another: as long as rows have no padding, that is one batch too.
@@ -48,7 +35,7 @@ void blas_blocks(CudaQueue& queue, std::string_view name, const BlockProduct<F, 
     }
     using Out = typename BlockProduct<F, T>::Out;
     queue.run(name, Path::vendor, 0, [&](cudaStream_t stream) {
-      blas_product<F, T, Out>({queue.blas(), stream, queue.device().options().tf32, workspace.get(), bytes}, term, out,
+      blas_product<F, T, Out>(queue.blas(stream, {workspace.get(), bytes}), term, out,
                               add ? out : View<Out>{}, repeats);
     });
   }
@@ -69,7 +56,7 @@ void block_product(CudaQueue& queue, std::string_view name, const BlockProduct<F
       blas_blocks(queue, name, dealt, 0, even, deal, false);
       blas_blocks(queue, name, dealt, even, a.rows, 1, true);
       return queue.launch(
-          name, [&](cudaStream_t stream) { map(stream, out.rows, out.cols, SlabSum{slabs, out.rows}, Store(out)); });
+          name, [&](cudaStream_t stream) { map(stream, out.rows, out.cols, SumOfParts<float>{slabs, out.rows, static_cast<int>(deal)}, Store(out)); });
     }
   }
   blas_blocks(queue, name, product, 0, a.rows, 1, add);

@@ -11,6 +11,8 @@
 
 namespace laminate {
 
+namespace detail {
+
 inline void check(cudaError_t status, std::string_view what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the application's next check would report it again
@@ -20,6 +22,8 @@ inline void check(cudaError_t status, std::string_view what) {
 inline void check(cublasStatus_t status, std::string_view what) {
   if (status != CUBLAS_STATUS_SUCCESS) throw Error(message(what, ": ", cublasLtGetStatusString(status)));
 }
+
+}  // namespace detail
 
 namespace detail::gpu {
 
@@ -39,13 +43,13 @@ using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
 inline OwnedStream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");
+  detail::check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");
   return OwnedStream(stream);
 }
 
 inline OwnedEvent make_event(unsigned flags) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  detail::check(cudaEventCreateWithFlags(&event, flags), "creating an event");
   return OwnedEvent(event);
 }
 

@@ -66,14 +66,14 @@ public:
 
     void mark() {
       marks_.push_back(detail::gpu::make_event(cudaEventDefault));
-      check(cudaEventRecord(marks_.back().get(), stream_), "recording an event");
+      detail::check(cudaEventRecord(marks_.back().get(), stream_), "recording an event");
     }
 
     /// Milliseconds from the first mark to mark number `index`. Waits for it.
     double ms(std::size_t index) const {
       float elapsed = 0;
-      check(cudaEventSynchronize(marks_[index].get()), "waiting for the GPU");
-      check(cudaEventElapsedTime(&elapsed, marks_[0].get(), marks_[index].get()), "reading an event");
+      detail::check(cudaEventSynchronize(marks_[index].get()), "waiting for the GPU");
+      detail::check(cudaEventElapsedTime(&elapsed, marks_[0].get(), marks_[index].get()), "reading an event");
       return elapsed;
     }
 
@@ -94,7 +94,7 @@ public:
     capture_stream_ = detail::gpu::make_stream(cudaStreamNonBlocking);
     lanes_ = detail::gpu::make_lane_streams();
     cublasLtHandle_t blas = nullptr;
-    check(cublasLtCreate(&blas), "starting cuBLASLt");
+    detail::check(cublasLtCreate(&blas), "starting cuBLASLt");
     blas_.reset(blas);
   }
 
@@ -124,7 +124,7 @@ public:
   }
 
   void synchronize() const {
-    if (!plans_only()) check(cudaStreamSynchronize(stream()), "waiting for the GPU");
+    if (!plans_only()) detail::check(cudaStreamSynchronize(stream()), "waiting for the GPU");
   }
 
   /// Whether the application is capturing the stream into a graph of its own.
@@ -134,7 +134,7 @@ public:
   Allocation host_visible(std::size_t bytes) const {
     if (plans_only()) return {new std::byte[bytes](), std::default_delete<std::byte[]>()};
     void* data = nullptr;
-    check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), "allocating pinned memory");
+    detail::check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), "allocating pinned memory");
     std::memset(data, 0, bytes);
     return {static_cast<std::byte*>(data), cudaFreeHost};
   }
@@ -143,7 +143,7 @@ public:
   void copy_bytes(void* to, const void* from, std::size_t bytes) const {
     require(!plans_only(), "this device only plans, so it holds no values");
     require(!capturing(), "values cannot pass between host and device while the stream is being captured");
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying between host and device");
+    detail::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying between host and device");
     synchronize();
   }
 
@@ -170,7 +170,7 @@ private:
     const auto free_bytes = [] {
       std::size_t free = 0;
       std::size_t total = 0;
-      check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+      detail::check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
       return free;
     };
     return {{allocate, [](void* data, std::size_t) { cudaFree(data); }}, free_bytes, options.memory_limit};

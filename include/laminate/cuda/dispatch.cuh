@@ -4,19 +4,19 @@
 #include <cub/block/block_scan.cuh>
 #include <laminate/core/groups.hpp>
 #include <laminate/cuda/launch.cuh>
-#include <laminate/cuda/pointwise.cuh>
+#include <laminate/cuda/sizes.cuh>
 #include <laminate/cuda/shared.cuh>
 
 namespace laminate::detail::gpu {
 
-inline constexpr Index most_groups = 8192;
+inline constexpr Index most_dispatched_groups = 8192;
 
 /// A block for each group. It counts the earlier groups' choices to find its first row, and then numbers its own.
 template <int Threads = 1024, int Items = 4>
 __global__ void __launch_bounds__(Threads) dispatch_kernel(GroupLayout layout, DispatchTables tables) {
   using Scan = cub::BlockScan<Token, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scratch;
-  static_assert(sizeof scratch + most_groups * sizeof(Token) <= portable_shared_bytes);
+  static_assert(sizeof scratch + most_dispatched_groups * sizeof(Token) <= portable_shared_bytes);
   auto* offered = reinterpret_cast<Token*>(block_memory());
   const auto group = static_cast<Token>(blockIdx.x);
   const auto thread = static_cast<Token>(threadIdx.x);

@@ -67,7 +67,7 @@ public:
         check_nccl(trouble);
         check_patience(began);
       }
-      check(status, "waiting for the GPU");
+      detail::check(status, "waiting for the GPU");
     } catch (const Error&) {
       if (communicator_ != nullptr) ncclCommAbort(std::exchange(communicator_, nullptr));
       throw;

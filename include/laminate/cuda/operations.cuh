@@ -168,7 +168,7 @@ public:
       // at once, even a pinned one.
       std::vector<To> staged(to.rows * to.stride);
       detail::copy_on_host(from, Buffer<To>{staged.data(), to.rows, to.cols, to.stride});
-      check(cudaMemcpyAsync(to.data, staged.data(), staged.size() * sizeof(To), cudaMemcpyHostToDevice, stream),
+      detail::check(cudaMemcpyAsync(to.data, staged.data(), staged.size() * sizeof(To), cudaMemcpyHostToDevice, stream),
             "copy in");
     });
   }
@@ -224,7 +224,7 @@ private:
 
   bool on_device(const void* data) const {
     cudaPointerAttributes attributes{};
-    check(cudaPointerGetAttributes(&attributes, data), "looking at a buffer");
+    detail::check(cudaPointerGetAttributes(&attributes, data), "looking at a buffer");
     const bool found = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
     require(found || !device().capturing(), "inside a graph capture, every buffer must be in device memory");
     return found;

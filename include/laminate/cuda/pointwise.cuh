@@ -4,19 +4,9 @@
 #include <algorithm>
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/check.cuh>
+#include <laminate/cuda/sizes.cuh>
 
 namespace laminate::detail::gpu {
-
-inline constexpr int warp_size = 32;
-inline constexpr int block_size = 256;
-inline constexpr unsigned whole_warp = 0xffffffffU;
-
-/// The most shared memory that a portable kernel may use: consumer cards have no more.
-inline constexpr std::size_t portable_shared_bytes = std::size_t{99} * 1024;
-
-/// How many elements a thread moves at once: 16 bytes of them.
-template <Floating T>
-inline constexpr int pack_width = 16 / sizeof(T);
 
 /// Blocks of block_size threads that cover `rows` × `items`, with x along the items.
 struct Cover {

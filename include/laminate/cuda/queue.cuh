@@ -2,6 +2,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <laminate/cuda/blas.cuh>
 #include <laminate/cuda/device.cuh>
 #include <laminate/cuda/graph.cuh>
 #include <laminate/cuda/sm90/pipeline.cuh>
@@ -73,7 +74,10 @@ public:
   }
 
   const Cuda& device() const { return device_; }
-  cublasLtHandle_t blas() const { return device_.blas_.get(); }
+  
+  Blas blas(cudaStream_t stream, std::span<std::byte> workspace) const {
+    return {device_.blas_.get(), stream, device_.options().tf32, workspace.data(), workspace.size()};
+  }
 
   VendorAttention& cudnn() const {
     if (!device_.cudnn_) device_.cudnn_ = make_cudnn_attention(device_.options().deterministic);

@@ -2,7 +2,7 @@
 /// Everything that a trainer needs to go on as if it had never stopped, in one safetensors file.
 /// docs/formats.md describes it.
 
-#include <charconv>
+#include <laminate/io/saved_state.hpp>
 #include <laminate/io/weights.hpp>
 #include <laminate/train/trainer.hpp>
 
@@ -21,35 +21,10 @@ struct CheckpointInfo {
 namespace detail {
 
 inline constexpr std::string_view note_prefix = "note/";
-inline constexpr const char* weight_prefix = "weight/";
-
-inline std::string moment_name(std::size_t moment, const std::string& weight) {
-  return message("moment", moment, '/', weight);
-}
-
-template <std::integral I>
-I parse_integer(const std::string& text, const std::string& what) {
-  I value = 0;
-  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
-  require(status == std::errc{} && end == text.data() + text.size() && !text.starts_with('-'), what,
-          " must be a whole number that is not negative, but is \"", text.substr(0, 40), '"');
-  return value;
-}
 
 inline CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
-  const auto number = [&]<std::integral I>(const std::string& key, I& value) {
-    const auto found = file.metadata().find(key);
-    require(found != file.metadata().end(), file.name(), " is not a Laminate checkpoint: it has no ", key);
-    value = parse_integer<I>(found->second, file.name() + ": " + key);
-  };
-  Index version = 0;
-  number("laminate_checkpoint_version", version);
-  require(version == checkpoint_version, file.name(), " has format version ", version,
-          ", but this release reads version ", checkpoint_version);
-  CheckpointInfo info;
-  number("steps", info.steps);
-  number("updates", info.updates);
-  number("seed", info.seed);
+  require_version(file, "laminate_checkpoint_version", checkpoint_version);
+  CheckpointInfo info{saved_number(file, "steps"), saved_number(file, "updates"), saved_number(file, "seed", UINT64_MAX)};
   for (const auto& [key, value] : file.metadata()) {
     if (key.starts_with(note_prefix)) info.notes[key.substr(note_prefix.size())] = value;
   }

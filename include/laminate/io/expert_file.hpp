@@ -2,7 +2,7 @@
 /// One expert's weights and moments, as a page of host memory and as a file. docs/formats.md describes the file.
 
 #include <array>
-#include <laminate/io/safetensors.hpp>
+#include <laminate/io/saved_state.hpp>
 #include <laminate/memory/tensor.hpp>
 
 namespace laminate::detail {
@@ -23,7 +23,7 @@ public:
   /// `moments` says how many each of the two matrices has. The weights come first.
   ExpertFormat(Index width, Index hidden, const std::array<std::size_t, 2>& moments) {
     for (int moment = -1; moment < static_cast<int>(std::max(moments[0], moments[1])); ++moment) {
-      const std::string prefix = moment < 0 ? "weight/" : message("moment", moment, '/');
+      const std::string prefix = moment < 0 ? weight_prefix : moment_name(static_cast<std::size_t>(moment), "");
       if (moment < static_cast<int>(moments[0])) add({prefix + "gate_up", 0, moment, 2 * hidden, width, bytes_});
       if (moment < static_cast<int>(moments[1])) add({prefix + "down", 1, moment, width, hidden, bytes_});
     }

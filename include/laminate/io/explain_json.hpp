@@ -35,7 +35,7 @@ inline std::string to_json(const Explanation& explanation) {
                           {"conditional", launch.conditional}});
     }
     const auto& work = segment.host_work;
-    const auto reason = work ? detail::Json(reason_for(*work)) : detail::Json();
+    const auto reason = work ? detail::Json(detail::reason_for(*work)) : detail::Json();
     segments.push_back({{"launches", launches}, {"break", reason}});
   }
   const CaptureCounts& counts = explanation.counts;

@@ -49,6 +49,11 @@ inline Json read_object(const fs::path& path) {
   return parse_object(file.read(0, file.size()), path.string());
 }
 
+inline bool is_utf8(const std::string& text) {
+  const auto dump = [&](Json::error_handler_t handler) { return Json(text).dump(-1, ' ', false, handler); };
+  return dump(Json::error_handler_t::ignore) == dump(Json::error_handler_t::replace);
+}
+
 /// A value for a message, cut short if it is long.
 inline std::string excerpt(const Json& value) { return value.dump(-1, ' ', true).substr(0, 120); }
 

@@ -90,7 +90,6 @@ public:
   std::string name() const { return file_.path().string(); }
   const std::map<std::string, TensorEntry>& entries() const { return entries_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
-  const detail::File& file() const { return file_; }
 
   const TensorEntry& entry(const std::string& tensor) const {
     const auto found = entries_.find(tensor);
@@ -200,7 +199,10 @@ public:
     });
   }
 
-  void set_metadata(const std::string& key, const std::string& value) { header_["__metadata__"][key] = value; }
+  void set_metadata(const std::string& key, const std::string& value) {
+    require(detail::is_utf8(key) && detail::is_utf8(value), "the metadata ", key, " is not valid UTF-8");
+    header_["__metadata__"][key] = value;
+  }
 
   /// The bytes of all tensors so far.
   std::size_t bytes() const { return bytes_; }

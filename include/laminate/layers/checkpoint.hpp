@@ -22,11 +22,7 @@ public:
 
   Checkpoint() = default;
 
-  /// With `recompute` false, it is the plain block.
-  explicit Checkpoint(Block block, bool recompute = true)
-      : Checkpoint(std::move(block), recompute ? Recompute::always : Recompute::never) {}
-
-  Checkpoint(Block block, Recompute recompute) : block_(std::move(block)), recompute_(recompute) {}
+  explicit Checkpoint(Block block, Recompute recompute = Recompute::always) : block_(std::move(block)), recompute_(recompute) {}
 
   Index in() const { return block_.in(); }
   Index out() const { return block_.out(); }

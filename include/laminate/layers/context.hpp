@@ -42,6 +42,8 @@ struct Trace {
   bool wants_input_gradient = false;
 };
 
+namespace detail {
+
 template <Scalar T>
 void require_addable(const Tensor<T>& a, const Tensor<T>& b) {
   require(a.rows() == b.rows() && a.cols() == b.cols(), "cannot add tensors of [", a.rows(), ", ", a.cols(), "] and [",
@@ -61,6 +63,8 @@ Tensor<T> add(C& ctx, Tensor<T> a, Tensor<T> b) {
     throw Error("cannot add tensors of tokens");
   }
 }
+
+}  // namespace detail
 
 /// All that a layer may touch while it runs: the device's operations, its weights, and the gradient sink.
 template <Device D, PrecisionPolicy P>
@@ -180,9 +184,9 @@ public:
               ", but its input has width ", x.cols());
     }
     const Index reads_before = learning_reads_;
-    const bool outer = std::exchange(wants_input_gradient_, tracked);
+    const detail::Override wanting(wants_input_gradient_, tracked);
     auto result = [&] {
-      if constexpr (TakesEnding<L, Self, X>) {
+      if constexpr (detail::TakesEnding<L, Self, X>) {
         return layer.forward(*this, std::move(x), std::move(ending));
       } else {
         auto plain = layer.forward(*this, std::move(x));
@@ -190,7 +194,6 @@ public:
         return plain;
       }
     }();
-    wants_input_gradient_ = outer;
 
     // Backward must come here if it goes further, or if the layer has read a weight that learns.
     const bool visited = tracked || learning_reads_ != reads_before;
@@ -207,15 +210,14 @@ public:
     if (!trace.saved) return {};
     if (!trace.wants_input_gradient) addend = {};
     const auto scope = within(layer);
-    const bool outer = std::exchange(wants_input_gradient_, trace.wants_input_gradient);
+    const detail::Override wanting(wants_input_gradient_, trace.wants_input_gradient);
     X dx;
-    if constexpr (TakesAddend<L, Context, Saved, Y>) {
+    if constexpr (detail::TakesAddend<L, Context, Saved, Y>) {
       dx = layer.backward(*this, std::move(*trace.saved), std::move(dy), std::move(addend));
     } else {
       dx = layer.backward(*this, std::move(*trace.saved), std::move(dy));
       add_to(dx, std::move(addend));
     }
-    wants_input_gradient_ = outer;
     return trace.wants_input_gradient ? std::move(dx) : X{};
   }
 
@@ -228,10 +230,8 @@ public:
   /// Runs `body` in another mode.
   template <std::invocable Body>
   auto in_mode(Mode mode, const Body& body) {
-    const Mode outer = std::exchange(mode_, mode);
-    auto result = body();
-    mode_ = outer;
-    return result;
+    const detail::Override inner(mode_, mode);
+    return body();
   }
 
   /// Adds all of `source` to the loss. The layer that calls this adds the matching gradient in its backward.
@@ -269,7 +269,7 @@ private:
   template <Value V>
   void add_to(V& value, Tensor<Element> addend) {
     if constexpr (std::same_as<V, Tensor<Element>>) {
-      value = add(*this, std::move(value), std::move(addend));
+      value = detail::add(*this, std::move(value), std::move(addend));
     } else {
       require(!addend, "a Residual's layers must take and return one floating-point tensor");
     }

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <laminate/layers/routing.hpp>
 #include <laminate/layers/swiglu.hpp>
-#include <laminate/optim/rule.hpp>
 
 namespace laminate {
 
@@ -108,7 +107,7 @@ public:
     auto y = ending.wanted ? ctx.tensor(saved.u.rows(), width) : Tensor<T>{};
     const detail::CollectRows<T, true> mixed{saved.outputs, saved.dispatch.places, saved.choices()};
     if (y && ending.addend) {
-      require_addable(y, ending.addend);
+      detail::require_addable(y, ending.addend);
       ctx.map("mix experts + residual", y.rows(), width, mixed, StoreSum<T>(y.view(), ending.addend));
     } else if (y) {
       ctx.map("mix experts", y.rows(), width, mixed, Store(y.view()));

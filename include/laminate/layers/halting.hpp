@@ -22,7 +22,7 @@ struct HaltingLogits {
     const R dot = team.sum([&](Cell<Group::width> at) {
       const auto state = load(states, at);
       const auto factors = load_vector(weight, at);
-      return lanes<Group::width>([&](int i) { return state[i] * factors[i]; });
+      return times(state, factors);
     });
     if (team.leads()) logits(team.row(), 0) = dot + convert<R>(bias(0, 0));
   }

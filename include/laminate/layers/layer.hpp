@@ -16,7 +16,7 @@
 #include <concepts>
 #include <laminate/core/functor.hpp>
 #include <laminate/memory/tensor.hpp>
-#include <laminate/optim/parameter.hpp>
+#include <laminate/optim/visitor.hpp>
 #include <tuple>
 #include <type_traits>
 
@@ -122,6 +122,8 @@ struct Ending {
   bool wanted = true;    ///< if false, the layer may return an empty y: a Checkpoint only needs what it saves
 };
 
+namespace detail {
+
 template <class L, class C, class X>
 concept TakesEnding = requires(const L& layer, C& ctx, X x, Ending<C> ending) { layer.forward(ctx, x, ending); };
 
@@ -129,6 +131,8 @@ template <class L, class C, class Saved, class Y>
 concept TakesAddend = requires(const L& layer, C& ctx, Saved saved, Y dy, TensorOf<C> addend) {
   layer.backward(ctx, std::move(saved), dy, addend);
 };
+
+}  // namespace detail
 
 /// The specialisations of this trait fuse two neighbours in a stack. Each has `enabled = true`, widths,
 /// `forward` and `backward`, and is made from references to the two. The parameters stay with their layers.

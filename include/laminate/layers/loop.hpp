@@ -104,7 +104,7 @@ public:
           ctx.in_mode(ctx.saves() && !kept ? unsaved(ctx) : ctx.mode(), [&] { return advance(ctx, injected, state); });
       saved.passes.push_back({kept ? state : Tensor<T>{}, std::move(result.saved)});
       state = std::move(result.output);
-      require_addable(state, injected);
+      detail::require_addable(state, injected);
       if (!all) continue;
       const auto own = all.slice_rows(n * rows, rows);
       ctx.map("keep state", rows, own.cols(), Read<T>{state}, Store(own.view()));

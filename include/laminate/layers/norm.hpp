@@ -31,7 +31,7 @@ template <Floating T, int W>
 LAMINATE_HD Pack<RealOf<T>, W> scaled_by(View<const T> vector, Cell<W> at, const Pack<RealOf<T>, W>& values) {
   if (!vector) return values;
   const auto factors = load_vector(vector, at);
-  return lanes<W>([&](int i) { return values[i] * factors[i]; });
+  return times(values, factors);
 }
 
 template <Floating T, bool Centred>
@@ -49,7 +49,7 @@ struct NormRows {
     const R mean = Centred ? team.mean(Read<T>{input.x}) : 0;
     const R variance = team.mean([&](At at) {
       const auto centred = input.with(at, mean, 1);
-      return lanes<Group::width>([&](int i) { return centred[i] * centred[i]; });
+      return times(centred, centred);
     });
     const R scale = 1 / std::sqrt(variance + eps);
     if (team.leads()) {
@@ -81,14 +81,14 @@ struct NormGradientRows {
     const R slope = team.mean([&](At at) {
       const auto g = weighted(at);
       const auto unit = input(at);
-      return lanes<Group::width>([&](int i) { return g[i] * unit[i]; });
+      return times(g, unit);
     });
     const R scale = input.statistics(0, team.row());
     team.each([&](At at) {
       const auto own = load(dy, at);
       const auto g = scaled_by(weight, at, own);
       const auto unit = input(at);
-      weight_gradient.add(at, lanes<Group::width>([&](int i) { return own[i] * unit[i]; }));
+      weight_gradient.add(at, times(own, unit));
       const auto other = addend ? load(addend, at) : Pack<R, Group::width>{};
       if (dx)
         store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));

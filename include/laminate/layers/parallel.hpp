@@ -64,7 +64,7 @@ private:
   void backward_branch(C& ctx, Traces& traces, Y& dy, X& dx) const {
     auto own = ctx.backward(std::get<I>(branches_), std::move(std::get<I>(traces)), std::move(std::get<I>(dy)));
     if constexpr (detail::is_tensor<X>) {
-      dx = add(ctx, std::move(dx), std::move(own));
+      dx = detail::add(ctx, std::move(dx), std::move(own));
     } else {
       std::get<I>(dx) = std::move(own);
     }

@@ -61,7 +61,7 @@ struct PlainValue {
 }  // namespace detail
 
 /// The mean of F over all elements. Targets have the prediction's shape.
-template <ErrorFunction F, Functor Target = float>
+template <ErrorFunction F, TargetKind Target = float>
 struct PointwiseLoss : LossBase<Target> {
   F function{};
 

@@ -3,7 +3,6 @@
 
 #include <laminate/layers/cross_entropy.hpp>
 #include <laminate/layers/halting.hpp>
-#include <laminate/optim/rule.hpp>
 
 namespace laminate {
 
@@ -35,11 +34,6 @@ struct PonderLoss {
 
 namespace detail {
 
-template <std::floating_point R>
-LAMINATE_HD R log_sigmoid(R x) {
-  return math::min(x, R{0}) - std::log1p(math::exp(-math::abs(x)));
-}
-
 /// For `each` over rows: ln p of each pass, from the halting logits.
 template <std::floating_point R>
 struct LogHaltingShares {
@@ -50,8 +44,8 @@ struct LogHaltingShares {
   LAMINATE_HD void operator()(Index /*row*/, Index row) const {
     R going = 0;
     for (; row + rows < logits.rows; row += rows) {
-      log_shares(0, row) = going + log_sigmoid(logits(row, 0));
-      going += log_sigmoid(-logits(row, 0));
+      log_shares(0, row) = going - math::softplus(-logits(row, 0));
+      going -= math::softplus(logits(row, 0));
     }
     log_shares(0, row) = going;
   }

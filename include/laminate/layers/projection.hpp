@@ -40,7 +40,7 @@ struct Projection {
       project(ctx, biased, x, store);
     };
     if (ending.addend) {
-      require_addable(y, ending.addend);
+      detail::require_addable(y, ending.addend);
       run("linear + residual", "linear + bias + residual", StoreSum<typename C::Element>(y.view(), ending.addend));
     } else {
       run("linear", "linear + bias", Store(y.view()));

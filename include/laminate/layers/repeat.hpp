@@ -37,7 +37,6 @@ public:
 
   Index in() const { return widths_.in; }
   Index out() const { return widths_.out; }
-  std::span<Block> blocks() { return blocks_; }
 
   void parameters(ParameterVisitor& visitor) {
     for (std::size_t i = 0; i < blocks_.size(); ++i) visitor.child(std::to_string(i), blocks_[i]);

@@ -33,7 +33,7 @@ public:
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x, Ending<C> ending = {}) const {
-    ending.addend = add(ctx, x, std::move(ending.addend));
+    ending.addend = detail::add(ctx, x, std::move(ending.addend));
     return ctx.forward(body_, std::move(x), std::move(ending));
   }
 

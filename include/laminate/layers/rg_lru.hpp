@@ -25,8 +25,7 @@ struct RgLruCell {
   };
 
   LAMINATE_HD Channel channel(Index c) const {
-    const R lambda = convert<R>(a_param(0, c));
-    const R softplus = math::max<R>(lambda, 0) + std::log1p(std::exp(-math::abs(lambda)));
+    const R softplus = math::softplus(convert<R>(a_param(0, c)));
     return {-log2_e() * convert<R>(input_bias(0, c)), -log2_e() * convert<R>(a_bias(0, c)), -8 * log2_e() * softplus};
   }
 

@@ -147,7 +147,7 @@ struct SeatGradient {
       const auto gradient = load(dy, Cell<width>{token, at.col});
       const auto output = load(outputs, at);
       store(outputs, at, lanes<width>([&](int i) { return weight * gradient[i]; }));
-      return lanes<width>([&](int i) { return gradient[i] * output[i]; });
+      return times(gradient, output);
     });
     if (team.leads()) d_weights(token, choice) = dot;
   }

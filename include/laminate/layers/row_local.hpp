@@ -66,7 +66,7 @@ struct StepsOf {
   template <Index Count, Layer Block>
   static auto find(const Repeat<Count, Block>*) -> Found<Repeat<Count, Block>, decltype(steps_of<C, Block>())>;
 
-  template <ErrorFunction F, Functor Target>
+  template <ErrorFunction F, TargetKind Target>
   static auto of_loss(std::type_identity<PointwiseLoss<F, Target>>)
       -> TypeSet<RowsStep<SumEachRow<ElementErrors<F, T, false>>>, MapStep<ElementErrors<F, T, true>, Store<T>>>;
 

@@ -81,7 +81,7 @@ struct FinishSamu {
     const R along = d_bias * bias + inverse * team.sum([&](At at) {
       const auto d = load_vector(d_unit, at);
       const auto values = load_vector(direction, at);
-      return lanes<Group::width>([&](int i) { return d[i] * values[i]; });
+      return times(d, values);
     });
     // Element by element, since the last cell shares its memory with the bias's entry.
     team.each([&](At at) {

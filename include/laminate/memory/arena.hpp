@@ -95,4 +95,11 @@ private:
   std::weak_ptr<Observer> observer_;
 };
 
+/// A device's operations, for work that needs no arena. On a device that only plans, they do nothing.
+template <class D>
+  requires requires(const D& device) { device.plans_only(); }
+typename D::Operations bare_operations(D& device) {
+  return {device, device.plans_only() ? std::make_shared<Arena>() : std::make_shared<Arena>(Allocation{}, 0)};
+}
+
 }  // namespace laminate::detail

@@ -15,7 +15,7 @@ namespace laminate {
 enum class Path : std::uint8_t {
   cpu,
   portable,  ///< our kernels for sm_80 and later, after cuBLASLt where there is a product
-  vendor,    ///< cuBLASLt alone, for a product with nothing to fuse
+  vendor,    ///< a vendor's alone: cuBLASLt for a product with nothing to fuse, cuDNN, NCCL, or a copy
   hopper,    ///< our sm_90a kernels
   host,      ///< the application's, between two graphs
 };
@@ -34,10 +34,14 @@ struct Launch {
   std::vector<std::string> parts{};  ///< of a kernel that spans layers
 };
 
+namespace detail {
+
 /// Why host work splits a step.
 inline std::string reason_for(const Launch& work) {
   return (work.layer.empty() ? "the net " : "layer " + work.layer + ' ').append(work.name);
 }
+
+}  // namespace detail
 
 /// What the gradient sink does with a weight's gradient.
 enum class SinkMode : std::uint8_t {

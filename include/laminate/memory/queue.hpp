@@ -225,11 +225,17 @@ concept Operations = std::derived_from<O, Queue>;
 
 /// Cpu or Cuda.
 template <class D>
-concept Device = requires(D& device) {
+concept Device = requires(D& device, void* data, std::size_t bytes) {
   typename D::Operations;
   typename D::Clock;
   { device.memory() } -> std::same_as<Ledger&>;
   { device.plans_only() } -> std::same_as<bool>;
+  { D::uses_host_memory } -> std::convertible_to<bool>;
+  { device.capturing() } -> std::same_as<bool>;
+  { device.host_visible(bytes) } -> std::same_as<Allocation>;
+  { device.headroom() } -> std::same_as<std::size_t>;
+  { device.flops_per_paged_byte() } -> std::same_as<double>;
+  device.copy_bytes(data, data, bytes);
   device.synchronize();
 };
 

@@ -40,9 +40,7 @@ public:
       : value_(device.memory().allocate("a device scalar", sizeof(double))),
         owner_(&device),
         write_([&device](double* to, double next) {
-          if (device.plans_only()) return;
-          typename D::Operations(device, std::make_shared<detail::Arena>(Allocation{}, 0))
-              .each("set scalar", 1, 1, detail::Assign<double>{to, next});
+          detail::bare_operations(device).each("set scalar", 1, 1, detail::Assign<double>{to, next});
         }) {
     set(value);
   }

@@ -25,8 +25,7 @@ HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateO
   // A rehearsal makes every pass, so a run that stops early has the memory that it needs.
   const auto think = [&](Ctx& ctx, Buffer<const Token> tokens) {
     auto batch = M::stage_input(ctx, tokens, {});
-    detail::count_targets(ctx, LossBase<Nothing>{}, batch);
-    ctx.begin(Ctx::Mode::infer, batch.sequences);
+    detail::begin_without_loss(ctx, Ctx::Mode::infer, batch);
     const auto embedded = ctx.forward(net.layer<0>(), batch.input).output;
     const auto injected = loop.inject(ctx, ctx.forward(net.layer<1>(), embedded).output);
     TensorOf<Ctx> state;

@@ -40,7 +40,7 @@ public:
     roster_.loaded_at.resize(static_cast<std::size_t>(layer.options().experts));
     std::iota(roster_.residents.begin(), roster_.residents.end(), 0);
     slots_.seat(roster_.residents);
-    create_absent(RandomKey(trainer.model().options().seed).fork(layer.gate_up.slot()).fork(-1));
+    create_absent(detail::stream_of(trainer.model().options().seed, detail::Stream::absent_experts).fork(layer.gate_up.slot()));
   }
 
   ExpertPool(const ExpertPool&) = delete;
@@ -155,7 +155,7 @@ private:
         std::byte* in = store_.fetch(arriving);
         swaps.push_back({slot, roster_.resident(slot), arriving, store_.reserve(roster_.resident(slot)), in});
       }
-      slots_.swap(swaps, reason != Reason::visit);
+      slots_.exchange(swaps, reason != Reason::visit);
       for (const auto& swap : swaps) {
         roster_.residents[static_cast<std::size_t>(swap.slot)] = swap.arriving;
         store_.changed(swap.leaving);

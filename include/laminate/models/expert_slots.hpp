@@ -3,8 +3,8 @@
 #include <laminate/io/expert_store.hpp>
 #include <laminate/layers/experts.hpp>
 #include <laminate/memory/paging.hpp>
-#include <laminate/train/demand.hpp>
-#include <laminate/train/roster.hpp>
+#include <laminate/models/expert_demand.hpp>
+#include <laminate/models/expert_roster.hpp>
 #include <laminate/train/trainer.hpp>
 
 namespace laminate::detail {
@@ -129,7 +129,7 @@ public:
   }
 
   /// Queues the swaps. All weights go first, since forward needs them; the moments follow while it runs.
-  void swap(std::span<const Swap> swaps, bool renews_keys) {
+  void exchange(std::span<const Swap> swaps, bool renews_keys) {
     require(format_.fields().size() == 2 + moments_[matrices_[0]].size() + moments_[matrices_[1]].size(),
             "the experts have more moments than when their pool was made; set the rule and unfreeze them before that");
     inbound([&] {

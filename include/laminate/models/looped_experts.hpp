@@ -31,7 +31,7 @@ struct LoopedScale {
 
   /// The depth of a step. It depends on the seed and the step alone, so a resumed run draws alike.
   Index depth(std::uint64_t seed, Index step) const {
-    double left = RandomKey(seed).fork(-2).fork(step).uniform();
+    double left = detail::stream_of(seed, detail::Stream::depth).fork(step).uniform();
     Index drawn = 1;
     for (double chance = std::exp(-mean_extra_depth); drawn < most_depth && left > chance; ++drawn) {
       left -= chance;

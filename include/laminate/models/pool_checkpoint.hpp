@@ -21,13 +21,8 @@ WeightInfo whole_matrix(View<T> view) {
 }
 
 inline Roster read_roster(const SafetensorsReader& file, const Roster& like) {
-  const auto number = [&](const char* key) {
-    require(file.metadata().contains(key), file.name(), " is not a pool's checkpoint: it has no ", key);
-    return parse_integer<Index>(file.metadata().at(key), file.name() + ": " + key);
-  };
-  require(number(pool_version_key) == 1, file.name(), " has format version ", number(pool_version_key),
-          ", but this release reads version 1");
-  Roster roster{file.read<Index>("residents"), file.read<Index>("loaded_at"), number("steps")};
+  require_version(file, pool_version_key, 1);
+  Roster roster{file.read<Index>("residents"), file.read<Index>("loaded_at"), saved_number(file, "steps")};
   require(roster.residents.size() == like.residents.size() && roster.loaded_at.size() == like.loaded_at.size(),
           file.name(), " has ", roster.residents.size(), " residents of ", roster.loaded_at.size(),
           " experts, but the pool has ", like.residents.size(), " of ", like.loaded_at.size());
@@ -35,8 +30,7 @@ inline Roster read_roster(const SafetensorsReader& file, const Roster& like) {
     require(expert >= 0 && expert < std::ssize(roster.loaded_at) && std::ranges::count(roster.residents, expert) == 1,
             file.name(), " is damaged: expert ", expert, " cannot be among its residents");
   }
-  require(roster.steps < Index{1} << 60 &&
-              std::ranges::all_of(
+  require(std::ranges::all_of(
                   roster.loaded_at, [&](Index step) { return step >= 0 && step <= roster.steps + 1; }),
           file.name(), " is damaged: its steps are impossible");
   return roster;

@@ -2,7 +2,7 @@
 /// Decoders from and to Hugging Face folders.
 
 #include <laminate/io/weights.hpp>
-#include <laminate/models/hub_config.hpp>
+#include <laminate/models/hub_export.hpp>
 
 namespace laminate {
 

@@ -34,7 +34,7 @@ struct Squares {
   template <int W>
   LAMINATE_HD auto operator()(Cell<W> at) const {
     const auto x = source(at);
-    return lanes<W>([&](int i) { return x[i] * x[i]; });
+    return times(x, x);
   }
 };
 
@@ -48,7 +48,7 @@ struct SumSquares : EpilogueBase<std::conditional_t<std::same_as<R, double>, dou
 
   LAMINATE_HD void finish(Cell<row_padding> at, const Pack<R, row_padding>& values, Nothing /*fetched*/) const {
     const auto x = without_padding(values, at, cols);
-    sums(at.row, at.col / row_padding) = sum_of_lanes(lanes<row_padding>([&](int i) { return x[i] * x[i]; }));
+    sums(at.row, at.col / row_padding) = sum_of_lanes(times(x, x));
   }
 };
 

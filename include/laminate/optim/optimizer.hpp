@@ -154,7 +154,7 @@ public:
   void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
     const auto muting = ops.mute(false);
     ops.each("begin update", 1, 1,
-             BeginUpdate<Rule>{state(), totals, schedule, clip, RandomKey(seed).fork(-1), groups()});
+             BeginUpdate<Rule>{state(), totals, schedule, clip, stream_of(seed, Stream::rounding), groups()});
   }
 
   /// `gradient` is that of this rank's shard. Unless `staged` is null, the moments are there, one after another.

@@ -35,15 +35,4 @@ struct RuleTraits {
   static void check(const R& /*rule*/) {}
 };
 
-namespace detail {
-
-inline void require_non_negative(const char* name, double value) {
-  require(value >= 0 && value <= 3e38, name, " must be a finite number that is not negative, but is ", value);
-}
-
-inline void require_fraction(const char* name, double value) {
-  require(value >= 0 && value < 1, name, " must be at least 0 and below 1, but is ", value);
-}
-
-}  // namespace detail
 }  // namespace laminate

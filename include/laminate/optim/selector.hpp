@@ -3,7 +3,7 @@
 #include <fnmatch.h>
 
 #include <functional>
-#include <laminate/optim/parameter.hpp>
+#include <laminate/optim/visitor.hpp>
 #include <map>
 #include <string>
 #include <vector>

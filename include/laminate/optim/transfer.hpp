@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <laminate/memory/queue.hpp>
-#include <laminate/optim/parameter.hpp>
+#include <laminate/optim/visitor.hpp>
 #include <span>
 #include <vector>
 

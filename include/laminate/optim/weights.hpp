@@ -4,7 +4,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/core/random.hpp>
 #include <laminate/memory/queue.hpp>
-#include <laminate/optim/parameter.hpp>
+#include <laminate/optim/visitor.hpp>
 #include <laminate/optim/residency.hpp>
 #include <unordered_map>
 #include <vector>

@@ -2,7 +2,7 @@
 /// Brings an application's buffers into the arena, where a captured graph always finds them.
 
 #include <laminate/core/buffer.hpp>
-#include <laminate/layers/context.hpp>
+#include <laminate/layers/loss.hpp>
 #include <tuple>
 #include <vector>
 
@@ -243,7 +243,7 @@ std::vector<Index> shape_key(const M& input, const T& target, const BatchOptions
 }
 
 /// `Wanted` is the Target of the loss. Inputs start untracked.
-template <Functor Wanted, LayerContext C, Matrices M, Targets T>
+template <TargetKind Wanted, LayerContext C, Matrices M, Targets T>
 auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& options) {
   static_assert(std::same_as<Wanted, Nothing> == std::same_as<T, Nothing>,
                 "give a target if and only if the loss takes one");

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <laminate/layers/context.hpp>
-#include <laminate/optim/optimizer.hpp>
 #include <memory>
 #include <vector>
 
@@ -21,10 +20,7 @@ public:
   Weights<P>& weights() { return weights_; }
   const Weights<P>& weights() const { return weights_; }
 
-  /// Operations that need no arena. On a device that only plans, they do nothing.
-  typename D::Operations operations() const {
-    return {device_, device_.plans_only() ? std::make_shared<Arena>() : std::make_shared<Arena>(Allocation{}, 0)};
-  }
+  typename D::Operations operations() const { return bare_operations(device_); }
 
   /// Rehearses `body`, and returns a plan with its launches and its working set.
   template <std::invocable<Ctx&> Body>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <laminate/layers/layer.hpp>
 #include <laminate/memory/queue.hpp>
 #include <laminate/memory/ranks.hpp>
 

@@ -41,7 +41,7 @@ struct Explanation {
   std::vector<std::string> reasons() const {
     std::vector<std::string> all;
     for (const Segment& segment : segments) {
-      if (segment.host_work) all.push_back(reason_for(*segment.host_work));
+      if (segment.host_work) all.push_back(detail::reason_for(*segment.host_work));
     }
     return all;
   }
@@ -63,7 +63,7 @@ struct Explanation {
         out << ending(launch);
         for (const std::string& part : launch.parts) out << "              " << part << '\n';
       }
-      if (const auto& work = segment.host_work) out << "break: " << reason_for(*work) << ending(*work);
+      if (const auto& work = segment.host_work) out << "break: " << detail::reason_for(*work) << ending(*work);
     }
     return out;
   }

@@ -85,8 +85,7 @@ public:
       auto batch = detail::stage_batch<Nothing>(ctx, input, Nothing{}, options);
       track(batch.input);
       open(ctx);
-      detail::count_targets(ctx, LossBase<Nothing>{}, batch);
-      ctx.begin(Ctx::Mode::train, std::move(batch.sequences), batch.carried);
+      detail::begin_without_loss(ctx, Ctx::Mode::train, batch);
       auto result = ctx.forward(model_.net(), std::move(batch.input));
       keep_totals(ctx);
       detail::deliver(ctx, detail::flatten<Element>(result.output), output, "the output");

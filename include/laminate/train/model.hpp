@@ -121,8 +121,7 @@ public:
 
   template <Value X, Scalar Target>
   std::vector<Tensor<Element>> infer(Ctx& ctx, detail::Batch<X, Target, Real> batch) const {
-    detail::count_targets(ctx, LossBase<Nothing>{}, batch);
-    ctx.begin(Ctx::Mode::infer, std::move(batch.sequences), std::move(batch.carried));
+    detail::begin_without_loss(ctx, Ctx::Mode::infer, batch);
     return detail::flatten<Element>(ctx.forward(net_, std::move(batch.input)).output);
   }
 

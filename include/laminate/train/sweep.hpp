@@ -1,9 +1,8 @@
 #pragma once
 /// One pass of a net and its loss over a batch.
 
-#include <laminate/layers/loss.hpp>
+#include <laminate/layers/chunked_head.hpp>
 #include <laminate/layers/stack.hpp>
-#include <laminate/optim/optimizer.hpp>
 #include <laminate/train/batch.hpp>
 
 namespace laminate {
@@ -64,6 +63,13 @@ template <LayerContext C, Loss L, Value X, Scalar Target>
 void count_targets(C& ctx, const L& loss, const Batch<X, Target, typename C::Real>& batch) {
   clear_totals(ctx);
   loss.count(ctx, batch.target, batch.rows);
+}
+
+/// Starts a forward pass that has no loss but what the layers add.
+template <LayerContext C, Value X, Scalar Target>
+void begin_without_loss(C& ctx, typename C::Mode mode, const Batch<X, Target, typename C::Real>& batch) {
+  count_targets(ctx, LossBase<Nothing>{}, batch);
+  ctx.begin(mode, batch.sequences, batch.carried);
 }
 
 template <Device D>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/optim/norm.hpp>
+#include <laminate/optim/optimizer.hpp>
 #include <laminate/optim/streaming.hpp>
 #include <laminate/train/engine.hpp>
 #include <laminate/train/shards.hpp>

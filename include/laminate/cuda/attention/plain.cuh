@@ -56,7 +56,7 @@ __device__ float head_dot(int head_dim, View<const T> a, Index a_row, int a_col,
     for (int d = 0; d < head_dim; d += width) {
       const auto x = load(a, Cell<width>{a_row, a_col + d});
       const auto y = load(b, Cell<width>{b_row, b_col + d});
-      sum += sum_of_lanes(lanes<width>([&](int i) { return x[i] * y[i]; }));
+      sum += sum_of_lanes(times(x, y));
     }
   } else {
     for (int d = 0; d < head_dim; ++d) sum += convert<float>(a(a_row, a_col + d)) * convert<float>(b(b_row, b_col + d));

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
 #pragma unroll
     for (int i = 0; i < Tile::rows / 2; ++i) {
       gradient[i] =
-          exp2_fast(fmaf(scores[i], scale * log2_e, -log_sum[half_of(i)])) * (gradient[i] - expected[half_of(i)]);
+          math::exp2(fmaf(scores[i], scale * log2_e, -log_sum[half_of(i)])) * (gradient[i] - expected[half_of(i)]);
     }
     keys.mix(gradient, dq);
   });

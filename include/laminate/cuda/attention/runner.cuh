@@ -1,5 +1,5 @@
 #pragma once
-/// Chooses whose kernels run attention. docs/kernels.md gives the rule, and the measurements behind it.
+/// Chooses whose kernels run attention. docs/kernels.md gives the rule.
 
 #include <laminate/cuda/attention/plain.cuh>
 #include <laminate/cuda/attention/portable.cuh>

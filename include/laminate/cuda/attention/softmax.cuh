@@ -10,11 +10,6 @@ namespace laminate::detail::gpu {
 
 using math::log2_e;
 
-__device__ inline float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 /// Which columns each of a warp's 16 rows of scores may see.
 class Mask {
 public:
@@ -70,13 +65,13 @@ public:
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       highest[half] = over_row(highest[half], [](float a, float b) { return fmaxf(a, b); });
-      fade_[half] = exp2_fast((top_[half] - highest[half]) * scale_);
+      fade_[half] = math::exp2((top_[half] - highest[half]) * scale_);
       top_[half] = highest[half];
       total_[half] *= fade_[half];
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      scores[i] = exp2_fast(fmaf(scores[i], scale_, -top_[half_of(i)] * scale_));
+      scores[i] = math::exp2(fmaf(scores[i], scale_, -top_[half_of(i)] * scale_));
       total_[half_of(i)] += scores[i];
     }
   }
@@ -125,7 +120,7 @@ __device__ void with_each_query(float (&values)[Count], const float* statistics,
 template <int Count>
 __device__ void to_probabilities(float (&scores)[Count], const float* log_sums, float scale) {
   with_each_query(scores, log_sums,
-                  [&](float& score, int, float log_sum) { score = exp2_fast(fmaf(score, scale, -log_sum)); });
+                  [&](float& score, int, float log_sum) { score = math::exp2(fmaf(score, scale, -log_sum)); });
 }
 
 /// Turns the probabilities' gradient into that of the scaled scores.

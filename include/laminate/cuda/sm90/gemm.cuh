@@ -72,6 +72,7 @@ public:
   /// Shared memory holds the barriers, the ring, and then the outlet's share.
   static constexpr int ring_offset = 1024;
   static constexpr int shared_bytes = ring_offset + Tile::stages * stage_bytes;
+  static_assert(16 * Tile::stages + TileQueue<Tile>::shared_bytes <= ring_offset);
 
   const TileQueue<Tile> tiles{block_memory() + 16 * Tile::stages};
 

@@ -62,11 +62,6 @@ __device__ void pin(std::uint32_t (&pairs)[Count]) {
 #define LAMINATE_NAMES_64 LAMINATE_NAMES_32 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define LAMINATE_NAMES_128 LAMINATE_NAMES_64 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define LAMINATE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define LAMINATE_SUMS_16(i) \
   LAMINATE_SUMS_4(i), LAMINATE_SUMS_4((i) + 4), LAMINATE_SUMS_4((i) + 8), LAMINATE_SUMS_4((i) + 12)
@@ -82,7 +77,7 @@ __device__ void pin(std::uint32_t (&pairs)[Count]) {
 
 /// Starts one step of the product. Unless `add`, it overwrites `sums`.
 template <Floating T, int Count, bool ADepth, int ARows, bool BDepth, int BRows>
-  requires(Count == 64 || Count == 128 || ((Count == 16 || Count == 32) && sizeof(T) == 2)) && (sizeof(T) == 2 || (ADepth && BDepth))
+  requires(Count == 64 || ((Count == 16 || Count == 32) && sizeof(T) == 2)) && (sizeof(T) == 2 || (ADepth && BDepth))
 __device__ void wgmma(float (&sums)[Count], SharedTile<ADepth, ARows> a, SharedTile<BDepth, BRows> b, int step, bool add) {
   if constexpr (Count == 16) {
     asm volatile(LAMINATE_WGMMA("%18", "m64n32k16.f32.bf16.bf16 {" LAMINATE_NAMES_16 "}, %16, %17, add, 1, 1, %19, %20")
@@ -90,18 +85,12 @@ __device__ void wgmma(float (&sums)[Count], SharedTile<ADepth, ARows> a, SharedT
   } else if constexpr (Count == 32) {
     asm volatile(LAMINATE_WGMMA("%34", "m64n64k16.f32.bf16.bf16 {" LAMINATE_NAMES_32 "}, %32, %33, add, 1, 1, %35, %36")
                  : LAMINATE_SUMS_32(0) : LAMINATE_BOTH_SHARED);
-  } else if constexpr (sizeof(T) == 2 && Count == 64) {
+  } else if constexpr (sizeof(T) == 2) {
     asm volatile(LAMINATE_WGMMA("%66", "m64n128k16.f32.bf16.bf16 {" LAMINATE_NAMES_64 "}, %64, %65, add, 1, 1, %67, %68")
                  : LAMINATE_SUMS_64(0) : LAMINATE_BOTH_SHARED);
-  } else if constexpr (sizeof(T) == 2) {
-    asm volatile(LAMINATE_WGMMA("%130", "m64n256k16.f32.bf16.bf16 {" LAMINATE_NAMES_128 "}, %128, %129, add, 1, 1, %131, %132")
-                 : LAMINATE_SUMS_64(0), LAMINATE_SUMS_64(64) : LAMINATE_BOTH_SHARED);
-  } else if constexpr (Count == 64) {
+  } else {
     asm volatile(LAMINATE_WGMMA("%66", "m64n128k8.f32.tf32.tf32 {" LAMINATE_NAMES_64 "}, %64, %65, add, 1, 1")
                  : LAMINATE_SUMS_64(0) : LAMINATE_BOTH_SHARED);
-  } else {
-    asm volatile(LAMINATE_WGMMA("%130", "m64n256k8.f32.tf32.tf32 {" LAMINATE_NAMES_128 "}, %128, %129, add, 1, 1")
-                 : LAMINATE_SUMS_64(0), LAMINATE_SUMS_64(64) : LAMINATE_BOTH_SHARED);
   }
 }
 
@@ -126,7 +115,6 @@ __device__ void wgmma(float (&sums)[Count], const std::uint32_t (&a)[Pairs], Sha
 #undef LAMINATE_SUMS_32
 #undef LAMINATE_SUMS_16
 #undef LAMINATE_SUMS_4
-#undef LAMINATE_NAMES_128
 #undef LAMINATE_NAMES_64
 #undef LAMINATE_NAMES_32
 #undef LAMINATE_NAMES_16

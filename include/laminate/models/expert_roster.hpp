@@ -28,8 +28,7 @@ struct Roster {
   static std::vector<Index> ranking(std::span<const double> want) {
     std::vector<Index> experts(want.size());
     std::iota(experts.begin(), experts.end(), 0);
-    std::ranges::stable_sort(experts, std::greater{},
-                             [&](Index expert) { return want[static_cast<std::size_t>(expert)]; });
+    std::ranges::sort(experts, {}, [&](Index expert) { return std::pair(-want[static_cast<std::size_t>(expert)], expert); });
     return experts;
   }
 
@@ -43,7 +42,7 @@ struct Roster {
     for (Index slot = 0; slot < std::ssize(residents); ++slot) {
       if (steps + 1 >= arrival(resident(slot)) + tenure) evictable.push_back(slot);
     }
-    std::ranges::stable_sort(evictable, {}, [&](Index slot) { return wanted(resident(slot)); });
+    std::ranges::sort(evictable, {}, [&](Index slot) { return std::pair(wanted(resident(slot)), slot); });
 
     std::vector<Move> moves;
     std::size_t n = 0;

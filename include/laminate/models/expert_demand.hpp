@@ -44,7 +44,7 @@ struct KeyImages : KeyWork<M> {
     const auto dot = team.sum([&](Cell<Group::width> at) {
       const auto weights = this->row(slot, index, at);
       const auto key = load(this->keys, Cell<Group::width>{this->residents.expert(slot), at.col});
-      return lanes<Group::width>([&](int i) { return weights[i] * key[i]; });
+      return times(weights, key);
     });
     if (team.leads()) this->images(slot, index) = dot;
   }
@@ -83,7 +83,7 @@ struct UnitKeys : KeyWork<M> {
       for (Index band = 0; band < this->bands(); ++band)
         sum = plus(sum, load(this->partial, At{slot * this->bands() + band, at.col}));
       store(this->keys, key(at), sum);
-      return lanes<Group::width>([&](int i) { return sum[i] * sum[i]; });
+      return times(sum, sum);
     });
     const Element scale = 1 / math::max<Element>(std::sqrt(squares), 1e-12F);
     team.each([&](At at) {
@@ -121,9 +121,6 @@ struct ScoreExperts : Ballot<M> {
     const Index expert = static_cast<unsigned>(team.row()) % experts;
     if (sample >= *this->count) return;
     const auto u = [&](At at) { return load(this->samples, At{sample, at.col}); };
-    const auto times = [](const auto& a, const auto& b) {
-      return lanes<Group::width>([&](int i) { return a[i] * b[i]; });
-    };
     const Element logit = team.sum([&](At at) {
       return times(plus(u(at), load_vector(this->offset, at)), load(this->router, At{expert, at.col}));
     });

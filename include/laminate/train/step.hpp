@@ -1,0 +1,119 @@
+#pragma once
+
+#include <laminate/layers/row_local.hpp>
+#include <laminate/train/model.hpp>
+#include <laminate/train/planner.hpp>
+#include <laminate/train/trainer_options.hpp>
+#include <laminate/train/updater.hpp>
+
+namespace laminate::detail {
+
+/// What is known about the step for one batch shape, beside its plan.
+struct StepDetails {
+  std::vector<Route> routes;
+  bool whole_stack = false;
+  std::size_t first_launch = 0;
+  Economy economy;
+};
+
+/// What a training step does, in a rehearsal or for real.
+template <AnyModel M, Loss L, UpdateRule Rule>
+struct TrainingStep {
+  using Ctx = typename M::Ctx;
+  using Policy = typename M::Policy;
+  using Real = typename M::Real;
+  using Gradient = detail::Gradient<typename M::Element>;
+  using Steps = decltype(whole_stack_steps<Ctx, typename M::NetType, L>());
+  static constexpr bool can_fuse_stack = AllSupported<Steps>;
+
+  M& model;
+  L loss;
+  TrainerOptions options;
+  Optimizer<Rule, Policy> optimizer;
+  std::uint64_t seed;
+
+  TrainingStep(M& trained, L objective, const Rule& rule, const TrainerOptions& settings)
+      : model(trained),
+        loss(std::move(objective)),
+        options(settings),
+        optimizer(model.engine().weights(), rule, settings.ranks),
+        seed(model.options().seed) {
+    options.check();
+    if (options.ranks == nullptr || model.device().plans_only()) return;
+    const std::array<std::uint64_t, 4> own{seed, static_cast<std::uint64_t>(model.parameter_count()),
+                                           std::bit_cast<std::uint64_t>(options.clip), options.backward_passes == 2 ? 2U : 1U};
+    require(std::ranges::count(options.ranks->gather(own), own) == options.ranks->size(),
+            "the ranks differ in their model's size or seed, in clip or in backward_passes");
+  }
+
+  bool clips() const { return options.clip > 0; }
+  bool sink_holds() const { return options.sink == SinkMode::defer || options.sink == SinkMode::materialise; }
+
+  bool may_offload(int slot) const {
+    const auto& own = model.engine().weights()[slot];
+    return !own.parameter.is_vector() && !own.residency;
+  }
+
+  /// All that the device would hold for such a step.
+  std::size_t held_with(std::size_t working_bytes, const Offloaded& offloaded) const {
+    return model.engine().held_with(working_bytes) - optimizer.held_bytes() + optimizer.bytes(offloaded);
+  }
+
+  template <Matrices Input, Targets Target>
+  auto stage(Ctx& ctx, const Input& input, const Target& target, const BatchOptions& batch_options) const {
+    auto batch = stage_batch<typename L::Target>(ctx, input, target, batch_options);
+    if (options.ranks != nullptr) batch.sequences.share /= options.ranks->size();
+    return batch;
+  }
+
+  template <Value X, Scalar Target>
+  void sweep(Ctx& ctx, const Batch<X, Target, Real>& batch) const {
+    detail::sweep(ctx, Ctx::Mode::train, model.net(), loss, batch, model.options().prediction_budget);
+  }
+
+  template <Value X, Scalar Target>
+  UpdateOrder run(Ctx& ctx, const Batch<X, Target, Real>& batch, const StepDetails& details) const {
+    if constexpr (can_fuse_stack) {
+      if (details.whole_stack) {
+        run_whole_stack(ctx, batch, details);
+        return {};
+      }
+    }
+        const Economy& economy = details.economy;
+    const int passes = economy.backward_passes;
+    const bool aside = options.overlap && ctx.loops() && options.ranks == nullptr && economy.offloaded.empty();
+    ctx.recompute(economy.recomputed);
+    count_targets(ctx, loss, batch);
+    Updater<typename M::DeviceType, Policy, Rule> updater(model.engine(), ctx, optimizer, economy.stream,
+                    [&] { optimizer.begin(ctx, ctx.totals(), options.schedule, options.clip, seed); });
+    for (int pass = 1; pass <= passes; ++pass) {
+      if (pass == 2) ctx.each("clear loss", 1, 1, Assign<double>{&ctx.totals()->loss, 0});
+      using Aim = typename decltype(updater)::Aim;
+      ctx.sink().open(updater.consumer(pass < passes            ? Aim::norm
+                                       : clips() && passes == 1 ? Aim::both
+                                                                : Aim::update),
+                      details.routes, sink_holds(), aside);
+      sweep(ctx, batch);
+      ctx.sink().release();
+      updater.end_pass(aside);
+    }
+    if (const auto state = batch.carried.final.view())
+      ctx.each("clear spoilt state", state.rows, state.cols, ClearSpoiltState<Real>{state});
+    return updater.order();
+  }
+
+  template <Value X, Scalar Target>
+  void run_whole_stack(Ctx& ctx, const Batch<X, Target, Real>& batch, const StepDetails& details) const {
+    std::map<int, Gradient> gradients;
+    count_targets(ctx, loss, batch);
+    ctx.sink().open([&](int slot, const Gradient& gradient) { gradients[slot] = gradient; }, details.routes);
+    ctx.begin_stack(Steps{}, batch.rows);
+    sweep(ctx, batch);
+    ctx.sink().release();
+    ctx.end_stack();
+    optimizer.begin(ctx, ctx.totals(), options.schedule, options.clip, seed);
+    optimizer.update_all(ctx, gradients);
+  }
+};
+
+}  // namespace laminate::detail

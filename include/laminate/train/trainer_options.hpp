@@ -1,0 +1,52 @@
+#pragma once
+
+#include <laminate/memory/ranks.hpp>
+#include <laminate/optim/schedule.hpp>
+#include <laminate/train/programs.hpp>
+#include <optional>
+
+namespace laminate {
+
+struct TrainerOptions {
+  Schedule schedule{};
+  double clip = 0;  ///< scales all gradients so that their global norm is at most this; 0 for no clipping
+
+  /// `defer` and `materialise` hold every gradient until backward ends, and `apply` none. A gradient that
+  /// does not exist in the form asked for takes the nearest: Plan::weights says which.
+  SinkMode sink = SinkMode::automatic;
+
+  /// When clipping: 1 holds all gradients for the norm, and 2 runs the batch twice instead, first for the
+  /// norm alone. 0 leaves it to the planner, or with `ranks` means 1.
+  int backward_passes = 0;
+
+  CaptureOptions capture{};
+
+  /// Whether a small net may run forward, loss and backward as one kernel. docs/capture.md says which do.
+  bool whole_stack = true;
+
+  /// Two ways to fit the device's memory limit. What is left empty, the planner chooses.
+  std::optional<Index> recompute{};  ///< how many of the blocks with Recompute::if_needed run again in backward
+  std::optional<double> offload{};   ///< the share of the matrices' moments that live in pinned host memory
+
+  /// Whether a net with a Loop forms its weights' gradients on a second stream, beside backward.
+  bool overlap = true;
+
+  /// For data parallelism. Each rank makes the same calls with its own rows. They must outlive the trainer.
+  Ranks* ranks = nullptr;
+
+  /// Throws an Error that names a setting that makes no sense.
+  void check() const {
+    schedule.check();
+    detail::require_non_negative("clip", clip);
+    require(backward_passes >= 0 && backward_passes <= (clip > 0 ? 2 : 1), "backward_passes is ",
+            backward_passes, ", but can only be 0, 1 or, when clipping, 2");
+    require(clip == 0 || sink != SinkMode::apply || backward_passes == 2,
+            "clipping needs the norm before any update, so SinkMode::apply needs backward_passes = 2");
+    require(recompute.value_or(0) >= 0, "recompute must not be negative, but is ",
+            recompute.value_or(0));
+    const double share = offload.value_or(0);
+    require(share >= 0 && share <= 1, "offload must be a share from 0 to 1, but is ", share);
+  }
+};
+
+}  // namespace laminate
