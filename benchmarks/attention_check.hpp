@@ -80,9 +80,10 @@ private:
     Block block(rows, cols);
     const Allocation staging = device_.host_visible(block.values.size() * sizeof(float));
     auto* values = reinterpret_cast<float*>(staging.get());
-    detail::bare_operations(device_).each("gather", rows, cols,
-             detail::CopyElement<From, float>{buffer(from.slice_rows(top, rows).slice_cols(left, cols)),
-                                              buffer(values, rows, cols)});
+    detail::bare_operations(device_).each(
+        "gather", rows, cols,
+        detail::CopyElement<From, float>{buffer(from.slice_rows(top, rows).slice_cols(left, cols)),
+                                         buffer(values, rows, cols)});
     device_.synchronize();
     std::copy_n(values, block.values.size(), block.values.begin());
     return block;

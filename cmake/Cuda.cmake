@@ -1,4 +1,4 @@
-# Decides whether there is a CUDA back end (LAMINATE_HAS_CUDA), and which card our own programs are built for.
+# Decides whether our own programs have their CUDA parts (LAMINATE_HAS_CUDA), and which card those are built for.
 
 if(LAMINATE_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -10,6 +10,7 @@ endif()
 
 if(NOT LAMINATE_HAS_CUDA)
   message(STATUS "Laminate: building without the CUDA back end")
+  set(LAMINATE_CUDA OFF)
   return()
 endif()
 

@@ -23,6 +23,10 @@ set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_
 
 add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp decoder_test.cpp)
 
+add_test_program(sanitized_tests laminate::cpu readers_test.cpp)
+target_compile_options(sanitized_tests PRIVATE -O0 -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_link_options(sanitized_tests PRIVATE -fsanitize=address,undefined)
+
 if(LAMINATE_HAS_CUDA)
   laminate_as_cuda(wrappers ${on_every_back_end})
   laminate_as_cuda(gpu_only cuda_layers_test.cu cuda_product_test.cu cuda_host_test.cu cuda_attention_test.cu
@@ -37,6 +41,9 @@ endif()
 
 add_test(NAME Headers.IncludeOnlyLowerLevels
          COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/include/laminate -P ${CMAKE_CURRENT_SOURCE_DIR}/levels.cmake)
+
+add_test(NAME Docs.SnippetsComeFromCompiledCode
+         COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/snippets.cmake)
 
 file(GLOB wrong_programs CONFIGURE_DEPENDS must_not_compile/*.cpp)
 foreach(source IN LISTS wrong_programs)

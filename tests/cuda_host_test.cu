@@ -74,8 +74,9 @@ TEST_P(HostApplication, AStepRunsInsideItsCaptureOnItsColumnMajorBuffers) {
   Trainer trainer(model, MeanSquaredError{}, AdamW{.lr = 0.01});
   const auto step = [&] {
     trainer.step(columns, buffer(targets, 33, 3));
-    detail::check(cudaMemcpyAsync(loss.data().get(), trainer.device_loss(), sizeof(float), cudaMemcpyDefault, stream.get()),
-          "test");
+    detail::check(
+        cudaMemcpyAsync(loss.data().get(), trainer.device_loss(), sizeof(float), cudaMemcpyDefault, stream.get()),
+        "test");
   };
   detail::gpu::Graph graph;
   EXPECT_TRUE(throws([&] { graph.capture(stream.get(), step); }, {"prepare"}));

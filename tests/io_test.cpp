@@ -117,7 +117,8 @@ TEST_P(Files, ACheckpointOfAnotherKindIsRefused) {
   save_checkpoint(adamw, folder / "adamw.safetensors");
   save_weights(model, folder / "weights.safetensors");
   train(adamw, 2, 2);
-  EXPECT_TRUE(throws([&] { save_checkpoint(adamw, folder / "adamw.safetensors", {{"who", "Jos\xe9"}}); }, {"who", "UTF-8"}));
+  EXPECT_TRUE(
+      throws([&] { save_checkpoint(adamw, folder / "adamw.safetensors", {{"who", "Jos\xe9"}}); }, {"who", "UTF-8"}));
   const auto before = all_weights(model);
   Trainer sgd(model, CrossEntropy{}, Sgd{.momentum = 0.9});
   EXPECT_TRUE(throws([&] { load_checkpoint(sgd, folder / "adamw.safetensors"); }, {"adamw.safetensors", "moment1/"}));

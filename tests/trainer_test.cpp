@@ -193,7 +193,8 @@ TEST_P(Training, WhatDoesNotFitIsRefusedBeforeAllocation) {
 
   limited.memory_limit = plan.peak_bytes() - 1;
   TestDevice& small = device(limited);
-  EXPECT_TRUE(throws([&] { train(small, false, {.offload = 0}); }, {message(plan.peak_bytes()), message(limited.memory_limit)}));
+  EXPECT_TRUE(throws([&] { train(small, false, {.offload = 0}); },
+                     {message(plan.peak_bytes()), message(limited.memory_limit)}));
   EXPECT_EQ(small.memory().peak_bytes(), plan.parameter_bytes);
 
   limited.memory_limit = plan.peak_bytes();

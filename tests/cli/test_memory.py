@@ -1,6 +1,9 @@
-"""Options that save memory must leave every bit of a run as it was."""
+"""Memory stays flat, and the options that save it leave every bit of a run as it was."""
 
-from support import DEVICE, Case, log_of, weights_of
+import os
+import subprocess
+
+from support import DECODERS, DEVICE, Case, command, log_of, weights_of
 
 
 class Memory(Case):
@@ -9,6 +12,22 @@ class Memory(Case):
         (self.folder / "text").write_bytes(bytes(range(251)) * 20)
         self.options = {"model": "tiny", "data": self.folder / "text", "dtype": "bf16", "batch": 4, "seq": 64}
         self.options |= {"deterministic": True, "schedule": "constant", "clip": 0}
+
+    def test_ten_times_the_data_and_the_steps_take_no_more_memory(self):
+        def peaks(scale):
+            data, out = self.folder / f"{scale}.bin", self.folder / f"run{scale}"
+            with data.open("wb") as file:
+                for _ in range(40 * scale):
+                    file.write(b"\1\0\2\0\7\0\3\0" * 25_000)
+            words = command("train", model=DECODERS / "llama", data=data, out=out, steps=100 * scale, seq=16, batch=2)
+            with subprocess.Popen(words, stderr=subprocess.DEVNULL) as run:
+                _, status, usage = os.wait4(run.pid, 0)
+            self.assertEqual(status, 0)
+            return usage.ru_maxrss * 1024, log_of(out)[-1]["peak_bytes"]
+
+        (host, device), (later_host, later_device) = peaks(1), peaks(10)
+        self.assertEqual(later_device, device)
+        self.assertLess(later_host - host, 8e6, "the larger file has 72 MB more")
 
     def test_a_limit_is_kept_by_recomputing(self):
         roomy = self.train(steps=3, **self.options)

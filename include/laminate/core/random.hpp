@@ -46,7 +46,9 @@ namespace detail {
 /// The streams below a seed. Those from 0 up are the parameters' first values.
 enum class Stream : std::int8_t { rounding = -1, shuffle = -2, depth = -3, absent_experts = -4 };
 
-constexpr RandomKey stream_of(std::uint64_t seed, Stream stream) { return RandomKey(seed).fork(static_cast<std::int64_t>(stream)); }
+constexpr RandomKey stream_of(std::uint64_t seed, Stream stream) {
+  return RandomKey(seed).fork(static_cast<std::int64_t>(stream));
+}
 
 /// The noise that stochastically rounds one row of a weight and its moments. One hash serves it all: a uniform
 /// value plus anything is still uniform, which is all that unbiased rounding asks.

@@ -130,9 +130,8 @@ public:
       detail::cpu::for_each_row(x.rows, x.cols, [&](Index row) {
         Few<RealOf<T>, Count> sums;
         for (int i = 0; i < Count; ++i) {
-          sums[i] = TeamOf<T>({}, row, x.cols).sum([&](At at) {
-            return times(load(x, at), load(vectors, At{i, at.col}));
-          });
+          sums[i] =
+              TeamOf<T>({}, row, x.cols).sum([&](At at) { return times(load(x, at), load(vectors, At{i, at.col})); });
         }
         finish(row, sums);
       });

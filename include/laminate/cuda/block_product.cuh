@@ -35,8 +35,8 @@ void blas_blocks(CudaQueue& queue, std::string_view name, const BlockProduct<F, 
     }
     using Out = typename BlockProduct<F, T>::Out;
     queue.run(name, Path::vendor, 0, [&](cudaStream_t stream) {
-      blas_product<F, T, Out>(queue.blas(stream, {workspace.get(), bytes}), term, out,
-                              add ? out : View<Out>{}, repeats);
+      blas_product<F, T, Out>(queue.blas(stream, {workspace.get(), bytes}), term, out, add ? out : View<Out>{},
+                              repeats);
     });
   }
 }
@@ -55,8 +55,9 @@ void block_product(CudaQueue& queue, std::string_view name, const BlockProduct<F
       const Index even = a.rows / deal * deal;
       blas_blocks(queue, name, dealt, 0, even, deal, false);
       blas_blocks(queue, name, dealt, even, a.rows, 1, true);
-      return queue.launch(
-          name, [&](cudaStream_t stream) { map(stream, out.rows, out.cols, SumOfParts<float>{slabs, out.rows, static_cast<int>(deal)}, Store(out)); });
+      return queue.launch(name, [&](cudaStream_t stream) {
+        map(stream, out.rows, out.cols, SumOfParts<float>{slabs, out.rows, static_cast<int>(deal)}, Store(out));
+      });
     }
   }
   blas_blocks(queue, name, product, 0, a.rows, 1, add);

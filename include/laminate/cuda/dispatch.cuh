@@ -4,8 +4,8 @@
 #include <cub/block/block_scan.cuh>
 #include <laminate/core/groups.hpp>
 #include <laminate/cuda/launch.cuh>
-#include <laminate/cuda/sizes.cuh>
 #include <laminate/cuda/shared.cuh>
+#include <laminate/cuda/sizes.cuh>
 
 namespace laminate::detail::gpu {
 

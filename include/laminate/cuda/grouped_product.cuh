@@ -16,7 +16,8 @@ public:
   GroupedRunner(CudaQueue& queue, std::string_view name) : queue_(queue), name_(name) {}
 
   Dispatch dispatch(View<const Token> choices, Index groups, Index capacity) {
-    require(groups <= most_dispatched_groups, "a GPU can dispatch to at most ", most_dispatched_groups, " groups, but there are ", groups);
+    require(groups <= most_dispatched_groups, "a GPU can dispatch to at most ", most_dispatched_groups,
+            " groups, but there are ", groups);
     const bool packed = sizeof(T) == 2 && queue_.device().hopper();
     const GroupLayout layout{groups, capacity, packed ? sm90::group_tile : row_padding, packed};
     Dispatch result(queue_, choices, layout);
@@ -71,8 +72,8 @@ private:
     const std::size_t bytes = blas_workspace_bytes(0, 0);
     const Allocation workspace = queue_.allocate_bytes(bytes);
     queue_.run(name_, Path::portable, 0, [&](cudaStream_t stream) {
-      blas_product<F, T, float>(queue_.blas(stream, {workspace.get(), bytes}), term,
-                                out, add ? out : View<float>{}, repeats);
+      blas_product<F, T, float>(queue_.blas(stream, {workspace.get(), bytes}), term, out, add ? out : View<float>{},
+                                repeats);
     });
   }
 

@@ -169,7 +169,7 @@ public:
       std::vector<To> staged(to.rows * to.stride);
       detail::copy_on_host(from, Buffer<To>{staged.data(), to.rows, to.cols, to.stride});
       detail::check(cudaMemcpyAsync(to.data, staged.data(), staged.size() * sizeof(To), cudaMemcpyHostToDevice, stream),
-            "copy in");
+                    "copy in");
     });
   }
 

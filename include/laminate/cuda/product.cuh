@@ -129,8 +129,8 @@ private:
         const Index cols = std::min(width, out.cols - col);
         const auto block = [&](auto view) { return view ? view.slice_rows(row, rows).slice_cols(col, cols) : view; };
         queue_.run(name_, path, 0, [&](cudaStream_t stream) {
-          blas_product<F>(queue_.blas(stream, workspace),
-                          Product<F, T>::block_of(term, row, rows, col, cols), block(out), block(addend));
+          blas_product<F>(queue_.blas(stream, workspace), Product<F, T>::block_of(term, row, rows, col, cols),
+                          block(out), block(addend));
         });
       }
     }

@@ -74,7 +74,7 @@ public:
   }
 
   const Cuda& device() const { return device_; }
-  
+
   Blas blas(cudaStream_t stream, std::span<std::byte> workspace) const {
     return {device_.blas_.get(), stream, device_.options().tf32, workspace.data(), workspace.size()};
   }

@@ -24,7 +24,8 @@ inline constexpr std::string_view note_prefix = "note/";
 
 inline CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
   require_version(file, "laminate_checkpoint_version", checkpoint_version);
-  CheckpointInfo info{saved_number(file, "steps"), saved_number(file, "updates"), saved_number(file, "seed", UINT64_MAX)};
+  CheckpointInfo info{saved_number(file, "steps"), saved_number(file, "updates"),
+                      saved_number(file, "seed", UINT64_MAX)};
   for (const auto& [key, value] : file.metadata()) {
     if (key.starts_with(note_prefix)) info.notes[key.substr(note_prefix.size())] = value;
   }

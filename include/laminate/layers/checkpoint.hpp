@@ -22,7 +22,8 @@ public:
 
   Checkpoint() = default;
 
-  explicit Checkpoint(Block block, Recompute recompute = Recompute::always) : block_(std::move(block)), recompute_(recompute) {}
+  explicit Checkpoint(Block block, Recompute recompute = Recompute::always)
+      : block_(std::move(block)), recompute_(recompute) {}
 
   Index in() const { return block_.in(); }
   Index out() const { return block_.out(); }

@@ -28,7 +28,8 @@ struct Roster {
   static std::vector<Index> ranking(std::span<const double> want) {
     std::vector<Index> experts(want.size());
     std::iota(experts.begin(), experts.end(), 0);
-    std::ranges::sort(experts, {}, [&](Index expert) { return std::pair(-want[static_cast<std::size_t>(expert)], expert); });
+    std::ranges::sort(experts, {},
+                      [&](Index expert) { return std::pair(-want[static_cast<std::size_t>(expert)], expert); });
     return experts;
   }
 

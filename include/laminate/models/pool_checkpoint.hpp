@@ -30,8 +30,7 @@ inline Roster read_roster(const SafetensorsReader& file, const Roster& like) {
     require(expert >= 0 && expert < std::ssize(roster.loaded_at) && std::ranges::count(roster.residents, expert) == 1,
             file.name(), " is damaged: expert ", expert, " cannot be among its residents");
   }
-  require(std::ranges::all_of(
-                  roster.loaded_at, [&](Index step) { return step >= 0 && step <= roster.steps + 1; }),
+  require(std::ranges::all_of(roster.loaded_at, [&](Index step) { return step >= 0 && step <= roster.steps + 1; }),
           file.name(), " is damaged: its steps are impossible");
   return roster;
 }

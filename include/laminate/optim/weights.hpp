@@ -4,8 +4,8 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/core/random.hpp>
 #include <laminate/memory/queue.hpp>
-#include <laminate/optim/visitor.hpp>
 #include <laminate/optim/residency.hpp>
+#include <laminate/optim/visitor.hpp>
 #include <unordered_map>
 #include <vector>
 

@@ -41,7 +41,8 @@ struct TrainingStep {
     options.check();
     if (options.ranks == nullptr || model.device().plans_only()) return;
     const std::array<std::uint64_t, 4> own{seed, static_cast<std::uint64_t>(model.parameter_count()),
-                                           std::bit_cast<std::uint64_t>(options.clip), options.backward_passes == 2 ? 2U : 1U};
+                                           std::bit_cast<std::uint64_t>(options.clip),
+                                           options.backward_passes == 2 ? 2U : 1U};
     require(std::ranges::count(options.ranks->gather(own), own) == options.ranks->size(),
             "the ranks differ in their model's size or seed, in clip or in backward_passes");
   }
@@ -79,13 +80,14 @@ struct TrainingStep {
         return {};
       }
     }
-        const Economy& economy = details.economy;
+    const Economy& economy = details.economy;
     const int passes = economy.backward_passes;
     const bool aside = options.overlap && ctx.loops() && options.ranks == nullptr && economy.offloaded.empty();
     ctx.recompute(economy.recomputed);
     count_targets(ctx, loss, batch);
-    Updater<typename M::DeviceType, Policy, Rule> updater(model.engine(), ctx, optimizer, economy.stream,
-                    [&] { optimizer.begin(ctx, ctx.totals(), options.schedule, options.clip, seed); });
+    Updater<typename M::DeviceType, Policy, Rule> updater(model.engine(), ctx, optimizer, economy.stream, [&] {
+      optimizer.begin(ctx, ctx.totals(), options.schedule, options.clip, seed);
+    });
     for (int pass = 1; pass <= passes; ++pass) {
       if (pass == 2) ctx.each("clear loss", 1, 1, Assign<double>{&ctx.totals()->loss, 0});
       using Aim = typename decltype(updater)::Aim;

@@ -14,7 +14,8 @@ public:
 
   /// Rehearses once to count each weight's uses, and then as the step would really run, until that fits.
   template <Matrices Input, Targets Target>
-  void plan(const Input& input, const Target& target, const BatchOptions& options, const std::optional<Economy>& placed) const {
+  void plan(const Input& input, const Target& target, const BatchOptions& options,
+            const std::optional<Economy>& placed) const {
     const auto& weights = step_.model.engine().weights();
     StepDetails& details = program_.details;
     Census census(weights.size());
@@ -32,13 +33,14 @@ public:
       details.routes = census.routes(step_.options.sink, holds(economy.backward_passes));
       details.economy = std::move(economy);
       UpdateOrder order;
-      program_.plan =
-          step_.model.engine().rehearse([&](Ctx& ctx) { order = step_.run(ctx, step_.stage(ctx, input, target, options), details); });
+      program_.plan = step_.model.engine().rehearse(
+          [&](Ctx& ctx) { order = step_.run(ctx, step_.stage(ctx, input, target, options), details); });
       std::erase_if(order.visits, [&](const Visit& visit) { return !step_.may_offload(visit.slot); });
       return Trial{program_.plan.working_bytes, program_.plan.flops, order.flops_before, std::move(order.visits)};
     };
     // A whole stack holds every activation and gradient at once.
-    if (details.whole_stack && step_.held_with(rehearse({}).working_bytes, {}) > step_.model.device().memory().capacity())
+    if (details.whole_stack &&
+        step_.held_with(rehearse({}).working_bytes, {}) > step_.model.device().memory().capacity())
       details.whole_stack = false;
     rehearse(economise(first.recomputable, rehearse, placed));
     describe();
@@ -56,25 +58,27 @@ private:
   /// Every block reads all the weights, so they must stay in cache, and a large batch is better served by
   /// large products.
   bool suits_whole_stack(const Census& census, Index rows) const {
-    return step_.can_fuse_stack && step_.options.whole_stack && !step_.clips() && step_.options.sink == SinkMode::automatic &&
-           step_.options.ranks == nullptr && step_.options.offload.value_or(0) == 0 && step_.optimizer.moments().offloaded().empty() &&
+    return step_.can_fuse_stack && step_.options.whole_stack && !step_.clips() &&
+           step_.options.sink == SinkMode::automatic && step_.options.ranks == nullptr &&
+           step_.options.offload.value_or(0) == 0 && step_.optimizer.moments().offloaded().empty() &&
            census.all_single() && step_.model.engine().weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
   }
 
-  Economy economise(Index recomputable, const std::function<Trial(Economy)>& rehearse, const std::optional<Economy>& placed) const {
+  Economy economise(Index recomputable, const std::function<Trial(Economy)>& rehearse,
+                    const std::optional<Economy>& placed) const {
     const Index recompute = step_.options.recompute.value_or(0);
     require(recompute <= recomputable, "recompute is ", recompute, ", but only ", recomputable,
             " blocks leave it to the plan");
     auto& device = step_.model.device();
-    Planner planner{
-        {std::max(step_.options.backward_passes, 1)},
-        recompute,
-        step_.options.recompute.value_or(recomputable),
-        M::DeviceType::uses_host_memory ? step_.options.offload.value_or(0) : step_.options.offload,
-        device.flops_per_paged_byte(),
-        [&](int passes, Index recomputed) { return rehearse({passes, recomputed}); },
-        [&](std::size_t working, const Offloaded& away) { return step_.held_with(working, away); }};
-    if (step_.clips() && step_.options.backward_passes == 0 && step_.options.ranks == nullptr) planner.backward_passes.push_back(2);
+    Planner planner{{std::max(step_.options.backward_passes, 1)},
+                    recompute,
+                    step_.options.recompute.value_or(recomputable),
+                    M::DeviceType::uses_host_memory ? step_.options.offload.value_or(0) : step_.options.offload,
+                    device.flops_per_paged_byte(),
+                    [&](int passes, Index recomputed) { return rehearse({passes, recomputed}); },
+                    [&](std::size_t working, const Offloaded& away) { return step_.held_with(working, away); }};
+    if (step_.clips() && step_.options.backward_passes == 0 && step_.options.ranks == nullptr)
+      planner.backward_passes.push_back(2);
     return planner.plan(device.memory().capacity(), device.headroom(), placed);
   }
 

@@ -187,15 +187,17 @@ private:
 
   template <Matrices Input, Targets Target>
   Program& planned(const Input& input, const Target& target, const BatchOptions& options) {
-    return programs_.find(detail::shape_key(input, target, options), engine().revision(),
-                          [&](Program& program) { detail::StepPlanner(step_, program).plan(input, target, options, placed_); });
+    return programs_.find(detail::shape_key(input, target, options), engine().revision(), [&](Program& program) {
+      detail::StepPlanner(step_, program).plan(input, target, options, placed_);
+    });
   }
 
   template <Matrices Input, Targets Target>
   Program& prepared(const Input& input, const Target& target, const BatchOptions& options) {
     Program& program = planned(input, target, options);
     const detail::Offloaded& offloaded = program.details.economy.offloaded;
-    if (placed_ && step_.optimizer.allocated(offloaded) && engine().has_room(program.plan.working_bytes)) return program;
+    if (placed_ && step_.optimizer.allocated(offloaded) && engine().has_room(program.plan.working_bytes))
+      return program;
     require(!model_.device().capturing(), "call prepare with this batch shape before capturing a step");
     model_.device().memory().require_room("a training step", step_.held_with(program.plan.working_bytes, offloaded));
     if (offloaded != step_.optimizer.moments().offloaded()) {

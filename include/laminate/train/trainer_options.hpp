@@ -38,12 +38,11 @@ struct TrainerOptions {
   void check() const {
     schedule.check();
     detail::require_non_negative("clip", clip);
-    require(backward_passes >= 0 && backward_passes <= (clip > 0 ? 2 : 1), "backward_passes is ",
-            backward_passes, ", but can only be 0, 1 or, when clipping, 2");
+    require(backward_passes >= 0 && backward_passes <= (clip > 0 ? 2 : 1), "backward_passes is ", backward_passes,
+            ", but can only be 0, 1 or, when clipping, 2");
     require(clip == 0 || sink != SinkMode::apply || backward_passes == 2,
             "clipping needs the norm before any update, so SinkMode::apply needs backward_passes = 2");
-    require(recompute.value_or(0) >= 0, "recompute must not be negative, but is ",
-            recompute.value_or(0));
+    require(recompute.value_or(0) >= 0, "recompute must not be negative, but is ", recompute.value_or(0));
     const double share = offload.value_or(0);
     require(share >= 0 && share <= 1, "offload must be a share from 0 to 1, but is ", share);
   }

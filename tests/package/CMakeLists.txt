@@ -1,0 +1,20 @@
+# A project that uses Laminate, as check.sh builds it: from an installed copy, or with -DREPOSITORY=URL from git.
+cmake_minimum_required(VERSION 3.25)
+project(downstream LANGUAGES CXX)
+
+if(REPOSITORY)
+  include(FetchContent)
+  FetchContent_Declare(laminate GIT_REPOSITORY ${REPOSITORY} GIT_TAG main)
+  FetchContent_MakeAvailable(laminate)
+else()
+  find_package(laminate 0.1 REQUIRED)
+endif()
+
+add_executable(on_cpu main.cpp second_unit.cpp)
+target_link_libraries(on_cpu PRIVATE laminate::cpu)
+
+if(WITH_CUDA)
+  enable_language(CUDA)
+  add_executable(on_gpu main.cu second_unit.cu)
+  target_link_libraries(on_gpu PRIVATE laminate::cuda)
+endif()

@@ -1,0 +1,97 @@
+#!/usr/bin/env bash
+# Uses Laminate from outside the tree, in every way that docs/building.md describes.
+#
+# usage: check.sh BUILD [PART...]      The parts are downstream, headers and gpus; by default all.
+#
+# BUILD has the trainer built in it. It needs nvcc, git and clang 16 or later with OpenMP, which $CLANG may name.
+set -euo pipefail
+
+root=$(realpath "$(dirname "$0")/../..")
+build=$(realpath "$1")
+shift
+clang=${CLANG:-clang++}
+jobs=${JOBS:-$(nproc)}
+scratch=$(mktemp -d "${TMPDIR:-/tmp}/laminate package.XXXXXX")
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+# Shows a command's output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { printf '%s\n' "failed: $*" "$output" && return 1; }
+}
+export -f quietly
+
+# Builds and runs the downstream project in FOLDER with COMPILER, first without CUDA and then with it.
+use() {
+  local folder=$1 compiler=$2
+  shift 2
+  quietly cmake -S downstream -B "$folder" "-DCMAKE_CXX_COMPILER=$compiler" -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON "$@"
+  quietly cmake --build "$folder" --parallel "$jobs"
+  echo "$folder: $("$folder/on_cpu" || touch failed)"
+  quietly cmake "$folder" -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=OFF -DWITH_CUDA=ON \
+    "-DCMAKE_CUDA_HOST_COMPILER=$(command -v "$compiler")" -DCMAKE_CUDA_ARCHITECTURES=80-virtual
+  quietly cmake --build "$folder" --parallel "$jobs"
+  echo "$folder, with CUDA: $("$folder/on_gpu" || touch failed)"
+  [[ ! -e failed ]]
+}
+
+downstream() {
+  cp -r "$root/tests/package" downstream
+  quietly cmake --install "$build" --prefix "$scratch/first place"
+  mv "first place" installed
+  quietly cpack --config "$build/CPackConfig.cmake" -B .
+  mkdir unpacked
+  tar xf laminate-*.tar.gz --strip-components=1 -C unpacked
+  diff <(cd installed && find . | sort) <(cd unpacked && find . | sort)
+  quietly unpacked/bin/laminate train --model tiny --device cpu --data unpacked/share/doc/laminate/README.md \
+    --seq 8 --batch 1 --steps 1 --out run
+  use installed-gcc g++ "-DCMAKE_PREFIX_PATH=$scratch/installed"
+  use archive-clang "$clang" "-DCMAKE_PREFIX_PATH=$scratch/unpacked"
+
+  # The tree as it is, committed or not.
+  git init --quiet --initial-branch=main repository
+  git -C repository --work-tree="$root" add --all
+  git -C repository -c user.name=test -c user.email=test@example.invalid commit --quiet --message=test
+  use git-gcc g++ "-DREPOSITORY=file://$scratch/repository"
+  use git-clang "$clang" "-DREPOSITORY=file://$scratch/repository"
+  local programs
+  programs=$(find git-gcc/_deps/laminate-build -name tests -o -name examples -o -name benchmarks -o -name '*.o')
+  [[ -z $programs ]] || { echo "FetchContent built some of our own: $programs" && return 1; }
+}
+
+# Each header compiles alone, and all together define nothing twice. cudnn.hpp is built as a unit of its own anyway.
+headers() {
+  local flags all
+  flags="-std=c++20 -I'$root/include' -isystem /usr/include/eigen3 -DOMPI_SKIP_MPICXX $(mpicxx --showme:compile)"
+  all=$(cd "$root/include" && find laminate -type f ! -name cudnn.hpp | sort)
+  for header in $all; do
+    case $header in
+      *.cuh | */cuda/*) echo "nvcc $flags -DEIGEN_NO_CUDA -arch=sm_90a -ptx -o /dev/null -x cu -include $header /dev/null" ;;
+      *) echo "$clang $flags -fsyntax-only -x c++ -include $header /dev/null" ;;
+    esac
+  done | xargs --delimiter='\n' --max-args=1 --max-procs="$jobs" bash -c 'eval "quietly $0"'
+  for header in $all; do echo "#include <$header>"; done >all.cu
+  eval "quietly nvcc $flags -DEIGEN_NO_CUDA -arch=compute_80 -c all.cu"
+  local strong
+  strong=$(nm --demangle --defined-only --extern-only all.o | grep ' [TDBR] ' || true)
+  [[ -z $strong ]] || { echo "these are not inline: $strong" && return 1; }
+  echo "$(wc -w <<<"$all") headers compile alone"
+}
+
+# Our own build is the one for sm_90a.
+gpus() {
+  for code in 'compute_80,code=[sm_80,sm_86,sm_89]' compute_100,code=sm_100; do
+    quietly nvcc -std=c++20 -I"$root/include" -Werror=all-warnings "-gencode=arch=$code" -fatbin -o /dev/null \
+      "$root/tests/package/every_kernel.cu"
+  done
+  echo "every kernel compiles for sm_80, sm_86, sm_89 and sm_100"
+}
+
+(($# > 0)) || set -- downstream headers gpus
+for part in "$@"; do
+  case $part in
+    downstream | headers | gpus) "$part" ;;
+    *) echo "there is no part named $part" >&2 && exit 2 ;;
+  esac
+done

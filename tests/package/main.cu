@@ -1,0 +1,1 @@
+#include "main.cpp"  // NOLINT(bugprone-suspicious-include)

@@ -1,0 +1,1 @@
+#include "second_unit.cpp"  // NOLINT(bugprone-suspicious-include)
