@@ -43,6 +43,7 @@ ROWS = [
     Row("decoder/cuda/7b/1x1024/adamw", ("hooks", "tuned", "transformers")),
     Row("decoder/cuda/7b/1x1024/clip", ("tuned", "transformers")),
     Row("decoder/cuda/7b/1x4096/adamw", ("hooks", "transformers")),
+    Row("decoder/cuda/7b/4x2048/offload", ("hooks",)),
     Row("decoder/cuda/1b/4x2048/adamw", ("tuned", "hooks", "transformers")),
     Row("decoder/cuda/135m/16x2048/adamw", ("tuned", "hooks", "transformers")),
     Row("decoder/portable/7b/1x1024/adamw", ("transformers",)),

@@ -12,7 +12,7 @@ MODES = {
     "With clipping": ["--clip=1"],
     "Every block recomputes": ["--clip=0", "--recompute={blocks}"],
     "And all moments are offloaded": ["--clip=0", "--recompute={blocks}", "--offload=1"],
-    "The same with clipping": ["--clip=1", "--recompute={blocks}", "--offload=1", "--memory-limit=1"],
+    "The same, clipped by a second backward": ["--clip=1", "--recompute={blocks}", "--offload=1", "--memory-limit=1"],
     "Each of 8 ranks, with clipping": ["--clip=1", "--ranks=8"],
     "Each of 64 ranks, with clipping": ["--clip=1", "--ranks=64"],
 }

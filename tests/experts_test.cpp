@@ -193,6 +193,28 @@ TEST_P(Pool, ALoopMayOffloadAndFinishesItsWeightsInOneOrderAtEveryDepth) {
   EXPECT_EQ(trainer.report().outcome, Outcome::updated);
 }
 
+TEST_P(Pool, TheSinkAddsUpTheExpertsPassesOnEitherLane) {
+  LoopedScale scale = small_scale;
+  scale.resident = scale.experts;
+  scale.expert_hidden = 150;
+  const auto tokens = random_tokens(2, 170, 256, 1);
+  for (const bool overlap : {true, false}) {
+    auto model = make_model<Mixed>(repeatable(), LoopedExperts(scale));
+    Gradients each_pass(model);
+    each_pass.add(PonderLoss{}, tokens, tokens, {.depth = 6});
+    std::map<std::string, std::vector<double>> before;
+    for (const WeightInfo& weight : model.weights()) before[weight.name] = model.get<double>(weight.name);
+    // With so large an eps, the update is a thousand times the gradient.
+    Trainer(model, PonderLoss{}, AdamW{.lr = 1e9, .beta1 = 0, .eps = 1e6, .weight_decay = 0}, {.overlap = overlap})
+        .step(tokens, tokens, {.depth = 6});
+    for (auto& [name, values] : before) {
+      std::ranges::transform(values, model.get<double>(name), values.begin(),
+                             [](double a, double b) { return (a - b) / 1000; });
+      EXPECT_LT(relative_error(values, each_pass.get(name)), 1e-3) << name;
+    }
+  }
+}
+
 TEST_P(Pool, ACheckpointOutlastsEvictionsAndResumesWithAnyCache) {
   SmallRun<float> first(repeatable(), small_scale, looped_text(), {.cache = 2, .folder = folder / "a"});
   take_steps(first, 7);
@@ -324,7 +346,7 @@ template <class T>
 void expect_as_swiglus(TestDevice& device, const std::vector<Index>& wishes, double capacity, std::size_t room,
                        double tolerance) {
   const Index rows = std::ssize(wishes);
-  constexpr Index width = 27;
+  const Index width = rows < 100 ? 27 : 270;  // the second spans two clusters' tiles
   auto x = random_matrix(rows, width, 1);
   const auto dy = random_matrix(rows, width, 2);
   for (Index row = 0; row < rows; ++row) x(row, wishes[row]) = 6;

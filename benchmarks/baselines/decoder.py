@@ -4,7 +4,8 @@ A case is named as ours is, such as decoder/cuda/7b/1x1024/adamw. The variants:
   transformers  its Llama with SDPA, and fused AdamW: what most people run
   eager         a plain model with fused projections, and fused AdamW
   tuned         the same with torch.compile on each block and on the loss, and on a GPU cuDNN's attention
-  hooks         tuned, with each weight updated as soon as its gradient exists (adamw only)
+  hooks         tuned, with each weight updated as soon as its gradient exists (adamw and offload only)
+No variant fits the offload case's limit, so its baseline has none: it checkpoints every block, and keeps its moments.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ PRESETS = {
     "1b": Shape(16, 2048, 32, 8, 8192, 128256, True),
     "7b": Shape(32, 4096, 32, 8, 14336, 32768, False),
 }
-CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|clip)"
+CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|clip|offload)"
 LR = 1e-5
 
 
@@ -123,16 +124,17 @@ def transformers_decoder(shape: Shape, length: int, *, recompute: bool) -> Decod
 
 def measure(case: str, variant: str) -> None:
     _, device, preset, size, work = case.split("/")
-    if variant == "hooks" and work != "adamw":
-        raise SystemExit(f"{case}: the variant hooks applies only to adamw")
+    if variant == "hooks" and work not in ("adamw", "offload"):
+        raise SystemExit(f"{case}: the variant hooks applies only to adamw and offload")
     torch.set_default_device(device)
     torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
     batch, length = map(int, size.split("x"))
-    shape, trains, compiled = PRESETS[preset], work in ("adamw", "clip"), variant in ("tuned", "hooks")
+    shape, trains, compiled = PRESETS[preset], work in ("adamw", "clip", "offload"), variant in ("tuned", "hooks")
+    recompute = work in ("ckpt", "offload")
     if variant == "transformers":
-        model, embed, loss = transformers_decoder(shape, length, recompute=work == "ckpt")
+        model, embed, loss = transformers_decoder(shape, length, recompute=recompute)
     else:
-        model, embed, loss = plain_decoder(shape, length, recompute=work == "ckpt", compiled=compiled)
+        model, embed, loss = plain_decoder(shape, length, recompute=recompute, compiled=compiled)
     tokens, labels = torch.randint(shape.vocabulary, (2, batch, length))
     model.requires_grad_(trains)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True) if trains and variant != "hooks" else None
