@@ -46,7 +46,7 @@ endif()
 
 if(LAMINATE_NCCL AND TARGET laminate_cuda)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/../lib64)
   if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
     laminate_add_target(nccl laminate_cuda ${NCCL_LIBRARY})
     target_compile_definitions(laminate_nccl INTERFACE LAMINATE_WITH_NCCL)
