@@ -10,11 +10,14 @@ else()
   find_package(laminate 0.1 REQUIRED)
 endif()
 
-add_executable(on_cpu main.cpp second_unit.cpp)
-target_link_libraries(on_cpu PRIVATE laminate::cpu)
+add_library(second_unit OBJECT second_unit.cpp)
+target_link_libraries(second_unit PRIVATE laminate::cpu)
+
+add_executable(on_cpu main.cpp)
+target_link_libraries(on_cpu PRIVATE second_unit laminate::cpu)
 
 if(WITH_CUDA)
   enable_language(CUDA)
-  add_executable(on_gpu main.cu second_unit.cu)
-  target_link_libraries(on_gpu PRIVATE laminate::cuda)
+  add_executable(on_gpu main.cu)
+  target_link_libraries(on_gpu PRIVATE second_unit laminate::cuda)
 endif()

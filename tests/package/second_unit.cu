@@ -1,1 +1,0 @@
-#include "second_unit.cpp"  // NOLINT(bugprone-suspicious-include)
