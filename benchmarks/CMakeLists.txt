@@ -6,7 +6,7 @@ laminate_require(CLI11)
 function(add_scenario name)
   add_executable(${name} ${name}.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE laminate_program laminate::cpu benchmark::benchmark)
-  laminate_add_cuda_part(${name} ${name}.cu benchmark::benchmark $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
+  laminate_add_cuda_part(${name} "${name}.cu;gpu.cu" benchmark::benchmark $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
 endfunction()
 
 add_scenario(linear_stack)

@@ -7,16 +7,13 @@
 
 #include "cases.hpp"
 #include "decoder_comparison.hpp"
+#include "gpu.hpp"
 #include "options.hpp"
 
 namespace laminate::bench {
 
 #ifndef LAMINATE_WITH_CUDA
-Measurement run_decoder_on_cuda(benchmark::State& /*state*/, const DecoderCase& /*task*/) {
-  throw Error("no usable GPU: this program was built without CUDA");
-}
-
-std::string gpu_name() { return {}; }  // NOLINT(modernize-use-string-view): as in decoder.cu
+Measurement run_decoder_on_cuda(benchmark::State& /*state*/, const DecoderCase& /*task*/) { refuse_without_cuda(); }
 #endif
 
 namespace {
@@ -116,7 +113,7 @@ private:
 
   Options options_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  std::string gpu_ = gpu_name();
+  std::string gpu_ = gpu_facts().name;
   std::list<Comparison> comparisons_;
 };
 

@@ -54,7 +54,7 @@ struct DecoderCase {
   double flops() const {
     const DecoderConfig& config = model.config;
     const DecoderShape& shape = config.shape;
-    const Index head_dim = config.head_dim == dynamic ? shape.width / shape.heads : config.head_dim;
+    const Index head_dim = detail::head_size(config.head_dim, shape.width, shape.heads);
     const Index block = shape.width * (2 * (shape.heads + shape.kv_heads) * head_dim + 3 * shape.hidden);
     const auto linear = static_cast<double>(2 * length * (shape.layers * block + shape.vocabulary * shape.width));
     double attention = 0;
@@ -78,8 +78,7 @@ struct Measurement {
 /// In fp32. Defined in decoder_cpu.cpp.
 Measurement run_decoder_on_cpu(benchmark::State& state, const DecoderCase& task);
 
-/// In bf16. Defined in decoder.cu, as is the GPU's name, which is empty if there is none.
+/// In bf16. Defined in decoder.cu.
 Measurement run_decoder_on_cuda(benchmark::State& state, const DecoderCase& task);
-std::string gpu_name();
 
 }  // namespace laminate::bench

@@ -137,7 +137,7 @@ private:
     return Stack(net.layer<1>(), net.layer<2>(), net.layer<3>());
   }
 
-  auto& engine() { return this->model.engine(); }
+  auto& engine() { return detail::engine_of(this->model); }
 
   TokenBatch stage(Ctx& ctx) const {
     return detail::stage_batch<Token>(ctx, this->tokens.view(), this->labels.view(), {});

@@ -3,17 +3,14 @@
 #include <regex>
 
 #include "cases.hpp"
+#include "gpu.hpp"
 #include "mixers_paired.hpp"
 #include "options.hpp"
 
 namespace laminate::bench {
 
 #ifndef LAMINATE_WITH_CUDA
-std::unique_ptr<MixerRun> open_mixer_on_cuda(const MixerCase& /*task*/, Pass /*largest*/) {
-  throw Error("no usable GPU: this program was built without CUDA");
-}
-
-GpuFacts gpu_facts() { return {}; }
+std::unique_ptr<MixerRun> open_mixer_on_cuda(const MixerCase& /*task*/, Pass /*largest*/) { refuse_without_cuda(); }
 #endif
 
 namespace {

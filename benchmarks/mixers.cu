@@ -9,9 +9,4 @@ std::unique_ptr<MixerRun> open_mixer_on_cuda(const MixerCase& task, Pass largest
   return open_mixer<Cuda>(task, largest, options, {.scan = ScanSchedule::serial, .graphs = false});
 }
 
-GpuFacts gpu_facts() {
-  return {cuda_available() ? detail::gpu::current_card().name : "",
-          message(CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10)};
-}
-
 }  // namespace laminate::bench

@@ -67,11 +67,4 @@ public:
 std::unique_ptr<MixerRun> open_mixer_on_cpu(const MixerCase& task, Pass largest);
 std::unique_ptr<MixerRun> open_mixer_on_cuda(const MixerCase& task, Pass largest);
 
-struct GpuFacts {
-  std::string name;  ///< empty if there is none
-  std::string cuda;
-};
-
-GpuFacts gpu_facts();
-
 }  // namespace laminate::bench

@@ -8,6 +8,7 @@
 #include <laminate/io/json.hpp>
 #include <numeric>
 
+#include "gpu.hpp"
 #include "mixers_case.hpp"
 
 namespace laminate::bench {

@@ -40,14 +40,14 @@ public:
       : model_(device, mixer, {.seed = task.seed}), length_(task.shape.length), x_(std::move(x)), dy_(std::move(dy)) {}
 
   Plan plan(Pass pass) {
-    return model_.engine().rehearse([&](Ctx& ctx) {
+    return detail::engine_of(model_).rehearse([&](Ctx& ctx) {
       prepare(ctx, pass);
       run(ctx, pass);
       results_ = {};
     });
   }
 
-  void allocate(std::size_t working_bytes) { ctx_ = model_.engine().context(working_bytes); }
+  void allocate(std::size_t working_bytes) { ctx_ = detail::engine_of(model_).context(working_bytes); }
 
   void select(Pass pass) {
     prepare(*ctx_, pass_ = pass);

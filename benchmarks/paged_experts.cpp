@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "gpu.hpp"
 #include "options.hpp"
 
 namespace laminate::bench {
@@ -11,11 +12,7 @@ namespace laminate::bench {
 PagedResult run_paged_on_cpu(const PagedCase& task) { return run_paged<float, Cpu>(task, {}); }
 
 #ifndef LAMINATE_WITH_CUDA
-PagedResult run_paged_on_cuda(const PagedCase& /*task*/) {
-  throw Error("no usable GPU: this program was built without CUDA");
-}
-
-bool paged_has_gpu() { return false; }
+PagedResult run_paged_on_cuda(const PagedCase& /*task*/) { refuse_without_cuda(); }
 #endif
 
 namespace {
@@ -86,7 +83,7 @@ int run(int argc, char** argv) {
   };
 
   if (seconds) {
-    if (device.empty()) device = paged_has_gpu() ? "cuda" : "cpu";
+    if (device.empty()) device = gpu_facts().name.empty() ? "cpu" : "cuda";
     for (const std::string& scale : scales_on(device))
       std::cout << json_line({device, scale, 1, *seconds, experts}) << '\n' << std::flush;
     return 0;

@@ -9,6 +9,4 @@ PagedResult run_paged_on_cuda(const PagedCase& task) {
       task, {.memory_limit = memory_limit, .kernels = task.variant == "portable" ? Kernels::portable : Kernels::best});
 }
 
-bool paged_has_gpu() { return cuda_available(); }
-
 }  // namespace laminate::bench

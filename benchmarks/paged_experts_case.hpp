@@ -25,6 +25,5 @@ struct PagedResult {
 /// In fp32, and with bf16 products. Each is defined in its device's file.
 PagedResult run_paged_on_cpu(const PagedCase& task);
 PagedResult run_paged_on_cuda(const PagedCase& task);
-bool paged_has_gpu();
 
 }  // namespace laminate::bench

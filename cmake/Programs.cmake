@@ -38,10 +38,10 @@ function(laminate_as_cuda result)
   set(${result} ${wrappers} PARENT_SCOPE)
 endfunction()
 
-# Where there is CUDA, adds a source for nvcc to a program, and defines LAMINATE_WITH_CUDA in its others. Further
-# arguments are that source's libraries. A unity build compiles all programs' parts as one, since most of their
+# Where there is CUDA, adds a list of sources for nvcc to a program, and defines LAMINATE_WITH_CUDA in its others. Further
+# arguments are their libraries. A unity build compiles all programs' parts as one, since most of their
 # kernels are the same.
-function(laminate_add_cuda_part program source)
+function(laminate_add_cuda_part program sources)
   if(NOT LAMINATE_HAS_CUDA)
     return()
   endif()
@@ -49,14 +49,16 @@ function(laminate_add_cuda_part program source)
     set(part programs_on_gpu)
     if(NOT TARGET ${part})
       file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/${part}.cu
-           CONTENT "#include \"$<JOIN:$<TARGET_PROPERTY:${part},PARTS>,\"\n#include \">\"\n")
+           CONTENT "#include \"$<JOIN:$<REMOVE_DUPLICATES:$<TARGET_PROPERTY:${part},PARTS>>,\"\n#include \">\"\n")
       add_library(${part} STATIC ${PROJECT_BINARY_DIR}/${part}.cu)
     endif()
-    cmake_path(ABSOLUTE_PATH source)
-    set_property(TARGET ${part} APPEND PROPERTY PARTS ${source})
+    foreach(source IN LISTS sources)
+      cmake_path(ABSOLUTE_PATH source)
+      set_property(TARGET ${part} APPEND PROPERTY PARTS ${source})
+    endforeach()
   else()
     set(part ${program}_on_gpu)
-    add_library(${part} OBJECT ${source})
+    add_library(${part} OBJECT ${sources})
   endif()
   target_link_libraries(${part} PRIVATE laminate_program laminate::cuda ${ARGN})
   target_link_libraries(${program} PRIVATE ${part})

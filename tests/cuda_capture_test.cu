@@ -56,7 +56,7 @@ void expect_explained(T& trainer, const Input& input, const Target& target, int 
   trainer.step(input, target);
   EXPECT_EQ(explanation.graphs(), graphs);
   EXPECT_EQ(trainer.counts().captures, graphs);
-  auto real = trainer.latest_recording().segments.begin();
+  auto real = detail::TrainerAccess::latest_recording(trainer).segments.begin();
   for (const auto& segment : explanation.segments) {
     std::vector<int> expected;
     for (const Launch& launch : segment.launches)

@@ -157,7 +157,7 @@ TEST_P(Pool, LookingAtExpertsChangesNothingAndAFullPoolKeepsItsOrder) {
   SmallRun<float> watched(repeatable(), small_scale, looped_text());
   SmallRun<float> alone(repeatable(), small_scale, looped_text());
   const auto keys = [](SmallRun<float>& run) {
-    const auto view = std::get<0>(run.pool.parts()).keys();
+    const auto view = std::get<0>(detail::PoolAccess::parts(run.pool)).keys();
     return detail::download<float>(run.model.device(), detail::whole_matrix(view), view);
   };
   take_steps(alone, 3);

@@ -135,7 +135,8 @@ double second_moment(TestDevice& device, double beta2) {
     for (float& value : x.values) value *= step < 1000 ? 4 : 1;
     trainer.step(x);
   }
-  return mean_of(detail::download<float>(device, model.weights()[0], trainer.optimizer().moments()[0][1].view()));
+  return mean_of(detail::download<float>(device, model.weights()[0],
+                                         detail::TrainerAccess::optimizer(trainer).moments()[0][1].view()));
 }
 
 TEST_P(Training, Bf16MomentsTrackFp32) {

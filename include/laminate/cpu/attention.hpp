@@ -25,8 +25,7 @@ struct QueryBlock {
         v(qkv.slice_rows(first_key, keys).slice_cols(shape.value_col(query_head / shape.group()), shape.head_dim)) {}
 
   /// exp(score − normaliser(row, scores)) where the query sees the key, and 0 elsewhere.
-  template <class Normaliser>
-    requires std::copy_constructible<Normaliser>
+  template <std::invocable<Index, const Eigen::Array<R, 1, Eigen::Dynamic>&> Normaliser>
   Dense<R> probabilities(const Normaliser& normaliser) const {
     Dense<R> p = Dense<R>::Zero(count, keys);
     multiply_add<Form::abt, R>(q, k, as_view(p));

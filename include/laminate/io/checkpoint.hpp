@@ -46,7 +46,7 @@ void write_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem:
                       const std::map<std::string, std::string>& notes) {
   const M& model = trainer.model();
   const StepReport report = trainer.report();
-  const auto& moments = trainer.optimizer().moments();
+  const auto& moments = TrainerAccess::optimizer(trainer).moments();
   using Moment = typename M::Policy::Moment;
   const bool writes = moments.ranks() == nullptr || moments.ranks()->rank() == 0;
   SafetensorsWriter writer;
@@ -88,7 +88,7 @@ CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
     // A weight that was frozen, or a trainer that never stepped, has no moments; any other has all.
     std::size_t& count = stored_moments[weight.slot];
     if (file.entries().contains(moment_name(0, weight.name)))
-      count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
+      count = std::max(count, TrainerAccess::optimizer(trainer).moments_needed(weight.slot));
     while (count < std::size_t{Rule::moments} && file.entries().contains(moment_name(count, weight.name))) ++count;
     for (std::size_t k = 0; k < count; ++k) expect(moment_name(k, weight.name));
   }
@@ -97,14 +97,14 @@ CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
             ", which this model and optimizer do not");
   }
 
-  trainer.restore({.steps = info.steps, .updates = info.updates}, info.seed, stored_moments);
+  TrainerAccess::restore(trainer, {.steps = info.steps, .updates = info.updates}, info.seed, stored_moments);
   for (const WeightInfo& weight : model.weights()) {
     if (weight.tied_to.empty())
       model.set(weight.name, file.read<typename M::Policy::Master>(weight_prefix + weight.name));
   }
   for (const auto& [slot, count] : stored_moments) {
     using Moment = typename M::Policy::Moment;
-    const auto stored = model.engine().weights()[slot].master.view();
+    const auto stored = engine_of(model).weights()[slot].master.view();
     for (std::size_t k = 0; k < count; ++k) {
       std::vector<Moment> whole(static_cast<std::size_t>(stored.rows * stored.stride));
       for (const WeightInfo& part : model.weights()) {
@@ -112,7 +112,7 @@ CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
         const auto values = file.read<Moment>(moment_name(k, part.name));
         insert(part, std::span(values), whole.data(), stored.stride);
       }
-      trainer.optimizer().moments().write(model.device(), slot, k, std::move(whole));
+      TrainerAccess::optimizer(trainer).moments().write(model.device(), slot, k, std::move(whole));
     }
   }
   return info;
@@ -120,7 +120,7 @@ CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
 
 template <AnyModel M>
 void require_no_pool(const M& model) {
-  const auto& weights = model.engine().weights();
+  const auto& weights = engine_of(model).weights();
   for (int slot = 0; slot < weights.size(); ++slot) {
     require(!weights[slot].residency, weights[slot].name,
             " is paged, and the trainer has only the resident experts: save and load the ExpertPool instead");

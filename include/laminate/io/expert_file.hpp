@@ -33,7 +33,8 @@ public:
   std::size_t bytes() const { return bytes_; }
 
   /// Calls `visit` with a view of the field in `page`.
-  template <std::copy_constructible Visit>
+  template <std::invocable<View<typename P::Master>> Visit>
+    requires std::invocable<Visit, View<typename P::Moment>>
   static void with_view(const Field& field, std::byte* page, const Visit& visit) {
     field.moment < 0 ? visit(view<typename P::Master>(field, page)) : visit(view<typename P::Moment>(field, page));
   }

@@ -6,6 +6,15 @@
 
 namespace laminate {
 
+namespace detail {
+
+/// Unless `head_dim` is given, the heads share the width.
+inline Index head_size(Index head_dim, Index width, Index heads) {
+  return head_dim == dynamic ? width / heads : head_dim;
+}
+
+}  // namespace detail
+
 /// Causal grouped-query self-attention with rotary embedding, over the batch's sequences and documents.
 /// Its weights are named q_proj, k_proj, v_proj and o_proj. The first three are stored as one matrix, with
 /// each rotary pair's rows adjacent, so that one product forms and rotates them all.
@@ -104,7 +113,7 @@ private:
     require(options.head_dim != dynamic || options.width % heads == 0, heads, " heads do not divide a width of ",
             options.width, "; give head_dim");
     const Index head_dim =
-        checked_extent("head_dim", dynamic, options.head_dim == dynamic ? options.width / heads : options.head_dim);
+        checked_extent("head_dim", dynamic, detail::head_size(options.head_dim, options.width, heads));
     require(heads <= 1 << 14 && head_dim <= 1 << 14, heads, " heads of ", head_dim, " are too many or too wide");
     require(options.window >= 0, "the attention window must not be negative, but is ", options.window);
     if (options.rotary) {

@@ -8,32 +8,32 @@
 
 namespace laminate::detail {
 
-template <std::size_t I, class T>
+template <std::size_t I, std::move_constructible T>
 struct Item {
   T value;
 };
 
-template <class Indices, class... Ts>
+template <class Indices, std::move_constructible... Ts>
 struct ItemList;
 
-template <std::size_t... Is, class... Ts>
+template <std::size_t... Is, std::move_constructible... Ts>
 struct ItemList<std::index_sequence<Is...>, Ts...> : Item<Is, Ts>... {};
 
 /// A tuple without the nested bases of std::tuple.
-template <class... Ts>
+template <std::move_constructible... Ts>
 using Items = ItemList<std::index_sequence_for<Ts...>, Ts...>;
 
-template <std::size_t I, class T>
+template <std::size_t I, std::move_constructible T>
 T& item(Item<I, T>& holder) {
   return holder.value;
 }
 
-template <std::size_t I, class T>
+template <std::size_t I, std::move_constructible T>
 const T& item(const Item<I, T>& holder) {
   return holder.value;
 }
 
-template <std::size_t I, class... Ts>
+template <std::size_t I, std::move_constructible... Ts>
 using TypeAt = std::remove_reference_t<decltype(item<I>(std::declval<Items<Ts...>&>()))>;
 
 /// `Piped{x} >> f >> g` gives Piped{g(f(x))}. Each value is dropped as soon as the next exists.

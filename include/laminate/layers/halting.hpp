@@ -28,7 +28,20 @@ struct HaltingLogits {
   }
 };
 
-/// For `each` over rows: the first pass by which enough of the probability has halted, or else the last.
+/// Follows one row from pass to pass.
+template <std::floating_point R>
+struct Halting {
+  R threshold;
+  R going = 1;
+
+  /// Whether enough of the probability has halted, with this pass's share.
+  LAMINATE_HD bool halts(R logit) {
+    going *= math::sigmoid(-logit);
+    return 1 - going >= threshold;
+  }
+};
+
+/// For `each` over rows: the first pass that halts, or else the last.
 template <std::floating_point R>
 struct FindHaltingPass {
   View<const R> logits;
@@ -37,10 +50,8 @@ struct FindHaltingPass {
 
   LAMINATE_HD void operator()(Index row, Index /*col*/) const {
     Token pass = 0;
-    for (R going = 1; (pass + 1) * passes.rows < logits.rows; ++pass) {
-      going *= math::sigmoid(-logits(pass * passes.rows + row, 0));
-      if (1 - going >= threshold) break;
-    }
+    Halting<R> rule{threshold};
+    while ((pass + 1) * passes.rows < logits.rows && !rule.halts(logits(pass * passes.rows + row, 0))) ++pass;
     passes(row, 0) = pass;
   }
 };

@@ -78,6 +78,17 @@ inline constexpr bool is_value = is_tensor<V>;
 template <class... Items>
 inline constexpr bool is_value<std::tuple<Items...>> = (is_value<Items> && ...);
 
+template <class Visit, class V>
+inline constexpr bool visits = std::invocable<const Visit&, V&>;
+template <class Visit, class... Items>
+inline constexpr bool visits<Visit, std::tuple<Items...>> = (visits<Visit, std::remove_reference_t<Items>> && ...);
+template <class Visit, class... Items>
+inline constexpr bool visits<Visit, const std::tuple<Items...>> = visits<Visit, std::tuple<const Items...>>;
+
+/// It can be called on a V, or if that is a tuple on each of its items.
+template <class Visit, class V>
+concept VisitorOf = visits<Visit, std::remove_reference_t<V>>;
+
 }  // namespace detail
 
 /// What flows between layers: a tensor, or a tuple of values. Its gradient has the same type.
@@ -85,7 +96,7 @@ template <class V>
 concept Value = detail::is_value<V>;
 
 /// Calls `visit` on each tensor of a value, in order.
-template <class V, class Visit>
+template <class V, detail::VisitorOf<V> Visit>
   requires Value<std::remove_const_t<V>>
 void for_each_tensor(V& value, const Visit& visit) {
   if constexpr (detail::is_tensor<std::remove_const_t<V>>) {

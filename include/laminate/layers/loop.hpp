@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/layers/checkpoint.hpp>
+#include <laminate/layers/projection.hpp>
 #include <optional>
 #include <vector>
 
@@ -46,8 +47,8 @@ public:
   Loop(Block block, const Options& options)
       : LayerBase<Width, Width>(options.width, options.width),
         options_(options),
-        state_weight_(Parameter::matrix(options.width, options.width, Init::identity())),
-        input_weight_(state_weight_),
+        state_(options.width, options.width, false, Init::identity()),
+        input_(state_),
         block_(std::move(block), Recompute::if_needed) {
     checked_extent("a Loop's depth", dynamic, options.depth);
     require(options.window.value_or(0) >= 0, "a Loop's window must not be negative, but is ",
@@ -62,28 +63,22 @@ public:
 
   void parameters(ParameterVisitor& visitor) {
     visitor.add_loop();
-    visitor.add("state_proj.weight", state_weight_);
-    visitor.add("input_proj.weight", input_weight_);
+    visitor.add("state_proj.weight", state_.weight);
+    visitor.add("input_proj.weight", input_.weight);
     visitor.child("block", block_);
   }
 
   /// x Iᵀ, which all passes share.
   template <LayerContext C>
   TensorOf<C> inject(C& ctx, const TensorOf<C>& x) const {
-    auto injected = ctx.tensor(x.rows(), x.cols());
-    ctx.template multiply<Form::abt>("inject", x, ctx.weight(input_weight_), Store(injected.view()));
-    return injected;
+    return input_.project(ctx, x);
   }
 
   /// One pass, from the state `before` it, which is empty for the first.
   template <LayerContext C>
   auto advance(C& ctx, const TensorOf<C>& injected, const TensorOf<C>& before) const {
-    const auto weight = ctx.weight(state_weight_);
-    auto sum = before ? ctx.tensor(before.rows(), before.cols()) : injected;
-    if (before) {
-      ctx.template multiply<Form::abt>("state + input", before, weight,
-                                       StoreSum<typename C::Element>(sum.view(), injected));
-    }
+    auto sum = state_.project(ctx, before, {.addend = injected, .wanted = static_cast<bool>(before)});
+    if (!before) sum = injected;
     sum.track(true);
     return ctx.forward(block_, std::move(sum));
   }
@@ -95,7 +90,7 @@ public:
     const Index rows = x.rows();
     const auto injected = inject(ctx, x);
     const auto all = options_.returns == Passes::all ? ctx.tensor(depth * rows, x.cols()) : Tensor<T>{};
-    Saved<T, TraceOf<Checkpoint<Block>, C, Tensor<T>>> saved{std::move(x), {}};
+    Saved<T, TraceOf<Checkpoint<Block>, C, Tensor<T>>> saved{input_.keep(ctx, std::move(x)), {}};
     Tensor<T> state;
     for (Index n = 0; n < depth; ++n) {
       const auto pass = ctx.in_pass({n, depth});
@@ -118,8 +113,8 @@ public:
     using T = typename C::Element;
     using R = typename C::Real;
     const Index depth = std::ssize(saved.passes);
-    const Index rows = saved.x.rows();
-    const Index width = saved.x.cols();
+    const Index rows = options_.returns == Passes::all ? dy.rows() / depth : dy.rows();
+    const Index width = dy.cols();
     const auto own_gradient = [&](Index n) {
       return options_.returns == Passes::all ? dy.slice_rows(n * rows, rows) : std::exchange(dy, {});
     };
@@ -136,20 +131,17 @@ public:
       if (n == 0) break;
       d_state = own_gradient(n - 1);
       if (n >= first_unbroken(depth)) d_state = through_state(ctx, d_sum, d_state);
-      if (last) ctx.sink().add_product(state_weight_, d_last, last);
+      if (last) state_.learn(ctx, last, d_last);
       d_last = std::move(d_sum);
       last = std::move(before);
     }
     dy = {};
-    last ? ctx.sink().add_product(state_weight_, std::move(d_last), std::move(last)) : step_with_zeros(ctx);
+    last ? state_.learn(ctx, std::move(last), std::move(d_last)) : step_with_zeros(ctx);
 
     auto d_injected = ctx.tensor(rows, width);
     ctx.map("add up", rows, width, Read<R>{total}, Store(d_injected.view()));
     total = {};
-    auto dx = ctx.wants_input_gradient() ? ctx.tensor(rows, width) : Tensor<T>{};
-    if (dx) ctx.template multiply<Form::ab>("input gradient", d_injected, ctx.weight(input_weight_), Store(dx.view()));
-    ctx.sink().add_product(input_weight_, std::move(d_injected), std::move(saved.x));
-    return dx;
+    return input_.backward(ctx, std::move(saved.x), std::move(d_injected));
   }
 
 private:
@@ -170,7 +162,7 @@ private:
   TensorOf<C> through_state(C& ctx, const TensorOf<C>& d_sum, const TensorOf<C>& addend) const {
     auto result = ctx.tensor(d_sum.rows(), d_sum.cols());
     const auto run = [&]<Epilogue E>(const E& store) {
-      ctx.template multiply<Form::ab>("state gradient", d_sum, ctx.weight(state_weight_), store);
+      ctx.template multiply<Form::ab>("state gradient", d_sum, ctx.weight(state_.weight), store);
     };
     addend ? run(StoreSum<typename C::Element>(result.view(), addend)) : run(Store(result.view()));
     return result;
@@ -179,14 +171,14 @@ private:
   /// A single pass never uses S, but its decay and momentum go on.
   template <LayerContext C>
   void step_with_zeros(C& ctx) const {
-    auto zeros = ctx.template allocate<typename C::Real>(state_weight_.rows(), state_weight_.cols());
+    auto zeros = ctx.template allocate<typename C::Real>(state_.weight.rows(), state_.weight.cols());
     ctx.map("no gradient", zeros.rows(), zeros.cols(), Constant<typename C::Real>{0}, Store(zeros.view()));
-    ctx.sink().add_dense(state_weight_, std::move(zeros));
+    ctx.sink().add_dense(state_.weight, std::move(zeros));
   }
 
   Options options_;
-  Parameter state_weight_;
-  Parameter input_weight_;
+  Projection state_;
+  Projection input_;
   Checkpoint<Block> block_;
 };
 

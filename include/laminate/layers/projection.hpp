@@ -6,7 +6,7 @@
 
 namespace laminate {
 
-/// The weight, the bias and the arithmetic of y = x Wᵀ + b: the part that Linear, SwiGlu and Attention share.
+/// The weight, the bias and the arithmetic of y = x Wᵀ + b: the part that Linear and larger layers share.
 struct Projection {
   Parameter weight;  ///< [out, in]
   Parameter bias;    ///< [out], or absent

@@ -70,7 +70,8 @@ public:
   }
 
 private:
-  template <std::copy_constructible Visit>
+  template <class Visit>
+    requires(std::invocable<const Visit&, std::size_t, Layers&> && ...)
   void each_layer(const Visit& visit) {
     [&]<std::size_t... Is>(std::index_sequence<Is...>) {
       (visit(Is, detail::item<Is>(layers_)), ...);

@@ -24,27 +24,26 @@ HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateO
 
   // A rehearsal makes every pass, so a run that stops early has the memory that it needs.
   const auto think = [&](Ctx& ctx, Buffer<const Token> tokens) {
-    auto batch = M::stage_input(ctx, tokens, {});
+    auto batch = detail::stage_input(ctx, tokens, {});
     detail::begin_without_loss(ctx, Ctx::Mode::infer, batch);
     const auto embedded = ctx.forward(net.layer<0>(), batch.input).output;
     const auto injected = loop.inject(ctx, ctx.forward(net.layer<1>(), embedded).output);
     TensorOf<Ctx> state;
-    R going = 1;
+    detail::Halting<R> rule{static_cast<R>(head.threshold)};
     for (Index n = 0; n < loop.default_depth(); ++n) {
       const auto pass = ctx.in_pass({n, loop.default_depth()});
       state = loop.advance(ctx, injected, state).output;
       const auto last = ctx.forward(net.layer<3>(), state.slice_rows(state.rows() - 1, 1)).output;
       R halting = 0;
       ctx.copy_out(View<const R>(head.halting_logits(ctx, last)), buffer(&halting, 1, 1));
-      going *= math::sigmoid(-halting);
-      if (!ctx.pass().last() && (ctx.rehearsing() || 1 - going < static_cast<R>(head.threshold))) continue;
+      if (!ctx.pass().last() && (ctx.rehearsing() || !rule.halts(halting))) continue;
       ctx.copy_out(View<const typename M::Element>(head.project(ctx, last)), buffer(logits));
       if (!ctx.rehearsing()) result.depths.push_back(n + 1);
       break;
     }
   };
   result.tokens = detail::continue_text(std::move(prompt), options, [&](Buffer<const Token> tokens) {
-    model.engine().run([&](Ctx& ctx) { think(ctx, tokens); });
+    detail::engine_of(model).run([&](Ctx& ctx) { think(ctx, tokens); });
     return logits;
   });
   return result;

@@ -4,6 +4,10 @@
 
 namespace laminate {
 
+namespace detail {
+struct PoolAccess;
+}  // namespace detail
+
 struct PoolOptions {
   Index cache = dynamic;           ///< how many experts pinned host memory has room for, at least 2; by default, all
   std::filesystem::path folder{};  ///< scratch for the others; checkpoints do not depend on it
@@ -31,7 +35,8 @@ public:
   ExpertPool(Trainer<M, L, Rule>& trainer, const Experts<Width, Hidden>& layer, const PoolOptions& options = {})
       : trainer_(checked(trainer, options, layer.options().experts)),
         options_(options),
-        slots_(trainer.model().engine(), trainer.optimizer().moments(), layer, options.most_passes),
+        slots_(detail::engine_of(trainer.model()), detail::TrainerAccess::optimizer(trainer).moments(), layer,
+               options.most_passes),
         store_(
             device(), slots_.format(), layer.options().experts,
             std::min(options.cache == dynamic ? INT64_MAX : options.cache, std::max<Index>(layer.options().experts, 2)),
@@ -106,14 +111,9 @@ public:
     });
   }
 
-  /// For the library's own use: its parts, once the device has finished with them.
-  auto parts() {
-    device().synchronize();
-    settle();
-    return std::tie(slots_, store_, roster_);
-  }
-
 private:
+  friend detail::PoolAccess;
+
   using Slots = detail::ExpertSlots<typename M::DeviceType, typename M::Policy>;
   using Move = detail::Move;
 
@@ -133,8 +133,8 @@ private:
     checked_extent("most_passes", dynamic, options.most_passes);
     checked_extent("the tenure", dynamic, options.tenure);
     require(options.margin >= 1, "the pool's margin must be at least 1, but is ", options.margin);
-    trainer.allocate_moments();
-    require(trainer.optimizer().moments().offloaded().empty(),
+    detail::TrainerAccess::allocate_moments(trainer);
+    require(detail::TrainerAccess::optimizer(trainer).moments().offloaded().empty(),
             "an ExpertPool needs the moments on the device when it is made: make it first, or with fewer residents");
     return trainer;
   }
@@ -202,7 +202,7 @@ private:
   }
 
   /// Shows `use` one matrix of an expert on the device. An absent expert borrows the first slot for that.
-  template <std::copy_constructible Use>
+  template <std::invocable<const WeightInfo&, View<typename M::Policy::Master>, Index> Use>
   void visit(Index expert, const std::string& matrix, const Use& use) {
     require(expert >= 0 && expert < size(), "there is no expert ", expert, " in a pool of ", size());
     const bool down = matrix == "down_proj";
@@ -235,5 +235,19 @@ private:
   detail::Roster roster_;
   Index paged_ = 0;
 };
+
+namespace detail {
+
+struct PoolAccess {
+  /// A pool's slots, store and roster, once the device has finished with them.
+  template <AnyModel M, Loss L, UpdateRule Rule>
+  static auto parts(ExpertPool<M, L, Rule>& pool) {
+    pool.device().synchronize();
+    pool.settle();
+    return std::tie(pool.slots_, pool.store_, pool.roster_);
+  }
+};
+
+}  // namespace detail
 
 }  // namespace laminate

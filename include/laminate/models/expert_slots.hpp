@@ -166,13 +166,10 @@ public:
     refresh(slot);
   }
 
-  void refresh([[maybe_unused]] Index slot) {
-    if constexpr (P::keeps_copy) {
-      for (int which = 0; which < 2; ++which) {
-        const View<Master> values = matrix(which, slot);
-        ops_.map("copy weights", values.rows, values.cols, Read<Master>{values},
-                 Store(block(weights(which).compute.view(), slot)));
-      }
+  void refresh(Index slot) {
+    for (const int own : matrices_) {
+      const Index rows = engine_.weights()[own].master.rows() / residency_->experts.cols();
+      engine_.weights().refresh_copy(ops_, own, slot * rows, rows);
     }
   }
 

@@ -124,7 +124,8 @@ inline DecoderConfig read_decoder(const Fields& fields, const std::string& type,
   if (fields.find("num_key_value_heads") != nullptr) shape.kv_heads = read_size(fields, "num_key_value_heads");
   require(shape.heads % shape.kv_heads == 0, fields.source(), ": \"num_key_value_heads\" (", shape.kv_heads,
           ") must divide \"num_attention_heads\" (", shape.heads, ")");
-  config.head_dim = fields.find("head_dim") != nullptr ? read_size(fields, "head_dim") : shape.width / shape.heads;
+  if (fields.find("head_dim") != nullptr) config.head_dim = read_size(fields, "head_dim");
+  config.head_dim = head_size(config.head_dim, shape.width, shape.heads);
   require(config.head_dim > 0 && config.head_dim % 2 == 0, fields.source(),
           ": \"head_dim\" must be even and positive, but is ", config.head_dim);
 

@@ -54,7 +54,7 @@ inline Json decoder_json(const DecoderConfig& config) {
 /// `config` with its defaults spelled out, and without what does not change the math.
 inline DecoderConfig canonical(DecoderConfig config) {
   if (config.shape.kv_heads == dynamic) config.shape.kv_heads = config.shape.heads;
-  if (config.head_dim == dynamic) config.head_dim = config.shape.width / config.shape.heads;
+  config.head_dim = head_size(config.head_dim, config.shape.width, config.shape.heads);
   if (std::ranges::count(config.windows, 0) == std::ssize(config.windows)) config.windows.clear();
   config.recomputed_layers = 0;
   return config;

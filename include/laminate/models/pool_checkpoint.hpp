@@ -47,7 +47,7 @@ inline bool has_pool_checkpoint(const std::filesystem::path& folder) {
 template <AnyModel M, Loss L, UpdateRule Rule>
 void save_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesystem::path& folder,
                      const std::map<std::string, std::string>& notes = {}) {
-  const auto parts = pool.parts();
+  const auto parts = detail::PoolAccess::parts(pool);
   auto& store = std::get<1>(parts);
   const detail::Roster& roster = std::get<2>(parts);
   require(store.folder().empty() || !detail::lies_within(store.folder(), folder), "the checkpoint ", folder.string(),
@@ -77,7 +77,7 @@ void save_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesystem::path& 
 template <AnyModel M, Loss L, UpdateRule Rule>
 CheckpointInfo load_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesystem::path& folder) {
   using R = typename M::Real;
-  auto [slots, store, roster] = pool.parts();
+  auto [slots, store, roster] = detail::PoolAccess::parts(pool);
   const std::filesystem::path found = detail::surviving_folder(folder);
   const SafetensorsReader file(found / detail::pool_file);
   const detail::Roster saved = detail::read_roster(file, roster);

@@ -41,13 +41,6 @@ public:
     return total;
   }
 
-  bool arranged(const Counts& counts, const Offloaded& offloaded) const {
-    for (int slot = 0; slot < weights_.size(); ++slot) {
-      if (count(counts, slot) != (*this)[slot].size()) return false;
-    }
-    return offloaded == offloaded_;
-  }
-
   /// Frees the device memory that `arrange` will not keep. Moments share their blocks, so if any must leave, all do.
   template <Device D>
   void evacuate(D& device, const Offloaded& wanted) {

@@ -101,7 +101,12 @@ public:
     return state_bytes + moments_.device_bytes(counts(), offloaded);
   }
 
-  bool allocated(const Offloaded& offloaded) const { return state_ && moments_.arranged(counts(), offloaded); }
+  bool allocated(const Offloaded& offloaded) const {
+    for (int slot = 0; slot < weights_.size(); ++slot) {
+      if (moments_[slot].size() < count(slot)) return false;
+    }
+    return state_ && offloaded == moments_.offloaded();
+  }
 
   /// Frees what `allocate` would, so that something else can have the room first.
   template <Device D>
@@ -209,11 +214,14 @@ private:
                                                           : imaginary_address());
   }
 
+  std::size_t count(int slot) const {
+    return std::max(moments_needed(slot), slots_[static_cast<std::size_t>(slot)].restored);
+  }
+
   typename Moments<P>::Counts counts() const {
     typename Moments<P>::Counts result;
     result.reserve(slots_.size());
-    for (const SlotState& own : slots_)
-      result.push_back(std::max(moments_needed(static_cast<int>(result.size())), own.restored));
+    for (int slot = 0; slot < weights_.size(); ++slot) result.push_back(count(slot));
     return result;
   }
 

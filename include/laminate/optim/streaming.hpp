@@ -24,24 +24,24 @@ struct StreamPlan {
   std::size_t ring_bytes = 0;
   std::size_t streamed_bytes = 0;
 
-  /// The largest weight must be able to arrive while one as large is updated and a third leaves.
-  static constexpr std::size_t largest_at_once = 3;
+  /// Room for the largest weight to arrive while one as large is updated and a third leaves. A smaller ring leaves the
+  /// link idle, and a larger one takes the place of moments that could have stayed.
+  std::size_t ring_limit = 0;
 
   StreamPlan() = default;
 
   StreamPlan(const std::vector<Visit>& updates, const Offloaded& offloaded) {
-    std::size_t largest = 0;
     for (const Visit& visit : updates) {
       if (!offloaded.contains(visit.slot) || visit.bytes == 0) continue;
       stays.push_back({visit, 0, 0});
-      largest = std::max(largest, visit.bytes);
+      ring_limit = std::max(ring_limit, 3 * visit.bytes);
       streamed_bytes += visit.bytes;
     }
     std::size_t next = 0;
     std::size_t departures = 0;
     for (std::size_t i = 0; i < stays.size(); ++i) {
       Stay& stay = stays[i];
-      stay.offset = next + stay.visit.bytes <= largest_at_once * largest ? next : 0;
+      stay.offset = next + stay.visit.bytes <= ring_limit ? next : 0;
       next = stay.offset + stay.visit.bytes;
       for (std::size_t j = departures; j < i; ++j) {
         if (stays[j].offset < next && stay.offset < stays[j].offset + stays[j].visit.bytes) departures = j + 1;

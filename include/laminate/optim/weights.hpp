@@ -98,13 +98,18 @@ public:
     }
   }
 
-  /// Call after writing to a slot's master values.
+  /// Call after writing to a slot's master values, or to `rows` of them from `first` on.
   template <Operations Ops>
-  void refresh_copy([[maybe_unused]] Ops& ops, [[maybe_unused]] int slot) {
+  void refresh_copy(Ops& ops, int slot) {
+    refresh_copy(ops, slot, 0, (*this)[slot].master.rows());
+  }
+
+  template <Operations Ops>
+  void refresh_copy([[maybe_unused]] Ops& ops, int slot, Index first, Index rows) {
+    [[maybe_unused]] const auto values = (*this)[slot].master.view().slice_rows(first, rows);
     if constexpr (P::keeps_copy) {
-      const Slot& s = (*this)[slot];
-      ops.map("copy weights", s.master.rows(), s.master.cols(), Read<typename P::Master>{s.master},
-              Store(s.compute.view()));
+      ops.map("copy weights", rows, values.cols, Read<typename P::Master>{values},
+              Store((*this)[slot].compute.view().slice_rows(first, rows)));
     }
   }
 

@@ -45,7 +45,7 @@ concept Targets = Matrix<T> || std::same_as<T, Nothing>;
 namespace detail {
 
 /// Calls `visit` on each matrix, in order.
-template <Matrices M, std::copy_constructible Visit>
+template <Matrices M, VisitorOf<M> Visit>
 void for_each_matrix(M&& matrices, const Visit& visit) {
   if constexpr (Matrix<std::remove_reference_t<M>>) {
     visit(matrices);

@@ -45,7 +45,7 @@ public:
   Gradients& operator=(const Gradients&) = delete;
 
   void clear() {
-    auto ops = model_.engine().operations();
+    auto ops = detail::engine_of(model_).operations();
     ops.each("clear totals", 1, 1, detail::Assign<detail::Totals>{totals(), {}});
     for (const auto& sum : sums_)
       ops.map("clear gradients", sum.rows(), sum.cols(), Constant<Real>{0}, Store(sum.view()));
@@ -63,7 +63,7 @@ public:
            Output&& input_gradient) {
     constexpr bool wanted = !std::same_as<std::remove_cvref_t<Output>, std::tuple<>>;
     require(!wanted || options.micro_batches == 1, "an input gradient cannot be combined with micro_batches");
-    model_.engine().run([&](Ctx& ctx) {
+    detail::engine_of(model_).run([&](Ctx& ctx) {
       auto batch = detail::stage_batch<typename L::Target>(ctx, input, target, options);
       if (wanted) track(batch.input);
       open(ctx);
@@ -92,15 +92,15 @@ public:
       detail::deliver_state(ctx, batch.carried, options);
       return way_back(ctx, std::move(result));
     };
-    const Plan plan = model_.engine().rehearse([&](Ctx& ctx) {
+    const Plan plan = detail::engine_of(model_).rehearse([&](Ctx& ctx) {
       auto back = start(ctx);
       back(detail::flatten<Element>(detail::stage<Element>(ctx, output, "the output")));
     });
-    model_.engine().check_capture(plan);
-    auto ctx = model_.engine().context(plan.working_bytes);
+    detail::engine_of(model_).check_capture(plan);
+    auto ctx = detail::engine_of(model_).context(plan.working_bytes);
     pass_.back = start(*ctx);
     pass_.ctx = std::move(ctx);
-    model_.engine().raise_fault();
+    detail::engine_of(model_).raise_fault();
   }
 
   /// Adds the gradients that follow from that of the last `forward`'s output. If `input_gradient` is given,
@@ -119,7 +119,7 @@ public:
   /// The loss of the last `add`, or after `forward` what the layers added to it. It waits for the device.
   Score score() const {
     const Score result = detail::read_score(model_.device(), totals());
-    model_.engine().raise_fault();
+    detail::engine_of(model_).raise_fault();
     return result;
   }
 
@@ -127,7 +127,7 @@ public:
   std::vector<Real> get(const std::string& name) const {
     const WeightInfo& weight = weights().find(name);
     auto values = detail::download<Real>(model_.device(), weight, sum_of(weight.slot));
-    model_.engine().raise_fault();
+    detail::engine_of(model_).raise_fault();
     return values;
   }
 
@@ -135,7 +135,7 @@ public:
   /// application's own kernels can update it. Both views have the same shape and order.
   template <std::invocable<const std::string&, View<typename M::Policy::Master>, View<Real>> Visit>
   void for_each(const Visit& visit) {
-    auto ops = model_.engine().operations();
+    auto ops = detail::engine_of(model_).operations();
     for (int slot = 0; slot < weights().size(); ++slot) {
       if (weights()[slot].frozen) continue;
       visit(weights()[slot].name, weights()[slot].master.view(), sum_of(slot));
@@ -153,7 +153,7 @@ private:
     std::function<Tensors(Tensors)> back;
   };
 
-  auto& weights() const { return model_.engine().weights(); }
+  auto& weights() const { return detail::engine_of(model_).weights(); }
   detail::Totals* totals() const { return reinterpret_cast<detail::Totals*>(totals_.view().data); }
   void keep_totals(Ctx& ctx) const { ctx.each("keep totals", 1, 1, detail::CopyTotals{ctx.totals(), totals()}); }
 

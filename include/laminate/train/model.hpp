@@ -8,6 +8,10 @@
 
 namespace laminate {
 
+namespace detail {
+struct ModelAccess;
+}  // namespace detail
+
 struct ModelOptions {
   std::uint64_t seed = 0;                                   ///< of the first weights, and of stochastic rounding
   std::size_t prediction_budget = std::size_t{768} << 20U;  ///< bytes of logits that a head may hold at once
@@ -108,24 +112,9 @@ public:
     return score;
   }
 
-  /// For the library's own use.
-  detail::Engine<D, Policy>& engine() { return engine_; }
-  const detail::Engine<D, Policy>& engine() const { return engine_; }
-
-  /// For the library's own use: the two halves of a prediction.
-  template <Matrices Input>
-  static auto stage_input(Ctx& ctx, const Input& input, const BatchOptions& options) {
-    require(options.micro_batches == 1, "predict does not take micro_batches; call it on each part");
-    return detail::stage_batch<Nothing>(ctx, input, Nothing{}, options);
-  }
-
-  template <Value X, Scalar Target>
-  std::vector<Tensor<Element>> infer(Ctx& ctx, detail::Batch<X, Target, Real> batch) const {
-    detail::begin_without_loss(ctx, Ctx::Mode::infer, batch);
-    return detail::flatten<Element>(ctx.forward(net_, std::move(batch.input)).output);
-  }
-
 private:
+  friend detail::ModelAccess;
+
   static ParameterVisitor declare(Net& net) {
     ParameterVisitor visitor;
     net.parameters(visitor);
@@ -135,9 +124,9 @@ private:
   /// `place` is shown the first output, and returns the buffers for all.
   template <Matrices Input, std::invocable<const Tensor<Element>&> Place>
   void predict_into(Ctx& ctx, const Input& input, const BatchOptions& options, const Place& place) const {
-    auto batch = stage_input(ctx, input, options);
+    auto batch = detail::stage_input(ctx, input, options);
     const Carried<Real> carried = batch.carried;
-    const auto outputs = infer(ctx, std::move(batch));
+    const auto outputs = detail::infer(ctx, net_, std::move(batch));
     detail::deliver(ctx, outputs, place(outputs.front()), "the output");
     detail::deliver_state(ctx, carried, options);
   }
@@ -175,5 +164,24 @@ inline constexpr bool is_model<Model<Net, Types, D>> = true;
 
 template <class M>
 concept AnyModel = detail::is_model<M>;
+
+namespace detail {
+
+struct ModelAccess {
+  template <class M>
+    requires AnyModel<std::remove_const_t<M>>
+  static auto& engine(M& model) {
+    return model.engine_;
+  }
+};
+
+/// The rest of the library's way into a model.
+template <class M>
+  requires AnyModel<std::remove_const_t<M>>
+auto& engine_of(M& model) {
+  return ModelAccess::engine(model);
+}
+
+}  // namespace detail
 
 }  // namespace laminate

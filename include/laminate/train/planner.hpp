@@ -51,26 +51,36 @@ struct Planner {
   /// The fastest economy that fits, or if none does the one that holds least. It leaves `headroom` free if it can, and
   /// moments that are already `placed` where they are.
   Economy plan(std::size_t capacity, std::size_t headroom, const std::optional<Economy>& placed) const {
-    for (const std::size_t room : {capacity - std::min(headroom, capacity), capacity}) {
+    const auto within = [&](std::size_t room) {
       if (placed) {
-        if (auto [economy, fits] = choose(room, &*placed); fits) return economy;
+        if (Choice unmoved = choose(room, &*placed); unmoved.fits) return unmoved;
       }
-      if (auto [economy, fits] = choose(room, nullptr); fits || room == capacity) return economy;
-    }
-    return {};
+      return choose(room, nullptr);
+    };
+    const Choice roomy = within(capacity - std::min(headroom, capacity));
+    return roomy.fits || headroom == 0 ? roomy.economy : within(capacity).economy;
   }
 
 private:
-  /// With whether it fits.
-  std::pair<Economy, bool> choose(std::size_t room, const Economy* placed) const {
+  struct Choice {
+    Economy economy;
+    bool fits;
+  };
+
+  Choice choose(std::size_t room, const Economy* placed) const {
     Economy best;
     std::pair<bool, double> best_rank{true, INFINITY};  // whether it is too large; then its time, or else its size
     for (const int passes : backward_passes) {
       for (Index recomputed = least_recomputed; recomputed <= most_recomputed; ++recomputed) {
         const Trial trial = rehearse(passes, recomputed);
         Economy economy{passes, recomputed};
-        economy.offload = placed != nullptr ? placed->offload : offload.value_or(share_needed(trial, room));
-        economy.offloaded = placed != nullptr ? placed->offloaded : spread(trial.updates, economy.offload);
+        if (placed != nullptr) {
+          economy.offload = placed->offload;
+          economy.offloaded = placed->offloaded;
+        } else {
+          economy.offload = offload ? *offload : share_needed(trial, room);
+          economy.offloaded = spread(trial.updates, economy.offload);
+        }
         economy.stream = {trial.updates, economy.offloaded};
         const std::size_t size = held(trial.working_bytes + economy.stream.ring_bytes, economy.offloaded);
         const std::pair rank{size > room, size > room ? static_cast<double>(size) : cost(trial, economy)};
@@ -88,9 +98,7 @@ private:
     if (size <= room) return 0;
     const StreamPlan all(trial.updates, spread(trial.updates, 1));
     if (all.streamed_bytes <= all.ring_bytes) return 0;
-    std::size_t largest = 0;
-    for (const Visit& visit : trial.updates) largest = std::max(largest, visit.bytes);
-    const std::size_t bytes = size - room + StreamPlan::largest_at_once * largest;
+    const std::size_t bytes = size - room + all.ring_limit;
     return std::min(1.0, static_cast<double>(bytes) / static_cast<double>(all.streamed_bytes));
   }
 

@@ -17,14 +17,15 @@ public:
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
     Program& program = planned(input, options);
-    model_.engine().check_capture(program.plan);
-    const auto ctx = model_.engine().context(program.plan.working_bytes);
-    const auto batch = M::stage_input(*ctx, input, options);
+    detail::engine_of(model_).check_capture(program.plan);
+    const auto ctx = detail::engine_of(model_).context(program.plan.working_bytes);
+    const auto batch = detail::stage_input(*ctx, input, options);
     // Nothing is allocated after the body, so the outputs stay where it left them.
-    programs_.run(*ctx, program, [&] { program.details.outputs = detail::views_of(model_.infer(*ctx, batch)); });
+    programs_.run(*ctx, program,
+                  [&] { program.details.outputs = detail::views_of(detail::infer(*ctx, model_.net(), batch)); });
     detail::deliver(*ctx, program.details.outputs, output, "the output");
     detail::deliver_state(*ctx, batch.carried, options);
-    model_.engine().raise_fault();
+    detail::engine_of(model_).raise_fault();
   }
 
   /// The net's output, on the host.
@@ -54,12 +55,12 @@ private:
 
   template <Matrices Input>
   Program& planned(const Input& input, const BatchOptions& options) {
-    return programs_.find(detail::shape_key(input, Nothing{}, options), model_.engine().revision(),
+    return programs_.find(detail::shape_key(input, Nothing{}, options), detail::engine_of(model_).revision(),
                           [&](Program& program) {
-                            program.plan = model_.engine().rehearse([&](typename M::Ctx& ctx) {
-                              const auto batch = M::stage_input(ctx, input, options);
+                            program.plan = detail::engine_of(model_).rehearse([&](typename M::Ctx& ctx) {
+                              const auto batch = detail::stage_input(ctx, input, options);
                               program.details.first_launch = ctx.launches().size();
-                              program.details.outputs = detail::views_of(model_.infer(ctx, batch));
+                              program.details.outputs = detail::views_of(detail::infer(ctx, model_.net(), batch));
                             });
                           });
   }

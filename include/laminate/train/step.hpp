@@ -36,7 +36,7 @@ struct TrainingStep {
       : model(trained),
         loss(std::move(objective)),
         options(settings),
-        optimizer(model.engine().weights(), rule, settings.ranks),
+        optimizer(engine_of(model).weights(), rule, settings.ranks),
         seed(model.options().seed) {
     options.check();
     if (options.ranks == nullptr || model.device().plans_only()) return;
@@ -51,13 +51,34 @@ struct TrainingStep {
   bool sink_holds() const { return options.sink == SinkMode::defer || options.sink == SinkMode::materialise; }
 
   bool may_offload(int slot) const {
-    const auto& own = model.engine().weights()[slot];
+    const auto& own = engine_of(model).weights()[slot];
     return !own.parameter.is_vector() && !own.residency;
   }
 
   /// All that the device would hold for such a step.
   std::size_t held_with(std::size_t working_bytes, const Offloaded& offloaded) const {
-    return model.engine().held_with(working_bytes) - optimizer.held_bytes() + optimizer.bytes(offloaded);
+    return engine_of(model).held_with(working_bytes) - optimizer.held_bytes() + optimizer.bytes(offloaded);
+  }
+
+  /// Makes the moments ahead of any plan. If the device has no room for them, they wait on the host.
+  void allocate_moments() {
+    Offloaded offloaded = optimizer.moments().offloaded();
+    if (!M::DeviceType::uses_host_memory && held_with(0, offloaded) > model.device().memory().capacity()) {
+      for (int slot = 0; slot < engine_of(model).weights().size(); ++slot) {
+        if (may_offload(slot)) offloaded.insert(slot);
+      }
+    }
+    auto ops = engine_of(model).operations();
+    optimizer.allocate(model.device(), ops, offloaded);
+  }
+
+  /// Takes over a checkpoint's counts and seed, and makes room for its moments.
+  void restore(const StepReport& report, std::uint64_t saved_seed, const std::map<int, std::size_t>& moments) {
+    auto ops = engine_of(model).operations();
+    optimizer.reset(model.device(), ops, moments);
+    allocate_moments();
+    optimizer.set_report(ops, report);
+    seed = saved_seed;
   }
 
   template <Matrices Input, Targets Target>
@@ -85,7 +106,7 @@ struct TrainingStep {
     const bool aside = options.overlap && ctx.loops() && options.ranks == nullptr && economy.offloaded.empty();
     ctx.recompute(economy.recomputed);
     count_targets(ctx, loss, batch);
-    Updater<typename M::DeviceType, Policy, Rule> updater(model.engine(), ctx, optimizer, economy.stream, [&] {
+    Updater<typename M::DeviceType, Policy, Rule> updater(engine_of(model), ctx, optimizer, economy.stream, [&] {
       optimizer.begin(ctx, ctx.totals(), options.schedule, options.clip, seed);
     });
     for (int pass = 1; pass <= passes; ++pass) {

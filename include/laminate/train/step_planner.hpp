@@ -16,10 +16,10 @@ public:
   template <Matrices Input, Targets Target>
   void plan(const Input& input, const Target& target, const BatchOptions& options,
             const std::optional<Economy>& placed) const {
-    const auto& weights = step_.model.engine().weights();
+    const auto& weights = engine_of(step_.model).weights();
     StepDetails& details = program_.details;
     Census census(weights.size());
-    const Plan first = step_.model.engine().rehearse([&](Ctx& ctx) {
+    const Plan first = engine_of(step_.model).rehearse([&](Ctx& ctx) {
       ctx.sink().open([&](int slot, const Gradient& gradient) { census.count(slot, gradient, ctx.conditional()); });
       const auto batch = step_.stage(ctx, input, target, options);
       details.first_launch = ctx.launches().size();
@@ -33,8 +33,9 @@ public:
       details.routes = census.routes(step_.options.sink, holds(economy.backward_passes));
       details.economy = std::move(economy);
       UpdateOrder order;
-      program_.plan = step_.model.engine().rehearse(
-          [&](Ctx& ctx) { order = step_.run(ctx, step_.stage(ctx, input, target, options), details); });
+      program_.plan = engine_of(step_.model).rehearse([&](Ctx& ctx) {
+        order = step_.run(ctx, step_.stage(ctx, input, target, options), details);
+      });
       std::erase_if(order.visits, [&](const Visit& visit) { return !step_.may_offload(visit.slot); });
       return Trial{program_.plan.working_bytes, program_.plan.flops, order.flops_before, std::move(order.visits)};
     };
@@ -42,7 +43,11 @@ public:
     if (details.whole_stack &&
         step_.held_with(rehearse({}).working_bytes, {}) > step_.model.device().memory().capacity())
       details.whole_stack = false;
-    rehearse(economise(first.recomputable, rehearse, placed));
+    Economy chosen = economise(first.recomputable, rehearse, placed);
+    const bool last_tried = chosen.backward_passes == details.economy.backward_passes &&
+                            chosen.recomputed == details.economy.recomputed && chosen.offloaded.empty();
+    if (!last_tried) rehearse(chosen);
+    details.economy = std::move(chosen);
     describe();
   }
 
@@ -61,7 +66,7 @@ private:
     return step_.can_fuse_stack && step_.options.whole_stack && !step_.clips() &&
            step_.options.sink == SinkMode::automatic && step_.options.ranks == nullptr &&
            step_.options.offload.value_or(0) == 0 && step_.optimizer.moments().offloaded().empty() &&
-           census.all_single() && step_.model.engine().weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
+           census.all_single() && engine_of(step_.model).weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
   }
 
   Economy economise(Index recomputable, const std::function<Trial(Economy)>& rehearse,
@@ -84,7 +89,7 @@ private:
 
   /// Completes a plan from its details.
   void describe() const {
-    const auto& weights = step_.model.engine().weights();
+    const auto& weights = engine_of(step_.model).weights();
     const Economy& economy = program_.details.economy;
     Plan& plan = program_.plan;
     plan.backward_passes = economy.backward_passes;

@@ -72,6 +72,19 @@ void begin_without_loss(C& ctx, typename C::Mode mode, const Batch<X, Target, ty
   ctx.begin(mode, batch.sequences, batch.carried);
 }
 
+/// The two halves of a prediction, of which a graph holds only the second.
+template <LayerContext C, Matrices Input>
+auto stage_input(C& ctx, const Input& input, const BatchOptions& options) {
+  require(options.micro_batches == 1, "predict does not take micro_batches; call it on each part");
+  return stage_batch<Nothing>(ctx, input, Nothing{}, options);
+}
+
+template <LayerContext C, Layer Net, Value X, Scalar Target>
+std::vector<TensorOf<C>> infer(C& ctx, const Net& net, Batch<X, Target, typename C::Real> batch) {
+  begin_without_loss(ctx, C::Mode::infer, batch);
+  return flatten<typename C::Element>(ctx.forward(net, std::move(batch.input)).output);
+}
+
 template <Device D>
 Score read_score(const D& device, const Totals* totals) {
   Totals copy{};

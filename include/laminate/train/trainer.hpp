@@ -6,6 +6,10 @@
 
 namespace laminate {
 
+namespace detail {
+struct TrainerAccess;
+}  // namespace detail
+
 /// Trains a model, which must outlive it. Each batch shape is planned once, and on CUDA captured once.
 template <AnyModel M, Loss L, UpdateRule Rule>
 class Trainer {
@@ -136,40 +140,13 @@ public:
   /// Of stochastic rounding: the model's, or that of the checkpoint that was loaded.
   std::uint64_t seed() const { return step_.seed; }
 
-  /// For the library's own use.
-  const detail::Optimizer<Rule, typename M::Policy>& optimizer() const { return step_.optimizer; }
-  const detail::Recording& latest_recording() const { return programs_.latest(); }
-
-  /// For the library's own use: makes the moments ahead of any plan. If the device has no room for them, they wait on
-  /// the host.
-  void allocate_moments() {
-    detail::Offloaded offloaded = step_.optimizer.moments().offloaded();
-    const Ledger& memory = model_.device().memory();
-    if (!Dev::uses_host_memory &&
-        memory.held_bytes() - step_.optimizer.held_bytes() + step_.optimizer.bytes(offloaded) > memory.capacity()) {
-      for (int slot = 0; slot < engine().weights().size(); ++slot) {
-        if (step_.may_offload(slot)) offloaded.insert(slot);
-      }
-    }
-    auto ops = engine().operations();
-    step_.optimizer.allocate(model_.device(), ops, offloaded);
-  }
-
-  /// For the library's own use: takes over a checkpoint's counts and seed, and makes room for its moments.
-  void restore(const StepReport& report, std::uint64_t seed, const std::map<int, std::size_t>& moments) {
-    auto ops = engine().operations();
-    step_.optimizer.reset(model_.device(), ops, moments);
-    allocate_moments();
-    step_.optimizer.set_report(ops, report);
-    step_.seed = seed;
-    programs_.clear();
-  }
-
 private:
+  friend detail::TrainerAccess;
+
   using Dev = typename M::DeviceType;
   using Program = detail::StepProgram;
 
-  auto& engine() const { return model_.engine(); }
+  auto& engine() const { return detail::engine_of(model_); }
 
   /// Such a step has no graph: NCCL needs all ranks to capture together, but each meets new shapes by itself.
   bool uses_nccl() const {
@@ -220,5 +197,34 @@ private:
   std::optional<detail::Economy> placed_;  // of the step that last said where the moments live
   bool in_foreign_graph_ = false;
 };
+
+namespace detail {
+
+/// What checkpoints and pools need of a trainer.
+struct TrainerAccess {
+  template <AnyModel M, Loss L, UpdateRule Rule>
+  static const auto& optimizer(const Trainer<M, L, Rule>& trainer) {
+    return trainer.step_.optimizer;
+  }
+
+  template <AnyModel M, Loss L, UpdateRule Rule>
+  static const Recording& latest_recording(const Trainer<M, L, Rule>& trainer) {
+    return trainer.programs_.latest();
+  }
+
+  template <AnyModel M, Loss L, UpdateRule Rule>
+  static void allocate_moments(Trainer<M, L, Rule>& trainer) {
+    trainer.step_.allocate_moments();
+  }
+
+  template <AnyModel M, Loss L, UpdateRule Rule>
+  static void restore(Trainer<M, L, Rule>& trainer, const StepReport& report, std::uint64_t seed,
+                      const std::map<int, std::size_t>& moments) {
+    trainer.step_.restore(report, seed, moments);
+    trainer.programs_.clear();
+  }
+};
+
+}  // namespace detail
 
 }  // namespace laminate

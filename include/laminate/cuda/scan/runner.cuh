@@ -62,7 +62,7 @@ private:
   /// A look-back reads a map from each other phase, so beyond this it costs more than the blocks bring.
   static constexpr int most_phases = 33;
 
-  template <bool Backward, std::copy_constructible Use>
+  template <bool Backward, std::invocable<std::type_identity<GivenGates<ScanLayout<C, T, Backward>>>> Use>
   void choose(const Use& use) const {
     const ScanFusion fused = fusion();
     if constexpr (can_fuse_gates) {
