@@ -25,7 +25,7 @@ if(LAMINATE_BUILD_TESTS)
     message(STATUS "Laminate: leaving out the benchmarks' tests, which need Python 3.10")
     return()
   endif()
-  foreach(suite IN ITEMS Decoder Comparison Attention Capture Mixers PagedExperts Table)
+  foreach(suite IN ITEMS LinearStack Decoder Comparison Attention Capture Mixers PagedExperts Table)
     add_test(NAME Benchmarks.${suite} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/smoke_test.py ${suite})
     set_tests_properties(Benchmarks.${suite} PROPERTIES
                          ENVIRONMENT "LAMINATE_BENCHMARKS=$<TARGET_FILE_DIR:decoder>;OMP_WAIT_POLICY=passive")

@@ -35,16 +35,24 @@ inline int run_registered() {
   return matched > 0 ? 0 : 1;
 }
 
-/// The main of a benchmark that has no options but Google Benchmark's.
-template <std::invocable AddCases>
-int run_cases(int argc, char** argv, const AddCases& add_cases) try {
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
-  add_cases();
-  return run_registered();
+/// Returns the exit status of `run`, or prints what it throws.
+template <std::invocable<int, char**> Run>
+int guarded_main(int argc, char** argv, const Run& run) try {
+  return run(argc, argv);
 } catch (const std::exception& error) {
   std::cerr << argv[0] << ": " << error.what() << '\n';
   return 1;
+}
+
+/// The main of a benchmark that has no options but Google Benchmark's.
+template <std::invocable AddCases>
+int run_cases(int argc, char** argv, const AddCases& add_cases) {
+  return guarded_main(argc, argv, [&](int count, char** arguments) {
+    benchmark::Initialize(&count, arguments);
+    if (benchmark::ReportUnrecognizedArguments(count, arguments)) return 1;
+    add_cases();
+    return run_registered();
+  });
 }
 
 }  // namespace laminate::bench

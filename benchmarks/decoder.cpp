@@ -30,10 +30,8 @@ struct Options {
 };
 
 DecoderModel find_model(const std::string& name) {
-  if (const auto preset = decoder_preset(name)) return {name, *preset};
-  require(std::filesystem::exists(name), "--model ", name,
-          " is neither a path that exists nor a preset (tiny, 135m, 1b, 7b)");
-  const HubConfig hub = read_hub_config(name);
+  const HubConfig hub = detail::model_named(name);
+  if (decoder_preset(name)) return {name, hub.decoder};
   const auto path = std::filesystem::canonical(name);
   return {(hub.folder.empty() ? path.stem() : path.filename()).string(), hub.decoder, hub.folder};
 }
@@ -158,7 +156,4 @@ int run(int argc, char** argv) {
 }  // namespace
 }  // namespace laminate::bench
 
-int main(int argc, char** argv) try { return laminate::bench::run(argc, argv); } catch (const std::exception& error) {
-  std::cerr << "decoder: " << error.what() << '\n';
-  return 1;
-}
+int main(int argc, char** argv) { return laminate::bench::guarded_main(argc, argv, laminate::bench::run); }

@@ -26,7 +26,7 @@ std::size_t system_bytes([[maybe_unused]] const D& device) {
 #endif
 }
 
-/// A device, and how much the system has handed out since just before it was made.
+/// A device, and how much the system has handed out since just after it was made.
 template <Device D>
 struct Bench {
   explicit Bench(const typename D::Options& options) : device(options), before(system_bytes(device)) {}

@@ -3,7 +3,6 @@
 
 #include "linear_stack.hpp"
 
-#include <iostream>
 #include <laminate/io/json.hpp>
 
 namespace laminate::bench {
@@ -37,22 +36,20 @@ void write_timeline(const std::filesystem::path& folder) {
   detail::write_text(folder / "compiled_memory_timeline.json", json.dump() + '\n');
 }
 
-}  // namespace
-}  // namespace laminate::bench
-
-int main(int argc, char** argv) try {
-  using namespace laminate;
+int run(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   require(argc == 1 || (argc == 2 && argv[1][0] != '-'), "usage: linear_stack [FOLDER] [--benchmark_…]");
 #ifdef LAMINATE_WITH_CUDA
-  bench::add_cuda_linear_stack_cases();
+  add_cuda_linear_stack_cases();
 #endif
-  bench::add_linear_stack_cases<Cpu>("cpu", {}, bench::cpu_width, 1);
-  const int status = bench::run_registered();
+  add_linear_stack_cases<Cpu>("cpu", {}, cpu_width, 1);
+  const int status = run_registered();
   if (argc == 1) return status;
-  bench::write_timeline(argv[1]);
+  write_timeline(argv[1]);
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << "linear_stack: " << error.what() << '\n';
-  return 1;
 }
+
+}  // namespace
+}  // namespace laminate::bench
+
+int main(int argc, char** argv) { return laminate::bench::guarded_main(argc, argv, laminate::bench::run); }

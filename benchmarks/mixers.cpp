@@ -90,7 +90,4 @@ int run(int argc, char** argv) {
 }  // namespace
 }  // namespace laminate::bench
 
-int main(int argc, char** argv) try { return laminate::bench::run(argc, argv); } catch (const std::exception& error) {
-  std::cerr << "mixers: " << error.what() << '\n';
-  return 1;
-}
+int main(int argc, char** argv) { return laminate::bench::guarded_main(argc, argv, laminate::bench::run); }

@@ -130,6 +130,12 @@ class Attention(Test):
         self.assertEqual(cases["both"]["peak_bytes"], 2 * (qkv + out) + log_sums)
 
 
+class LinearStack(Test):
+    def test_the_fused_step_passes_its_check_in_less_memory(self) -> None:
+        cases = self.checked_cases("linear_stack", "--benchmark_filter=cpu/fp32")
+        self.assertLess(cases["fused"]["peak_bytes"], cases["default"]["peak_bytes"])
+
+
 class Capture(Test):
     def test_both_shapes_pass_their_check(self) -> None:
         cases = self.checked_cases("capture", "--benchmark_filter=/cpu/")

@@ -5,11 +5,14 @@
 // It trains until step STEPS, saves in FOLDER, and writes a sample. Run it again with more steps, and it goes on from
 // there. docs/experts.md describes the model.
 
+#include <unistd.h>
+
 #include <fstream>
 #include <iostream>
 #include <laminate/laminate.hpp>
 #include <laminate/models/early_halting.hpp>
 #include <laminate/models/pool_checkpoint.hpp>
+#include <numeric>
 
 using namespace laminate;
 

@@ -19,7 +19,7 @@ endfunction()
 
 # Each of these is compiled twice, and runs on the CPU and on both GPU paths.
 set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_test.cpp capture_test.cpp
-                      long_stack_test.cpp mixers_test.cpp experts_test.cpp planner_test.cpp)
+                      long_stack_test.cpp mixers_test.cpp experts_test.cpp routing_test.cpp planner_test.cpp)
 
 add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp decoder_test.cpp)
 

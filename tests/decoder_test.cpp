@@ -7,13 +7,14 @@
 #include <laminate/train/trainer.hpp>
 
 #include "support/folder.hpp"
+#include "support/reference.hpp"
 #include "support/values.hpp"
 
 namespace laminate::test {
 namespace {
 
 constexpr DecoderShape shape{.vocabulary = 23, .width = 12, .layers = 2, .heads = 2, .kv_heads = 1, .hidden = 13};
-const std::filesystem::path decoders = LAMINATE_TEST_DATA "/decoders";
+const std::filesystem::path decoders = data_folder() / "decoders";
 
 TEST(StaticDecoder, ScoresAsTransformersDoes) {
   Cpu device({.poison = true});

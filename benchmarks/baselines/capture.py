@@ -7,7 +7,7 @@ A case is capture/cuda/BATCHxLENGTHxWIDTH. The variants:
 """
 
 import torch
-from timing import graphed, main, report
+from timing import main, report, report_graph
 from torch import Tensor, nn
 
 
@@ -35,7 +35,10 @@ def measure(case: str, variant: str) -> None:
         torch.autograd.backward(loss())
         optimizer.step()
 
-    report(graphed(step) if variant == "graphed" else step, runs=50, case=case, variant=variant)
+    if variant == "graphed":
+        report_graph(step, case, variant)
+    else:
+        report(step, runs=50, case=case, variant=variant)
 
 
 if __name__ == "__main__":

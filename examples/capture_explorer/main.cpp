@@ -1,4 +1,4 @@
-/// The command line of capture_explorer. The lesson itself is explorer.hpp.
+/// The command line of capture_explorer. The rest is explorer.hpp.
 
 #include <CLI/CLI.hpp>
 

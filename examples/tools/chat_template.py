@@ -22,6 +22,14 @@ def shared_start(a: str, b: str) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        refuse(f"cannot read {path}: {error}")
+
+
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -31,10 +39,9 @@ class Vocabulary:
             refuse(f"cannot read {folder / 'tokenizer.json'}: {error}")
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.settings: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).exists():
-                self.settings |= json.loads((folder / name).read_text("utf-8-sig"))
+        self.settings = read_settings(folder / "special_tokens_map.json") | read_settings(
+            folder / "tokenizer_config.json"
+        )
         self.special: dict[str, str] = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in self.settings.items()

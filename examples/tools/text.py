@@ -2,7 +2,9 @@
 """Text for `laminate`, through a Hugging Face folder's tokenizer."""
 
 import argparse
+import io
 import json
+import shutil
 import subprocess
 import sys
 from array import array
@@ -21,11 +23,10 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipytho
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    with path.open("rb") as start:
-        encoding = "utf-16" if start.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        with path.open(encoding=encoding) as file:
-            yield from file
+        with path.open("rb") as file:  # only once, since it may be a pipe
+            encoding = "utf-16" if file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            yield from io.TextIOWrapper(file, encoding)
     except UnicodeError as error:
         refuse(f"{path} is not UTF-8 text: {error}")
 
@@ -39,6 +40,9 @@ def records(path: Path, key: str, kind: type) -> Iterator[tuple[str, dict[str, A
             refuse(f"{path}:{number} starts a JSON array, but JSON Lines has one object on each line and no brackets")
         try:
             record = json.loads(line)
+            json.dumps(record, ensure_ascii=False).encode()
+        except UnicodeError:
+            refuse(f"{path}:{number} has half of a character, such as an emoji that was cut in two")
         except json.JSONDecodeError as error:
             refuse(f"{path}:{number} is not a line of JSON: {error.msg}")
         if not isinstance(record, dict) or not isinstance(record.get(key), kind):
@@ -49,6 +53,8 @@ def records(path: Path, key: str, kind: type) -> Iterator[tuple[str, dict[str, A
 def documents(path: Path) -> Iterator[str]:
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         yield from (record["text"] for _, record in records(path, "text", str))
+    elif path.suffix.lower() == ".json":
+        refuse(f"{path} could be JSON Lines or plain text; rename it to .jsonl or .txt")
     else:
         yield "".join(lines_of(path))
 
@@ -57,7 +63,10 @@ def save(path: Path, columns: dict[str, "array[int]"], shape: tuple[int, ...]) -
     if not columns["input_ids"]:
         refuse("there is nothing to train on")
     partial = path.with_name(path.name + ".partial")
+    partial.touch()
+    usual_mode = partial.stat().st_mode  # save_file leaves a file that only its owner can read
     save_file({name: np.asarray(values, np.int32).reshape(shape) for name, values in columns.items()}, partial)
+    partial.chmod(usual_mode)
     partial.replace(path)
     print(f"wrote {len(columns['input_ids'])} tokens to {path}", file=sys.stderr)
 
@@ -125,6 +134,14 @@ def chat(args: argparse.Namespace) -> None:
     save(args.out, {"input_ids": ids, "labels": labels, "position_ids": positions}, (-1, width))
 
 
+def find_program(given: str | None) -> str:
+    """The trainer that was built or installed with this script, or else the one on the path."""
+    root = Path(__file__).resolve().parent.parent.parent
+    places = [given] if given else [root / "build/examples/laminate", root.parent / "bin/laminate", "laminate"]
+    found = next(filter(None, map(shutil.which, map(str, places))), None)
+    return found or refuse(f"cannot run {' or '.join(map(str, places))}; name the program with --laminate")
+
+
 def generate(args: argparse.Namespace, passed_on: list[str]) -> None:
     vocabulary = Vocabulary(args.model)
     prompt, stop = args.prompt, [vocabulary.end_token()]
@@ -134,7 +151,7 @@ def generate(args: argparse.Namespace, passed_on: list[str]) -> None:
         stop.append(template.turn_end())
     ids = vocabulary.tokenizer.encode(prompt, add_special_tokens=not args.chat).ids or refuse("--prompt is empty")
     lists = [f"--{name}={','.join(map(str, tokens))}" for name, tokens in (("ids", ids), ("stop", stop))]
-    words = [args.laminate, "generate", "--model", args.model, *lists, *passed_on]
+    words = [find_program(args.laminate), "generate", "--model", args.model, *lists, *passed_on]
     result = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=False)
     if result.returncode != 0:
         sys.exit(result.returncode)
@@ -155,7 +172,7 @@ def parser() -> argparse.ArgumentParser:
     )
     sample.add_argument("--prompt", required=True)
     sample.add_argument("--chat", action="store_true", help="put the prompt in the chat template, and print the answer")
-    sample.add_argument("--laminate", default=Path(__file__).resolve().parents[2] / "build/examples/laminate")
+    sample.add_argument("--laminate", help="the program; by default the one built or installed with this script")
     for verb in (stream, rows, sample):
         verb.add_argument("--model", type=Path, required=True, help="a Hugging Face folder with tokenizer.json")
     for verb in (stream, rows):

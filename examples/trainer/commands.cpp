@@ -9,6 +9,7 @@ namespace laminate::cli {
 int eval(const Options& options) {
   const SessionSettings settings = session_settings(options);
   const Dataset data = open_dataset(options.data, options, settings.config, false);
+  require_labels(data);
   const Score score =
       score_dataset(*open_loaded_session(settings), data, options.batch.value_or(default_batch(data.length())));
   require(std::isfinite(score.loss), "the loss on ", data.file().name(), " is not finite");

@@ -9,6 +9,8 @@ struct Forecast {
   Plan plan;
   Index parameters;
   std::size_t available;
+  Index scored_rows = 0;       ///< how many rows of the held-out data to score at once
+  bool scoring_peaks = false;  ///< even one of them takes more than a step, and the plan's working set is that
 
   bool fits() const { return plan.peak_bytes() <= available; }
 };
@@ -18,6 +20,17 @@ inline std::size_t available_bytes(const SessionSettings& settings, std::size_t 
   return std::min(settings.memory_limit, !settings.cuda ? cpu_capacity()
                                          : gpu_name()   ? cuda_capacity() / sharers
                                                         : no_limit);
+}
+
+/// Held-out data is scored in the step's working set, in as many rows at once as that has room for.
+inline void forecast_scoring(Forecast& result, Session& session, const Dataset& data, Index batch) {
+  BatchShape shape{std::min(batch, data.rows()), data.length(), 1, static_cast<bool>(data.file().positions())};
+  std::size_t& working_bytes = result.plan.working_bytes;
+  while (shape.rows > 1 && session.scoring_bytes(shape) > working_bytes) shape.rows /= 2;
+  const std::size_t needed = session.scoring_bytes(shape);
+  result.scored_rows = shape.rows;
+  result.scoring_peaks = needed > working_bytes;
+  working_bytes = std::max(working_bytes, needed);
 }
 
 /// The fastest plan that fits, or else the smallest. With ranks it is the first's, whose shards are the largest.
@@ -37,11 +50,13 @@ inline Forecast forecast(const Job& job, const BatchShape& shape, std::size_t av
     const Plan twice = open_session(imagined)->plan(shape);
     if (twice.peak_bytes() < result.plan.peak_bytes()) result.plan = twice;
   }
+  if (job.held_out) forecast_scoring(result, *unlimited, *job.held_out, shape.rows / shape.micro_batches);
   return result;
 }
 
 inline std::string too_large(const Job& job, const Forecast& smallest) {
-  const std::string needs = OutOfMemory("a training step", smallest.plan.peak_bytes(), smallest.available).what();
+  const char* what = smallest.scoring_peaks ? "scoring a row of --eval-data during training" : "a training step";
+  const std::string needs = OutOfMemory(what, smallest.plan.peak_bytes(), smallest.available).what();
   const std::string limit =
       message("--memory-limit ", ceil_div<std::size_t>(smallest.plan.peak_bytes(), 1 << 20), "MiB");
   BatchShape shape = job.shape;

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "options.hpp"
-#include "session.hpp"
+#include "scoring.hpp"
 
 namespace laminate::cli {
 
@@ -14,18 +14,11 @@ inline std::unique_ptr<Session> open_session(const SessionSettings& settings) {
 
 /// The model and the device, which every command needs.
 inline SessionSettings session_settings(const Options& options) {
-  SessionSettings settings;
-  if (const auto preset = decoder_preset(options.model)) {
-    if (std::filesystem::exists(std::filesystem::path(options.model) / "config.json")) {
-      throw Error(message("--model ", options.model, " is both a preset and a folder; write ./", options.model,
-                          " for the folder, or rename it"));
-    }
-    settings.config = {.decoder = *preset, .context_length = options.model == "tiny" ? 128 : 2048};
-  } else {
-    require(std::filesystem::exists(options.model), "--model ", options.model,
-            " is neither a path that exists nor a preset (tiny, 135m, 1b, 7b)");
-    settings.config = read_hub_config(options.model);
-  }
+  SessionSettings settings{.config = detail::model_named(options.model)};
+  const auto beside = std::filesystem::path(options.model).parent_path();
+  if (std::filesystem::is_regular_file(options.model) &&
+      (exists(beside / "model.safetensors") || exists(beside / "model.safetensors.index.json")))
+    std::cerr << "note: --model names a bare config, so the weights are fresh; for those beside it, name its folder\n";
   settings.cuda = options.device.empty() ? gpu_name().has_value() : options.device == "cuda";
   settings.bf16 = options.dtype.empty() ? settings.cuda && !options.tf32 && settings.config.dtype != "float32"
                                         : options.dtype == "bf16";
@@ -67,28 +60,6 @@ inline Dataset open_dataset(const std::filesystem::path& path, const Options& op
           {.vocabulary = config.decoder.shape.vocabulary, .length = length, .shuffle = shuffle, .seed = options.seed}};
 }
 
-/// The mean loss over every valid token of every row. Ranks take the batches in turn.
-inline Score score_dataset(Session& session, const Dataset& data, Index batch, Ranks* ranks = nullptr) {
-  double sum = 0;
-  Index targets = 0;
-  const Index stride = batch * (ranks != nullptr ? ranks->size() : 1);
-  for (Index first = ranks != nullptr ? batch * ranks->rank() : 0; first < data.rows(); first += stride) {
-    const Score score = session.evaluate(data.batch(first, std::min(batch, data.rows() - first)));
-    sum += score.loss * static_cast<double>(score.targets);
-    targets += score.targets;
-  }
-  if (ranks != nullptr) {
-    const auto sums = ranks->gather(sum);
-    const auto counts = ranks->gather(targets);
-    sum = std::accumulate(sums.begin(), sums.end(), 0.0);
-    targets = std::accumulate(counts.begin(), counts.end(), Index{0});
-  }
-  require(targets > 0, data.file().name(), " has no label that counts");
-  return {sum / static_cast<double>(targets), targets};
-}
-
-inline std::string text_of(const std::vector<Token>& bytes) { return {bytes.begin(), bytes.end()}; }
-
 /// A training run, fully decided. `plan` may have no data.
 struct Job {
   /// `processes` is 0 without data parallelism.
@@ -96,6 +67,7 @@ struct Job {
     const HubConfig& config = settings.config;
     if (!options.data.empty()) data = open_dataset(options.data, options, config, !options.no_shuffle);
     if (!options.eval_data.empty()) held_out = open_dataset(options.eval_data, options, config, false);
+    if (held_out) require_labels(*held_out);
     shape.length = data ? data->length() : options.seq.value_or(default_length(config));
     shape.packed = data && data->file().positions();
     shape.micro_batches = options.accumulate;
@@ -143,6 +115,9 @@ private:
                                                     : Schedule::Shape::cosine;
     schedule.steps = steps;
     schedule.warmup = options.warmup.value_or(options.schedule == "constant" ? 0 : std::min<Index>(steps / 20, 200));
+    if (schedule.warmup > steps) {
+      std::cerr << "note: --warmup is " << schedule.warmup << ", so these " << steps << " steps never reach --lr\n";
+    }
     settings.trainer.clip = options.clip;
   }
 

@@ -32,6 +32,12 @@ CLI::Validator count_from(Index least) { return within<Index>(least, INT32_MAX);
 CLI::Validator non_negative() { return within(0.0, 1e30); }
 CLI::Validator fraction() { return within(0.0, 0.999999); }
 
+/// An unset shell variable must not pass for an option that was left out.
+CLI::Validator not_empty() {
+  return {[](const std::string& text) { return std::string(text.empty() ? "is empty, but must name a file" : ""); },
+          ""};
+}
+
 /// Turns "22GiB" or "1.5 GB" into bytes.
 CLI::Validator byte_size() {
   const auto convert = [](std::string& text) {
@@ -71,7 +77,8 @@ void add_model_options(CLI::App& command, Options& o) {
 CLI::Option* add_data_options(CLI::App& command, Options& o) {
   command.add_option("--batch", o.batch, "Rows in each micro-batch")->transform(count_from(1));
   command.add_option("--seq", o.seq, "Predictions in each window of a token stream")->transform(count_from(1));
-  return command.add_option("--data", o.data, "Tokens in .safetensors, .npy or .bin; any other file is raw bytes");
+  return command.add_option("--data", o.data, "Tokens in .safetensors, .npy or .bin; any other file is raw bytes")
+      ->check(not_empty());
 }
 
 CLI::Option* add_training_options(CLI::App& command, Options& o) {
@@ -106,7 +113,8 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
       ->check(within(1e-3, 1e9))
       ->capture_default_str();
   auto* eval_data =
-      command.add_option("--eval-data", o.eval_data, "Held-out data, scored every --eval-every steps and at the end");
+      command.add_option("--eval-data", o.eval_data, "Held-out data, scored every --eval-every steps and at the end")
+          ->check(not_empty());
   command.add_option("--eval-every", o.eval_every)->transform(count_from(1))->needs(eval_data);
   command.add_option("--save-every", o.save_every, "Steps between checkpoints; 0 for only the last")
       ->transform(count_from(0))
@@ -154,6 +162,9 @@ int run(int argc, char** argv) {
   add_generate_options(*command("generate", "Continue a prompt"), options);
 
   try {
+    const std::string verb = argc > 1 ? argv[1] : "-";
+    if (!verb.starts_with('-') && app.get_subcommands([&](CLI::App* own) { return own->get_name() == verb; }).empty())
+      throw CLI::ValidationError(verb, "the commands are train, eval, plan and generate");
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <fstream>
 #include <laminate/io/json.hpp>
 #include <optional>
@@ -18,6 +20,7 @@ public:
     require(!path_.empty(), "--out is empty");
     if (!leads || !fs::exists(path_)) return;
     require(fs::is_directory(path_), "--out ", path_.string(), " is not a folder");
+    require(::access(path_.c_str(), W_OK) == 0, "--out ", path_.string(), " cannot be written to");
     lock();
     resumes_ = options.resume && fs::exists(checkpoint());
     if (options.overwrite) {
@@ -51,11 +54,15 @@ public:
     log_.emplace(detail::File::append(path));
     std::ifstream old(path);
     std::size_t kept = 0;
-    for (std::string line; std::getline(old, line) && !old.eof(); kept += line.size() + 1) {
+    bool unended = false;
+    for (std::string line; !overwrite_ && std::getline(old, line); kept += line.size() + (unended ? 0 : 1)) {
       const auto entry = detail::Json::parse(line, nullptr, false);
-      if (!entry.is_object() || !entry.contains("step") || entry["step"] > steps) break;
+      const bool torn = entry.is_discarded() && old.eof();
+      if (torn || (entry.is_object() && entry.contains("step") && entry["step"] > steps)) break;
+      unended = old.eof();
     }
     std::filesystem::resize_file(path, kept);
+    if (unended) log_->write("\n");
   }
 
   void log(const nlohmann::ordered_json& entry) const {

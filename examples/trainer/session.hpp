@@ -35,6 +35,12 @@ struct BatchShape {
   Index length = 0;
   Index micro_batches = 1;
   bool packed = false;
+
+  /// They have no contents.
+  Buffer<const Token> tokens() const { return {nullptr, rows, length, length}; }
+  BatchOptions options() const {
+    return {.micro_batches = micro_batches, .positions = packed ? tokens() : Buffer<const Token>{}};
+  }
 };
 
 class Session {
@@ -51,6 +57,7 @@ public:
   virtual void load_checkpoint(const std::filesystem::path& file) = 0;
 
   virtual Plan plan(const BatchShape& shape) = 0;
+  virtual std::size_t scoring_bytes(const BatchShape& shape) = 0;  ///< the working set of `evaluate`
   virtual void step(const TokenBatch& batch, Index micro_batches) = 0;
   virtual StepReport report() const = 0;
   virtual Score evaluate(const TokenBatch& batch) = 0;
@@ -71,5 +78,8 @@ bool built_with_nccl();
 
 /// The GPU's name, or nothing if there is none.
 std::optional<std::string> gpu_name();
+
+/// What a model whose vocabulary is bytes has generated.
+inline std::string text_of(const std::vector<Token>& bytes) { return {bytes.begin(), bytes.end()}; }
 
 }  // namespace laminate::cli

@@ -1,27 +1,17 @@
 /// The training loop, with its log, checkpoints and resuming.
 
-#include <csignal>
 #include <laminate/io/checkpoint.hpp>
 #include <laminate/models/hub_export.hpp>
 
 #include "forecast.hpp"
 #include "progress.hpp"
 #include "run_folder.hpp"
+#include "signals.hpp"
 
 namespace laminate::cli {
 namespace {
 
-volatile std::sig_atomic_t caught_signal = 0;
-
-/// The first Ctrl-C or SIGTERM asks the loop to save and stop. A second one kills, which is safe too.
-void catch_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int number) { caught_signal = number; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGTERM, &action, nullptr);
-  std::signal(SIGXFSZ, SIG_IGN);  // so that a quota gives an error that names the file
-}
+std::string given(bool flag) { return flag ? "given" : "not given"; }
 
 /// What must be the same for a checkpoint to mean anything, by the option that sets it.
 Notes identity_of(const Options& options, const Job& job, const Dataset& data) {
@@ -32,10 +22,10 @@ Notes identity_of(const Options& options, const Job& job, const Dataset& data) {
           {"--dtype", job.settings.bf16 ? "bf16" : "fp32"},
           {"--optimizer", options.optimizer + (options.momentum > 0 ? " with momentum" : "")},
           {"--seed", message(options.seed)},
-          {"--no-shuffle", options.no_shuffle ? "given" : "not given"}};
+          {"--no-shuffle", given(options.no_shuffle)}};
 }
 
-/// What a resumed run may change.
+/// What a resumed run may change, though its results then differ.
 Notes settings_of(const Options& options, const Job& job) {
   Notes notes{{"--batch", message(job.batch)},
               {"--accumulate", message(options.accumulate)},
@@ -44,7 +34,11 @@ Notes settings_of(const Options& options, const Job& job) {
               {"--schedule", options.schedule},
               {"--warmup", message(job.settings.trainer.schedule.warmup)},
               {"--clip", message(options.clip)},
-              {"--momentum", message(options.momentum)}};
+              {"--momentum", message(options.momentum)},
+              {"--device", job.settings.cuda ? "cuda" : "cpu"},
+              {"--tf32", given(options.tf32)},
+              {"--portable", given(options.portable)},
+              {"--deterministic", given(options.deterministic)}};
   std::visit(
       [&](const auto& rule) {
         notes.insert({{"--lr", message(rule.lr)}, {"--weight-decay", message(rule.weight_decay)}});
@@ -57,7 +51,7 @@ Notes settings_of(const Options& options, const Job& job) {
 }
 
 const Dataset& data_of(const Job& job) {
-  if (!job.data) throw Error("--data is empty, but must name a file");
+  if (!job.data) throw Error("training needs --data");
   return *job.data;
 }
 
@@ -96,6 +90,7 @@ public:
     if (found.plan.host_bytes > cpu_capacity())
       throw OutOfMemory("keeping moments on the host", found.plan.host_bytes, cpu_capacity());
     follow(found.plan);
+    scored_rows_ = found.scored_rows;
     job_.settings.trainer.ranks = world.ranks();
     job_.settings.nccl = nccl;
 
@@ -109,9 +104,12 @@ public:
     catch_signals();
     Progress progress(job_.steps);
     int signal = 0;
-    while (unfinished() && (signal = std::ranges::max(world_.gather<int>(int{caught_signal}))) == 0) {
+    bool save_is_due = false;
+    while (unfinished() && (signal = std::ranges::max(world_.gather<int>(caught_signal.load()))) == 0) {
       take_step(progress);
-      if (options_.save_every > 0 && step_ % options_.save_every == 0) save();
+      if (options_.save_every > 0 && step_ % options_.save_every == 0) save_is_due = true;
+      // While steps are not finite, the weights may be worse than the checkpoint's.
+      if (non_finite_ == 0 && std::exchange(save_is_due, false)) save();
     }
     save();
     if (unfinished()) {
@@ -149,6 +147,7 @@ private:
       std::cerr << "to save memory, " << plan.recomputed << " blocks recompute and " << readable_bytes(plan.host_bytes)
                 << " of moments live on the host\n";
     }
+    if (found.plan.backward_passes == 2) std::cerr << "to save memory, clipping runs each batch twice\n";
   }
 
   void adopt(CheckpointInfo saved) {
@@ -167,7 +166,7 @@ private:
     }
     require(step_ <= job_.steps, "--steps is ", job_.steps, ", but ", name, " is already at step ", step_);
     for (const auto& [option, value] : settings_of(options_, job_)) {
-      if (saved.notes[option] != value)
+      if (saved.notes.contains(option) && saved.notes[option] != value)
         std::cerr << "note: " << option << " was " << saved.notes[option] << ", and is now " << value << '\n';
     }
     // One pass and two round differently, so keep to two even if there is room for one by now.
@@ -184,6 +183,18 @@ private:
     return idle;
   }
 
+  void stop_if_diverged(Outcome outcome) {
+    constexpr int most_in_a_row = 20;
+    if (outcome == Outcome::updated) non_finite_ = 0;
+    if (outcome != Outcome::non_finite) return;
+    const std::string kept =
+        saved_step_ > 0 ? message("the checkpoint of step ", saved_step_, " is kept") : "nothing was saved";
+    require(options_.clip > 0, "the loss of step ", step_ + 1,
+            " is not finite, and without --clip the weights may be spoilt; ", kept);
+    require(++non_finite_ < most_in_a_row, most_in_a_row, " steps in a row, up to step ", step_ + 1,
+            ", were not finite: --lr is too high, or the weights were spoilt already; ", kept);
+  }
+
   void take_step(Progress& progress) {
     const Stopwatch watch;
     const Index rows = std::min(job_.step_rows(), job_.last_row - row_);
@@ -191,11 +202,7 @@ private:
     session_->step(own, ceil_div(own.tokens.rows, job_.batch));
     const StepReport report = session_->report();
     const double seconds = watch.seconds();
-    if (report.outcome == Outcome::non_finite && options_.clip == 0) {
-      throw Error(
-          message("the loss of step ", step_ + 1, " is not finite, and without --clip the weights may be spoilt; ",
-                  saved_step_ > 0 ? message("the checkpoint of step ", saved_step_, " is kept") : "nothing was saved"));
-    }
+    stop_if_diverged(report.outcome);
     row_ += rows;
     step_ += 1;
 
@@ -215,7 +222,7 @@ private:
     }
     progress.update(step_, report.loss, processed, seconds, session_->memory().peak_bytes());
     if (job_.held_out && (step_ % options_.eval_every.value_or(100) == 0 || !unfinished())) {
-      const double loss = score_dataset(*session_, *job_.held_out, job_.batch, world_.ranks()).loss;
+      const double loss = score_dataset(*session_, *job_.held_out, scored_rows_, world_.ranks()).loss;
       entry["eval_loss"] = loss;
       progress.say(message("step ", step_, ": held-out loss ", loss));
     }
@@ -246,9 +253,11 @@ private:
   const Dataset& data_;
   std::unique_ptr<Session> session_;
   Notes notes_;
+  Index scored_rows_ = 0;
   Index step_ = 0;
   Index saved_step_ = 0;
-  Index row_ = 0;  // the next place in the dataset's series
+  int non_finite_ = 0;  // steps since the last update
+  Index row_ = 0;       // the next place in the dataset's series
 };
 
 }  // namespace

@@ -37,11 +37,14 @@ public:
   }
   void load_checkpoint(const std::filesystem::path& file) override { laminate::load_checkpoint(trainer_, file); }
 
-  Plan plan(const BatchShape& shape) override {
-    const Buffer<const Token> tokens{nullptr, shape.rows, shape.length, shape.length};
-    return trainer_.plan(
-        tokens, tokens,
-        {.micro_batches = shape.micro_batches, .positions = shape.packed ? tokens : Buffer<const Token>{}});
+  Plan plan(const BatchShape& shape) override { return trainer_.plan(shape.tokens(), shape.tokens(), shape.options()); }
+
+  std::size_t scoring_bytes(const BatchShape& shape) override {
+    const auto score = [&](typename decltype(model_)::Ctx& ctx) {
+      detail::score(ctx, model_.net(), CrossEntropy{}, shape.tokens(), shape.tokens(), shape.options(),
+                    model_.options().prediction_budget);
+    };
+    return detail::engine_of(model_).rehearse(score).working_bytes;
   }
 
   void step(const TokenBatch& batch, Index micro_batches) override {

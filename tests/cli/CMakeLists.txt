@@ -15,7 +15,7 @@ function(add_command_test module device)
   add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest -v ${module}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT "LAMINATE=$<TARGET_FILE:laminate>;LAMINATE_DEVICE=${device};LAMINATE_MPIRUN=${mpirun};OMP_WAIT_POLICY=passive"
+    ENVIRONMENT "LAMINATE=$<TARGET_FILE:laminate>;LAMINATE_DEVICE=${device};LAMINATE_MPIRUN=${mpirun};LAMINATE_NCCL=$<TARGET_EXISTS:laminate::nccl>;OMP_WAIT_POLICY=passive"
     SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=")
 endfunction()
 

@@ -1,9 +1,10 @@
 """Memory stays flat, and the options that save it leave every bit of a run as it was."""
 
+import json
 import os
 import subprocess
 
-from support import DECODERS, DEVICE, Case, command, log_of, weights_of
+from support import DECODERS, DEVICE, Case, command, log_of, weights_of, write_rows
 
 
 class Memory(Case):
@@ -35,6 +36,26 @@ class Memory(Case):
         tight = self.train(steps=3, memory_limit=limit, offload=0, **self.options)
         self.assertLessEqual(log_of(tight)[-1]["peak_bytes"], limit)
         self.assertEqual(weights_of(tight), weights_of(roomy))
+
+    def test_held_out_data_is_planned_for_and_never_costs_a_run(self):
+        def rows(name, length, **more):
+            return write_rows(self.folder / f"{name}.safetensors", input_ids=[[7] * length] * 8, **more)
+
+        def planned(**more):
+            return json.loads(self.succeed("plan", json=True, **options, **more).stdout)["peak_bytes"]
+
+        options = self.options | {"steps": 2, "batch": 8, "seq": 4, "recompute": 0, "offload": 0, "dtype": "fp32"}
+        limit, wide, huge = planned(), rows("wide", 40), rows("huge", 900)
+        run = self.train(eval_data=wide, memory_limit=limit, **options)
+        self.assertAlmostEqual(log_of(run)[-1]["eval_loss"], self.score(model=run / "model", data=wide)["loss"], 4)
+        run = self.train(eval_data=huge, eval_every=1, **options)
+        self.assertEqual(log_of(run)[-1]["peak_bytes"], planned(eval_data=huge))
+
+        options["out"] = self.folder / "refused"
+        self.refuse(["--eval-data", "--memory-limit"], "train", eval_data=huge, memory_limit=limit, **options)
+        ignored = rows("ignored", 5, labels=[[7] + [-100] * 4] * 8)
+        self.refuse([ignored, "no label"], "train", eval_data=ignored, **options)
+        self.assertFalse(options["out"].exists())
 
     def test_streamed_and_resident_moments_give_the_same_bits(self):
         if DEVICE == "cpu":

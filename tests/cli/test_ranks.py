@@ -76,7 +76,7 @@ class Ranks(Case):
         self.assert_same_run(out, self.train(batch=6, steps=6, **self.options))
 
     def test_one_rank_takes_the_sharded_path_too(self):
-        over = "over NCCL" if DEVICE == "cuda" else "over MPI"
+        over = "over NCCL" if DEVICE == "cuda" and os.environ.get("LAMINATE_NCCL") != "0" else "over MPI"
         for clip in (0.3, 0):
             alone = self.train(batch=6, steps=4, **(self.options | {"clip": clip}))
             self.assert_same_run(self.train_on(1, batch=6, steps=4, clip=clip, says=over), alone)

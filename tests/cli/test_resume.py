@@ -56,6 +56,39 @@ class Resume(Case):
         longer = RUN | endless | {"steps": saved + 5}
         self.assert_same_run(self.train(out=out, resume=True, **longer), self.train(**longer))
 
+    def test_a_signal_and_its_echo_still_save(self):
+        out = self.folder / "run"
+        process = self.start(out, steps=10**9, save_every=0, batch=600)
+        self.wait_for_step(process, out, 1)
+        for _ in range(3):
+            process.terminate()
+            time.sleep(0.001)
+        self.assertEqual(process.wait(), 143)
+        self.assertTrue((out / "checkpoint.safetensors").exists())
+
+    def test_resuming_keeps_what_the_user_has_added(self):
+        options = RUN | {"schedule": "constant"}
+        out = self.train(steps=3, **options)
+        linked = (out / "model").rename(self.folder / "elsewhere")
+        (out / "model").symlink_to(linked)
+        (linked / "notes").mkdir()
+        (linked / "notes/README.md").write_text("mine")
+        (linked / "model-00001-of-00002.safetensors").write_text("stale")
+        (out / "log.jsonl").write_text("\n" + (out / "log.jsonl").read_text().replace("\n", "\r\n").rstrip())
+        self.train(out=out, steps=5, resume=True, **options)
+        self.assertEqual((linked / "notes/README.md").read_text(), "mine")
+        self.assertEqual([file.name for file in linked.glob("*.safetensors")], ["model.safetensors"])
+        (out / "log.jsonl").write_text((out / "log.jsonl").read_text().lstrip())
+        self.assert_same_run(out, self.train(steps=5, **options))
+
+    def test_a_diverged_run_stops_and_keeps_what_was_saved(self):
+        options = RUN | {"schedule": "constant", "dtype": "fp32", "save_every": 10}
+        out = self.train(steps=10, **options)
+        saved = (out / "checkpoint.safetensors").read_bytes(), weights_of(out)
+        wild = options | {"lr": 1e12, "steps": 60}
+        self.refuse(["20 steps in a row", "--lr", "step 10 is kept"], "train", out=out, resume=True, **wild)
+        self.assertEqual(((out / "checkpoint.safetensors").read_bytes(), weights_of(out)), saved)
+
     def test_a_full_disk_leaves_the_previous_checkpoint_whole(self):
         options = RUN | {"schedule": "constant", "optimizer": "sgd", "momentum": 0.5, "dtype": "fp32"}
         out = self.train(steps=2, **options)
@@ -83,6 +116,13 @@ class Resume(Case):
         self.refuse(["no checkpoint"], "train", out=out, steps=3, resume=True, **RUN)
         self.assertEqual((weights_of(out), len(log_of(out))), (first, 2))
         self.assertEqual(len(log_of(self.train(out=out, steps=1, overwrite=True, **RUN))), 1)
+
+    def test_changed_settings_and_a_warmup_beyond_the_end_are_reported(self):
+        options = {"model": DECODERS / "llama", "data": DATA, "out": self.folder / "short", "warmup": 9}
+        self.assertIn("--warmup is 9", self.succeed("train", steps=2, **options).stderr)
+        notes = self.succeed("train", steps=3, resume=True, deterministic=True, **options).stderr
+        self.assertIn("--deterministic was not given, and is now given", notes)
+        self.assertNotIn("--device was", notes)
 
     def test_a_damaged_or_newer_checkpoint_is_named(self):
         out = self.train(steps=2, **RUN)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 import sys
 import unittest
 from pathlib import Path
@@ -62,6 +63,19 @@ class Tools(Case):
         self.assertEqual(tensors, {"input_ids": [6, 7, 2, 8, 2], "position_ids": [0, 1, 2, 0, 1]})
         self.assertEqual(self.convert("tokenize", "in.txt", "a\r\nd", self.model())[1], {"input_ids": [6, 9, 2]})
 
+    def test_a_pipe_is_read_whole_into_a_file_that_others_can_read(self):
+        out = self.folder / "out.safetensors"
+        words = [sys.executable, TOOLS / "text.py", "tokenize", "--model", self.model(), "--out", out, "/dev/stdin"]
+        execute(words, input="a b " * 5000, umask=0o022)
+        self.assertEqual(read_tensors(out)["input_ids"][2], [6, 7] * 5000 + [2])
+        self.assertEqual(out.stat().st_mode & 0o777, 0o644)
+
+    def test_unclear_files_are_named(self):
+        model = self.model()
+        self.assertIn("rename it", self.convert("tokenize", "in.json", '{"text": "a"}', model)[0].stderr)
+        (model / "tokenizer_config.json").write_text("{")
+        self.assertIn("tokenizer_config.json", self.convert("tokenize", "in.txt", "a", model)[0].stderr)
+
     def test_every_assistant_turn_and_its_end_are_trained_on(self):
         line = chat("system:d", "user:a", "assistant: a b", "user:a b", "assistant:c")
         for template in (CHATML, MOVING):
@@ -84,11 +98,12 @@ class Tools(Case):
         self.assertEqual((result.returncode, tensors), (1, None))
         self.assertIn("in.jsonl:2", result.stderr)
 
-    def test_a_misspelt_role_and_a_json_array_are_refused(self):
+    def test_a_misspelt_role_a_json_array_and_half_a_character_are_refused(self):
         good = chat("user:a", "assistant:b")
         for content, piece in [
             (good + "\n" + chat("user:a", "assistant:b", "user:c", "Assistant:d"), "in.jsonl:2: the role 'Assistant'"),
             (f"[\n{good},\n{good}\n]", "in.jsonl:1 starts a JSON array"),
+            (good + "\n" + chat("user:a \ud83d", "assistant:b"), "in.jsonl:2 has half of a character"),
         ]:
             result, tensors = self.convert("chat", "in.jsonl", content, self.model())
             self.assertEqual((result.returncode, tensors), (1, None))
@@ -103,6 +118,14 @@ class Tools(Case):
         options = ["--tokens", 200, "--temperature", 5, "--device", "cpu"]
         result = self.tool("text.py", "generate", "--model", model, "--laminate", PROGRAM, "--prompt", "a b", *options)
         self.assertEqual(result.stdout.split(), ["a", "b", *words])
+
+    def test_an_installed_script_finds_the_installed_program(self):
+        script = shutil.copytree(TOOLS, self.folder / "share/laminate/tools") / "text.py"
+        words = ["generate", "--model", self.model(), "--prompt", "a", "--tokens", 1, "--device", "cpu"]
+        self.assertIn("--laminate", self.tool(script, *words, "--laminate", self.folder / "absent").stderr)
+        (self.folder / "bin").mkdir()
+        (self.folder / "bin/laminate").symlink_to(PROGRAM)
+        self.assertEqual(self.tool(script, *words).stdout.split()[:1], ["a"])
 
     def test_a_log_is_plotted(self):
         run = self.train(model=DECODERS / "llama", data=DATA, eval_data=DATA, steps=3, batch=2)

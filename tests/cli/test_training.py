@@ -4,7 +4,19 @@ import json
 import math
 import struct
 
-from support import DATA, DECODERS, Case, log_of, random_tokens, read_tensors, weights_of, write_rows, write_tensors
+from support import (
+    DATA,
+    DECODERS,
+    Case,
+    command,
+    execute,
+    log_of,
+    random_tokens,
+    read_tensors,
+    weights_of,
+    write_rows,
+    write_tensors,
+)
 
 LLAMA = DECODERS / "llama"
 
@@ -59,6 +71,19 @@ class Training(Case):
         for name, content in files.items():
             (self.folder / name).write_bytes(content)
             self.assertEqual(self.score(model=LLAMA, data=self.folder / name, seq=8), expected, name)
+
+    def test_likely_mistakes_are_named(self):
+        wide = self.folder / "wide.bin"
+        wide.write_bytes(struct.pack("<41I", *random_tokens(41)))
+        self.refuse([wide, "32-bit"], "eval", model=LLAMA, data=wide, seq=8)
+        data = write_rows(self.folder / "d.safetensors", input_ids=[[1, 2, 3]])
+        unset = execute([*command("plan", model=LLAMA), "--eval-data", ""])
+        self.assertIn("--eval-data: is empty", unset.stderr)
+        self.refuse(["trian", "the commands are"], "trian")
+        run = self.train(model=LLAMA, data=data)
+        self.refuse([run / "model"], "eval", model=run, data=data)
+        self.refuse(["folder"], "eval", model=run / "checkpoint.safetensors", data=data)
+        self.assertIn("fresh", self.succeed("eval", model=run / "model/config.json", data=data).stderr)
 
     def test_each_epoch_takes_every_row_once_in_a_new_order(self):
         # Row r has r + 1 labels that count, so the log says which row a step took.

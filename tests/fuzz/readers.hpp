@@ -10,6 +10,7 @@
 #include <laminate/optim/adamw.hpp>
 
 #include "support/folder.hpp"
+#include "support/reference.hpp"
 
 namespace laminate::test {
 
@@ -27,8 +28,7 @@ public:
       add_token_files();
     } else if (kind == "config") {
       for (const char* model : {"llama3", "mistral", "qwen2_layer_types"})
-        add(&Readers::read_config, "config.json",
-            contents(std::filesystem::path(LAMINATE_TEST_DATA) / "decoders" / model / "config.json"));
+        add(&Readers::read_config, "config.json", contents(data_folder() / "decoders" / model / "config.json"));
     } else {
       require(kind == "checkpoint", "there is no reader named ", kind);
       pool_.page();

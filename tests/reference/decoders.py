@@ -130,12 +130,12 @@ def train(folder, data, optimizer_name, clip):
 
 
 def main(root):
-    shutil.rmtree(root, ignore_errors=True)
-    root.mkdir(parents=True)
+    root.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     data = make_data()
     save_file(data, root / "data.safetensors")
     for name, (settings, dtype) in VARIANTS.items():
+        shutil.rmtree(root / name, ignore_errors=True)
         write_checkpoint(root / name, settings, dtype)
         model = load(root / name)
         loss, count = loss_of(model, data, range(ROWS))

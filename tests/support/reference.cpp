@@ -1,14 +1,8 @@
 #include "support/reference.hpp"
 
-#include <cstdlib>
 #include <laminate/io/safetensors.hpp>
 
 namespace laminate::test {
-
-std::filesystem::path data_folder() {
-  const char* moved = std::getenv("LAMINATE_TEST_DATA");
-  return moved != nullptr ? moved : LAMINATE_TEST_DATA;
-}
 
 template <class T>
 HostMatrix<T> reference(const std::filesystem::path& file, const std::string& tensor) {

@@ -7,8 +7,7 @@
 
 namespace laminate::test {
 
-/// tests/data, or $LAMINATE_TEST_DATA for a binary that has been moved.
-std::filesystem::path data_folder();
+inline std::filesystem::path data_folder() { return LAMINATE_TEST_DATA; }
 
 /// A tensor of a file there. A vector comes as one row.
 template <class T = float>

@@ -137,6 +137,14 @@ private:
     ids_ = rest_from(8 + length_bytes + length, static_cast<std::size_t>(type[2] - '0'), type[1] == 'i', count);
   }
 
+  /// Whether every second value at the start is as small as the upper half of a token, and the others are not.
+  bool looks_32_bits_wide() const {
+    constexpr Index most_upper_half = 3;
+    std::array<Index, 2> largest{};
+    for (Index i = 0; i < std::min<Index>(ids_.count, 4096); ++i) largest[i % 2] = std::max(largest[i % 2], ids_[i]);
+    return ids_.count >= 64 && largest[0] > most_upper_half && largest[1] <= (largest[0] > 255 ? most_upper_half : 0);
+  }
+
   /// nanoGPT writes bare 16-bit tokens. llm.c puts 256 int32 in front: a magic number, a version, the count.
   void open_bin() {
     constexpr std::size_t header_bytes = 1024;
@@ -146,6 +154,8 @@ private:
     const bool narrow = magic == 20240520;
     if (!narrow && magic != 20240801) {
       ids_ = rest_from(0, 2, false);
+      require(!looks_32_bits_wide(), name_,
+              " seems to hold 32-bit tokens, but a .bin without a header has 16-bit ones; ", "save them as .npy");
       return;
     }
     require(version == (narrow ? 1 : 7), name_, " has llm.c's header, in the unknown version ", version);

@@ -178,4 +178,23 @@ inline HubConfig read_hub_config(const std::filesystem::path& path) {
   return config;
 }
 
+namespace detail {
+
+/// What a program's --model means: a preset, a folder or a config.json.
+inline HubConfig model_named(const std::string& name) {
+  if (const auto preset = decoder_preset(name)) {
+    require(!std::filesystem::exists(std::filesystem::path(name) / "config.json"), "--model ", name,
+            " is both a preset and a folder; write ./", name, " for the folder, or rename it");
+    return {.decoder = *preset, .context_length = name == "tiny" ? 128 : 2048};
+  }
+  require(std::filesystem::exists(name), "--model ", name,
+          " is neither a path that exists nor a preset (tiny, 135m, 1b, 7b)");
+  const fs::path path(name);
+  require(path.extension() != ".safetensors", "--model ", name, " is a file of tensors, but must be a model's folder");
+  require(fs::exists(path / "config.json") || !fs::exists(path / "model" / "config.json"), "--model ", name,
+          " has no config.json; for the model that was trained there, give ", (path / "model").string());
+  return read_hub_config(path);
+}
+
+}  // namespace detail
 }  // namespace laminate

@@ -103,10 +103,7 @@ public:
   Score evaluate(const L& loss, const Input& input, const Target& target, const BatchOptions& options = {}) {
     Score score;
     engine_.run([&](Ctx& ctx) {
-      const auto batch = detail::stage_batch<typename L::Target>(ctx, input, target, options);
-      detail::count_targets(ctx, loss, batch);
-      detail::sweep(ctx, Ctx::Mode::infer, net_, loss, batch, options_.prediction_budget);
-      detail::deliver_state(ctx, batch.carried, options);
+      detail::score(ctx, net_, loss, input, target, options, options_.prediction_budget);
       if (!ctx.rehearsing()) score = detail::read_score(device(), ctx.totals());
     });
     return score;

@@ -65,6 +65,16 @@ void count_targets(C& ctx, const L& loss, const Batch<X, Target, typename C::Rea
   loss.count(ctx, batch.target, batch.rows);
 }
 
+/// Leaves a batch's loss in the context's totals.
+template <LayerContext C, Layer Net, Loss L, Matrices Input, Targets Target>
+void score(C& ctx, const Net& net, const L& loss, const Input& input, const Target& target, const BatchOptions& options,
+           std::size_t prediction_budget) {
+  const auto batch = stage_batch<typename L::Target>(ctx, input, target, options);
+  count_targets(ctx, loss, batch);
+  sweep(ctx, C::Mode::infer, net, loss, batch, prediction_budget);
+  deliver_state(ctx, batch.carried, options);
+}
+
 /// Starts a forward pass that has no loss but what the layers add.
 template <LayerContext C, Value X, Scalar Target>
 void begin_without_loss(C& ctx, typename C::Mode mode, const Batch<X, Target, typename C::Real>& batch) {
