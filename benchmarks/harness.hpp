@@ -6,6 +6,7 @@
 
 #include <fstream>
 #include <laminate/laminate.hpp>
+#include <numeric>
 
 #include "cases.hpp"
 
@@ -85,15 +86,17 @@ double measure(benchmark::State& state, Bench<D>& bench, const Step& step, int i
     for (int i = 0; i < in_a_row; ++i) step();
   };
   for (int warm_up = 0; warm_up < 2; ++warm_up) time_ms(bench.device, step);
-  double total_ms = 0;
+  std::vector<double> times;
   for ([[maybe_unused]] auto iteration : state) {
-    const double ms = time_ms(bench.device, steps) / in_a_row;
-    state.SetIterationTime(ms / 1e3);
-    total_ms += ms;
+    times.push_back(time_ms(bench.device, steps) / in_a_row);
+    state.SetIterationTime(times.back() / 1e3);
   }
+  // A card at its power limit slows down for a few steps in each second, which the mean counts and this does not.
+  std::ranges::sort(times);
+  state.counters["median_ms"] = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
   state.counters["peak_bytes"] = static_cast<double>(bench.device.memory().peak_bytes());
   state.counters["reserved_bytes"] = static_cast<double>(bench.reserved_bytes());
-  return total_ms / static_cast<double>(state.iterations());
+  return std::reduce(times.begin(), times.end()) / static_cast<double>(times.size());
 }
 
 }  // namespace laminate::bench

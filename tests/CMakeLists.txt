@@ -21,7 +21,8 @@ endfunction()
 set(on_every_back_end reference_test.cpp trainer_test.cpp positions_test.cpp io_test.cpp capture_test.cpp
                       long_stack_test.cpp mixers_test.cpp experts_test.cpp routing_test.cpp planner_test.cpp)
 
-add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp decoder_test.cpp)
+add_test_program(cpu_tests laminate::cpu ${on_every_back_end} arena_test.cpp layers_test.cpp loop_test.cpp
+                 decoder_test.cpp)
 
 add_test_program(sanitized_tests laminate::cpu readers_test.cpp)
 target_compile_options(sanitized_tests PRIVATE -O0 -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -1,5 +1,6 @@
 /// The decoder with its sizes in the type. tests/cli holds the dynamic one against transformers.
 
+#include <fstream>
 #include <laminate/cpu/operations.hpp>
 #include <laminate/io/dataset.hpp>
 #include <laminate/models/pretrained.hpp>
@@ -68,6 +69,30 @@ TEST(StaticDecoder, WithNoConfigExportsOneThatDescribesIt) {
   EXPECT_EQ(config.decoder.shape, shape);
   EXPECT_EQ(config.decoder.norm_eps, model.net().config().norm_eps);
   EXPECT_EQ(config.dtype, "float32");
+}
+
+TEST(StaticDecoder, ReplacesAnEarlierExportAndNothingElse) {
+  namespace fs = std::filesystem;
+  const ScratchFolder scratch;
+  Cpu device;
+  const auto model = make_model<Decoder<shape>>(device);
+  const auto save = [&](const fs::path& to) { save_pretrained(model, to, {}, true); };
+  save_sharded_weights(model, scratch / "out", 500);
+  save_weights(model, scratch / "out/model-best.safetensors");
+  fs::permissions(scratch / "out", fs::perms::owner_all);
+  std::ofstream log(scratch / "out/log");
+  save(scratch / "out");
+  log << "later" << std::flush;
+  EXPECT_EQ(fs::file_size(scratch / "out/log"), 5U);
+  EXPECT_EQ(std::distance(fs::directory_iterator(scratch / "out"), {}), 4);  // with the config and the weights
+  EXPECT_EQ(fs::status(scratch / "out").permissions(), fs::perms::owner_all);
+  EXPECT_TRUE(throws([&] { save(scratch / "out/log"); }, {"not a folder"}));
+  EXPECT_TRUE(throws([&] { save(""); }, {"empty"}));
+
+  const fs::path before = fs::current_path();
+  fs::current_path(scratch / "out");
+  EXPECT_TRUE(throws([&] { save("."); }, {"working folder"}));
+  fs::current_path(before);
 }
 
 TEST(StaticDecoder, RefusesAConfigOfOtherSizes) {

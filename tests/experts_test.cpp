@@ -232,6 +232,38 @@ TEST_P(Pool, ACheckpointOutlastsEvictionsAndResumesWithAnyCache) {
   EXPECT_TRUE(throws([&] { save_checkpoint(first.pool, folder.path()); }, {"pool's own folder"}));
 }
 
+TEST_P(Pool, ACheckpointKeepsOtherFilesAndRefusesNan) {
+  for (const PoolOptions& cache : {PoolOptions{}, PoolOptions{.cache = 2, .folder = folder / "pages"}}) {
+    SmallRun<float> run(device(), small_scale, looped_text(), cache);
+    save_checkpoint(run.pool, folder / "saved");
+    save_weights(run.model, folder / "saved/expert-1st.safetensors");
+    take_steps(run, 1);
+    save_checkpoint(run.pool, folder / "saved");
+    EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder / "saved"), {}), 2 + 5 + 1);
+    for (Index expert = 0; expert < run.pool.size(); ++expert) {
+      if (std::ranges::count(run.pool.residents(), expert) > 0) continue;
+      const auto good = run.pool.get(expert, "up_proj");
+      run.pool.set(expert, "up_proj", std::vector(good.size(), NAN));
+      for (Index other = 0; other < run.pool.size(); ++other) run.pool.get(other, "up_proj");
+      EXPECT_TRUE(throws([&] { save_checkpoint(run.pool, folder / "saved"); }, {message("expert ", expert), "finite"}));
+      run.pool.set(expert, "up_proj", good);
+    }
+  }
+}
+
+TEST_P(Pool, RefusesWhatWouldMixUpItsExperts) {
+  SmallRun<float> run(device(), small_scale, looped_text());
+  save_weights(run.model, folder / "residents.safetensors");
+  EXPECT_TRUE(throws([&] { load_weights(run.model, folder / "residents.safetensors"); }, {"ExpertPool"}));
+  EXPECT_TRUE(throws([&] { run.pool.page(Buffer<const float>{nullptr, 3, 64, 64}); }, {"null"}));
+  Trainer second(run.model, PonderLoss{}, AdamW{});
+  EXPECT_TRUE(throws([&] { second.step(run.window(1), run.window(1, 1)); }, {"another trainer"}));
+  LoopedScale wider = small_scale;
+  wider.resident += 1;
+  const auto other = make_model(device(), LoopedExperts(wider));
+  EXPECT_TRUE(throws([&] { ExpertPool(second, other.net().experts()); }, {"not that of the trainer's model"}));
+}
+
 void flip_last_bit(const std::filesystem::path& path) {
   std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
   file.seekg(-3, std::ios::end);

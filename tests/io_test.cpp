@@ -119,6 +119,8 @@ TEST_P(Files, ACheckpointOfAnotherKindIsRefused) {
   train(adamw, 2, 2);
   EXPECT_TRUE(
       throws([&] { save_checkpoint(adamw, folder / "adamw.safetensors", {{"who", "Jos\xe9"}}); }, {"who", "UTF-8"}));
+  const std::map<std::string, std::string> long_note{{"order", std::string(34 << 20, '7')}};
+  EXPECT_TRUE(throws([&] { save_checkpoint(adamw, folder / "adamw.safetensors", long_note); }, {"read again"}));
   const auto before = all_weights(model);
   Trainer sgd(model, CrossEntropy{}, Sgd{.momentum = 0.9});
   EXPECT_TRUE(throws([&] { load_checkpoint(sgd, folder / "adamw.safetensors"); }, {"adamw.safetensors", "moment1/"}));

@@ -86,6 +86,31 @@ TEST_P(Planning, ALimitTakesTheLeastRecomputationThatFits) {
   EXPECT_TRUE(throws([&] { TowerRun(device(), {.offload = NAN}); }, {"offload"}));
 }
 
+TEST_P(Planning, AnArenaThatHasGrownMakesRoomForTheMoments) {
+  TestDevice& roomy = device();
+  TowerRun(roomy, {}).model.predict(random_matrix(900, 70, 1));
+  const std::size_t step = TowerRun(device(), {}).plan(8).peak_bytes();
+  TowerRun run(limited(std::max(roomy.memory().peak_bytes(), step)), {.offload = 0});
+  run.model.predict(random_matrix(900, 70, 1));
+  EXPECT_EQ(run.train(2, 8), TowerRun(device(), {}).train(2, 8));
+}
+
+#ifndef __CUDACC__  // a GPU would keep the moments on the host
+TEST_P(Planning, ACheckpointThatDoesNotFitChangesNothing) {
+  const ScratchFolder folder;
+  TowerRun whole(device(), {});
+  whole.train(1, 8);
+  save_checkpoint(whole.trainer, folder / "saved");
+  TowerRun roomy(device(), {});
+  roomy.model.freeze("*.0.*");
+  TowerRun run(limited(roomy.plan(8).peak_bytes()), {});
+  run.model.freeze("*.0.*");
+  EXPECT_EQ(run.train(2, 8), roomy.train(2, 8));
+  EXPECT_THROW(load_checkpoint(run.trainer, folder / "saved"), OutOfMemory);
+  EXPECT_EQ(run.train(2, 8), roomy.train(2, 8));
+}
+#endif
+
 /// One rank, whose collectives do what they must and no more.
 struct LoneRank : Ranks {
   LoneRank() : Ranks(1) {}

@@ -318,6 +318,22 @@ TEST_P(Training, ABadBatchChangesNothing) {
   EXPECT_EQ(step(tokens, labels).updates, 1);
 }
 
+TEST_P(Training, MisusedBuffersAndStalePassesAreRefused) {
+  auto model = make_model(device(), language_model());
+  EXPECT_TRUE(throws([&] { model.predict(tokens, Buffer<float>{nullptr, 4 * 33, 17, 17}); }, {"output", "null"}));
+  EXPECT_TRUE(throws([&] { model.evaluate(CrossEntropy{}, tokens, random_tokens(33, 4, 17, 2)); }, {"[33, 4]"}));
+  Trainer trainer(model, CrossEntropy{}, AdamW{});
+  Gradients gradients(model);
+  HostMatrix<float> y(4 * 33, 17);
+  const std::function<void()> changes[] = {[&] { trainer.step(tokens, tokens); }, [&] { model.freeze("2.bias"); },
+                                           [&] { model.set("2.bias", std::vector<float>(17)); }};
+  for (const auto& change : changes) {
+    gradients.forward(tokens, y);
+    change();
+    EXPECT_TRUE(throws([&] { gradients.backward(y); }, {"between forward and backward"}));
+  }
+}
+
 TEST_P(Training, ANonFiniteStepIsSkippedWhole) {
   // The loss is finite, but the gradient's squares overflow.
   auto model = make_model(device(), linear(3, 2));

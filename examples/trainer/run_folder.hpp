@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <laminate/io/folder.hpp>
 #include <laminate/io/json.hpp>
 #include <optional>
 

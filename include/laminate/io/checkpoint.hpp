@@ -118,15 +118,6 @@ CheckpointInfo read_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesyst
   return info;
 }
 
-template <AnyModel M>
-void require_no_pool(const M& model) {
-  const auto& weights = engine_of(model).weights();
-  for (int slot = 0; slot < weights.size(); ++slot) {
-    require(!weights[slot].residency, weights[slot].name,
-            " is paged, and the trainer has only the resident experts: save and load the ExpertPool instead");
-  }
-}
-
 }  // namespace detail
 
 /// Writes, syncs, then renames: after any failure, `path` is still the previous checkpoint. With ranks, all must

@@ -86,7 +86,24 @@ public:
     require(says("checksum", checksum(page)), file.name(), " is damaged: its values do not match its checksum");
   }
 
+  bool is_finite(std::byte* page) const {
+    bool finite = true;
+    each_value(page, [&]<Floating T>(T value) { finite = finite && std::isfinite(convert<RealOf<T>>(value)); });
+    return finite;
+  }
+
 private:
+  template <std::invocable<typename P::Master> Visit>
+  void each_value(std::byte* page, const Visit& visit) const {
+    for (const Field& field : fields_) {
+      with_view(field, page, [&]<Floating T>(View<T> values) {
+        for (Index row = 0; row < values.rows; ++row) {
+          for (Index col = 0; col < values.cols; ++col) visit(values(row, col));
+        }
+      });
+    }
+  }
+
   void add(Field field) {
     bytes_ += field.moment < 0 ? tensor_bytes<typename P::Master>(field.rows, field.cols)
                                : tensor_bytes<typename P::Moment>(field.rows, field.cols);
@@ -95,17 +112,11 @@ private:
 
   std::string checksum(std::byte* page) const {
     std::uint64_t hash = 0;
-    for (const Field& field : fields_) {
-      with_view(field, page, [&]<Floating T>(View<T> values) {
-        for (Index row = 0; row < values.rows; ++row) {
-          for (Index col = 0; col < values.cols; ++col) {
-            std::uint64_t bits = 0;
-            std::memcpy(&bits, &values(row, col), sizeof(T));
-            hash = hash_on(hash, bits);
-          }
-        }
-      });
-    }
+    each_value(page, [&]<Floating T>(T value) {
+      std::uint64_t bits = 0;
+      std::memcpy(&bits, &value, sizeof value);
+      hash = hash_on(hash, bits);
+    });
     return std::to_string(hash);
   }
 

@@ -16,9 +16,7 @@ public:
   ExpertStore(const D& device, ExpertFormat<P> format, Index experts, Index pages, fs::path folder)
       : format_(std::move(format)), folder_(std::move(folder)), entries_(static_cast<std::size_t>(experts)) {
     if (!folder_.empty()) {
-      std::error_code error;
-      fs::create_directories(folder_, error);
-      require(!error, "cannot make ", folder_.string(), ": ", error.message());
+      make_folder(folder_);
       require(lock_.emplace(File::folder(folder_)).try_lock(), folder_.string(), " is in use by another pool");
     }
     for (Index page = 0; page < pages; ++page)
@@ -89,6 +87,8 @@ public:
 
   /// Puts an absent expert's file at `path`.
   void save(Index expert, const fs::path& path) {
+    require(entry(expert).in_page ? format_.is_finite(entry(expert).page) : entry(expert).file_is_finite, "expert ",
+            expert, " has values that are not finite, so nothing was saved");
     if (folder_.empty()) return format_.write(path, expert, entry(expert).page);
     if (entry(expert).dirty()) write(expert);
     link_or_copy(file_of(expert), path);
@@ -102,7 +102,7 @@ public:
     }
     link_or_copy(path, file_of(expert));
     entry(expert).in_page = false;
-    entry(expert).in_file = true;
+    entry(expert).in_file = entry(expert).file_is_finite = true;
   }
 
 private:
@@ -111,6 +111,7 @@ private:
     Index used = 0;
     bool in_page = false;  ///< whether that holds its latest values
     bool in_file = false;
+    bool file_is_finite = true;
 
     bool dirty() const { return in_page && !in_file; }
   };
@@ -130,6 +131,7 @@ private:
   void write(Index expert) {
     format_.write(file_of(expert), expert, entry(expert).page);
     entry(expert).in_file = true;
+    entry(expert).file_is_finite = format_.is_finite(entry(expert).page);
     ++writes_;
   }
 

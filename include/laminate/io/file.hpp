@@ -135,6 +135,12 @@ void write_atomically(const fs::path& path, const Fill& fill) {
   File::folder(path.parent_path()).sync();
 }
 
+inline void make_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  require(!error, "cannot make ", path.string(), ": ", error.message());
+}
+
 inline void write_text(const fs::path& path, std::string_view text) {
   write_atomically(path, [&](const File& file) { file.write(text); });
 }
@@ -145,50 +151,6 @@ inline void link_or_copy(const fs::path& from, const fs::path& to) {
   if (::link(from.c_str(), to.c_str()) == 0) return;
   const File source = File::open(from);
   write_atomically(to, [&](const File& file) { file.write(source.map().get(), source.size()); });
-}
-
-/// Absolute, without links or a last slash.
-inline fs::path plain_folder(const fs::path& path) {
-  const fs::path whole = fs::weakly_canonical(fs::absolute(path));
-  return whole.has_filename() ? whole : whole.parent_path();
-}
-
-inline bool lies_within(const fs::path& inner, const fs::path& folder) {
-  const fs::path relative = plain_folder(inner).lexically_relative(plain_folder(folder));
-  return !relative.empty() && *relative.begin() != "..";
-}
-
-/// Where write_folder_atomically's last whole folder is: `path`, unless a kill came between its two renames.
-inline fs::path surviving_folder(const fs::path& path) {
-  const fs::path old = plain_folder(path).string() + ".replaced";
-  return !fs::exists(path) && fs::exists(old) ? old : path;
-}
-
-/// write_atomically for a folder, which `fill` writes under another name. An old one is moved aside only once the
-/// new one is whole.
-template <std::invocable<const fs::path&> Fill>
-void write_folder_atomically(fs::path path, bool replace, const Fill& fill) {
-  path = plain_folder(path);
-  const fs::path partial = path.string() + ".partial";
-  const fs::path old = path.string() + ".replaced";
-  require(replace || !fs::exists(path) || (fs::is_directory(path) && fs::is_empty(path)), path.string(),
-          " already exists");
-  try {
-    fs::remove_all(partial);
-    fs::create_directories(partial);
-    fill(partial);
-    if (fs::exists(path)) {
-      fs::remove_all(old);
-      fs::rename(path, old);
-    }
-    fs::rename(partial, path);
-    File::folder(path.parent_path()).sync();
-    fs::remove_all(old);
-  } catch (const std::exception& error) {
-    std::error_code ignored;
-    fs::remove_all(partial, ignored);
-    throw Error(error.what());
-  }
 }
 
 }  // namespace laminate::detail

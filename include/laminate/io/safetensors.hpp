@@ -212,6 +212,9 @@ public:
     std::string header = header_.dump();
     header.resize(round_up<std::size_t>(header.size(), 8), ' ');
     const std::uint64_t header_bytes = header.size();
+    require(header_bytes <= detail::most_json_bytes && header_.size() <= detail::most_tensors, path.string(),
+            " could not be read again: its names and metadata may take ", detail::most_json_bytes,
+            " bytes, and it may have ", detail::most_tensors, " tensors");
     detail::write_atomically(path, [&](const detail::File& file) {
       file.write(&header_bytes, sizeof header_bytes);
       file.write(header);

@@ -1,6 +1,8 @@
 #pragma once
 /// Any model's weights in safetensors files, under their names. The host holds one tensor at a time.
 
+#include <fnmatch.h>
+
 #include <laminate/io/weight_files.hpp>
 #include <laminate/train/model.hpp>
 #include <set>
@@ -31,6 +33,21 @@ void add_weight(SafetensorsWriter& writer, const M& model, const WeightInfo& wei
              [&] { return finite_values(model.template get<typename M::Policy::Master>(weight.name), weight.name); });
 }
 
+/// Whether save_sharded_weights may have written a file of this name.
+inline bool holds_weights(const std::string& name) {
+  return name == WeightFiles::single_name || name == WeightFiles::index_name ||
+         fnmatch("model-[0-9]*-of-*[0-9].safetensors", name.c_str(), 0) == 0;
+}
+
+template <AnyModel M>
+void require_no_pool(const M& model) {
+  const auto& weights = engine_of(model).weights();
+  for (int slot = 0; slot < weights.size(); ++slot) {
+    require(!weights[slot].residency, weights[slot].name,
+            " is paged, and holds whichever experts are resident: save and load the ExpertPool instead");
+  }
+}
+
 }  // namespace detail
 
 /// Overwrites every weight. It checks all names and shapes first, so files that do not match change nothing.
@@ -38,6 +55,7 @@ void add_weight(SafetensorsWriter& writer, const M& model, const WeightInfo& wei
 template <AnyModel M>
 void load_weights(M& model, const WeightFiles& files, std::string_view why_tied = "the model") {
   using Master = typename M::Policy::Master;
+  detail::require_no_pool(model);
   const auto read = [&](const std::string& name) { return files.owners().at(name)->template read<Master>(name); };
   std::map<std::string, std::string> sources;  // for each weight that is not an alias, its name in the files
   std::set<std::string> known;
@@ -76,13 +94,15 @@ void save_weights(const M& model, const std::filesystem::path& file) {
   writer.write(file);
 }
 
-/// Writes into a folder that holds no weights yet: model.safetensors, or beyond `shard_bytes` shards and an index.
+/// Writes into a folder that is new or holds no weights yet: model.safetensors, or beyond `shard_bytes` shards and an
+/// index.
 template <AnyModel M>
 void save_sharded_weights(const M& model, const std::filesystem::path& folder,
                           std::size_t shard_bytes = 5'000'000'000) {
   for (const char* name : {WeightFiles::single_name, WeightFiles::index_name}) {
     require(!std::filesystem::exists(folder / name), (folder / name).string(), " already exists");
   }
+  detail::make_folder(folder);
   std::vector<SafetensorsWriter> shards(1);
   std::map<std::string, std::size_t> places;
   for (const WeightInfo& weight : model.weights()) {

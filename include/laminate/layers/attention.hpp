@@ -141,7 +141,7 @@ private:
 
   template <LayerContext C>
   detail::AttentionShape shape_for(const C& ctx, Index rows) const {
-    require(ctx.sequences().length > 0, "Attention needs to know the sequences: give the batch's length");
+    detail::require_sequences(ctx.sequences(), rows, "Attention");
     detail::AttentionShape shape = shape_;
     shape.rows = rows;
     shape.length = ctx.sequences().length;

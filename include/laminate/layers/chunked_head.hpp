@@ -28,7 +28,8 @@ struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
       auto prediction = head.project(ctx, rows_of(x));
       prediction.track(dx || ctx.learns(head.weight) || ctx.learns(head.bias));
       auto trace =
-          ctx.forward(detail::Scored<L, Target>(scored.loss, rows_of(scored.target), 0), std::move(prediction)).saved;
+          ctx.forward(detail::Scored<L, Target>(scored.loss, rows_of(scored.target), count, 0), std::move(prediction))
+              .saved;
       if (!trace.saved) continue;
       if (dx)
         ctx.template multiply<Form::ab>("input gradient", *trace.saved, ctx.weight(head.weight),

@@ -20,7 +20,7 @@ struct Sequences {
   Index depth = 0;          ///< how many passes a Loop makes; 0 if the batch does not say
 };
 
-/// Which pass of a Loop is running. Outside a Loop there is just one.
+/// Which pass of a Loop is running. Outside a Loop there is just one, and nested loops count all their passes in a row.
 struct Pass {
   Index index = 0;
   Index count = 1;
@@ -43,6 +43,15 @@ struct Trace {
 };
 
 namespace detail {
+
+/// For a layer that mixes the rows of each sequence, and is given `rows`.
+inline void require_sequences(const Sequences& sequences, Index rows, const char* layer, bool carries = false) {
+  require(sequences.length > 0, layer, " needs to know the sequences: give the batch's length");
+  require(rows % sequences.length == 0, layer, " is given ", rows, " rows, which are not whole sequences of ",
+          sequences.length);
+  require(rows == sequences.rows || (!sequences.positions && !carries), layer, " is given ", rows,
+          " rows, but the batch's positions or states are for ", sequences.rows);
+}
 
 template <Scalar T>
 void require_addable(const Tensor<T>& a, const Tensor<T>& b) {
@@ -140,8 +149,10 @@ public:
   Pass pass() const { return pass_; }
   bool loops() const { return weights_.loops(); }
 
-  /// While the result lives, `pass` gives this.
-  detail::Override<Pass> in_pass(Pass pass) { return {pass_, pass}; }
+  /// While the result lives, this pass runs within the present one.
+  detail::Override<Pass> in_pass(Pass pass) {
+    return {pass_, {pass_.index * pass.count + pass.index, pass_.count * pass.count}};
+  }
 
   /// Null unless a pool pages the parameter. What is launched from now on finds its weights in place.
   const detail::Residency<Real>* residency(const Parameter& parameter) {
@@ -159,6 +170,8 @@ public:
 
   /// A layer's columns of the batch's carried state.
   Carried<Real> carried(const CarriedState& state) const {
+    require(pass_.count == 1 || (!carried_.initial && !carried_.final),
+            "a layer inside a Loop cannot carry a state, since each pass would need its own");
     const auto own = [&](const Tensor<Real>& all) { return all ? all.slice_cols(state.offset(), state.width()) : all; };
     return {own(carried_.initial), own(carried_.final)};
   }

@@ -54,14 +54,15 @@ template <Loss L, Scalar Target>
 struct Scored : LayerBase<any_width, unknown_width> {
   const L& loss;
   Tensor<Target> target;
+  Index rows;                     ///< that have been counted
   std::size_t prediction_budget;  ///< the bytes of prediction that a fused head may hold at once
 
-  Scored(const L& function, Tensor<Target> targets, std::size_t budget)
-      : loss(function), target(std::move(targets)), prediction_budget(budget) {}
+  Scored(const L& function, Tensor<Target> targets, Index counted, std::size_t budget)
+      : loss(function), target(std::move(targets)), rows(counted), prediction_budget(budget) {}
 
-  void expect_rows(Index rows) const {
-    require(!target || target.rows() == rows, "there are ", target.rows(), " targets for ", rows,
-            " rows of predictions");
+  void expect_rows(Index predicted) const {
+    require(predicted == rows, "a loss needs a prediction for each of the batch's ", rows, " rows, but there are ",
+            predicted);
   }
 
   template <LayerContext C>

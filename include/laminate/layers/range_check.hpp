@@ -21,7 +21,7 @@ struct FaultNote {
     word = 0;
     throw Error(message((note & 1U) != 0 ? "label " : "token ", static_cast<Token>(note >> 32U),
                         " is outside the vocabulary of ", static_cast<std::uint32_t>(note) >> 1U,
-                        "; its batch changed nothing"));
+                        "; its batch changed no weight, but spoils any Gradients that it was added to"));
   }
 };
 

@@ -126,7 +126,8 @@ public:
     using R = typename C::Real;
     const Index rows = x.rows();
     const Index length = ctx.sequences().length;
-    require(length > 0, "a recurrent mixer needs to know the sequences: give the batch's length");
+    const Carried<R> carried = ctx.carried(state_);
+    detail::require_sequences(ctx.sequences(), rows, "a recurrent mixer", carried.initial || carried.final);
     require(x.cols() == state_.width() && x.cols() % detail::state_parts<Cell> == 0, "a scan of width ", state_.width(),
             " is given ", x.cols(), " columns", detail::state_parts<Cell> == 2 ? ", which must be even" : "");
     require(gates_.rows() == Cell::sizes.gates * x.cols(), "the recurrence has ", Cell::sizes.gates,
@@ -153,7 +154,7 @@ public:
                            ? formed_gates(ctx, problem)
                            : Tensor<T>{};
     problem.gates = gates;
-    ctx.scan(cell, problem, y.view(), ctx.carried(state_).final.view());
+    ctx.scan(cell, problem, y.view(), carried.final.view());
     return Forward{std::move(y), std::move(saved)};
   }
 

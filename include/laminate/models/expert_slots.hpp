@@ -44,14 +44,14 @@ public:
       : engine_(engine),
         moments_(moments),
         ops_(engine.operations()),
-        matrices_{layer.gate_up.slot(), layer.down.slot()},
+        matrices_(slots_of(layer, engine.weights())),
         format_(layer.in(), layer.options().hidden, {moments[matrices_[0]].size(), moments[matrices_[1]].size()}),
         residency_(std::make_shared<Residency<R>>()) {
     require(!weights(0).residency, weights(0).name, " already has an ExpertPool");
     const auto& sizes = layer.options();
     const Index samples = most_passes * (2 * samples_per_pass - 1);
     *residency_ = {make<Token>(1, sizes.resident), make<Token>(1, sizes.experts), make<R>(samples, sizes.width),
-                   make<Token>(1, 1)};
+                   make<Token>(1, 1), &moments};
     key_work_ = {weights(0).master,
                  residency_->residents(),
                  sizes.hidden,
@@ -105,6 +105,7 @@ public:
   void set_samples(Buffer<const From> inputs) {
     require(inputs.rows == 0 || inputs.cols == keys().cols, "the samples have width ", inputs.cols,
             ", but the experts take ", keys().cols);
+    require(inputs.rows == 0 || inputs.data != nullptr, "the samples are a null pointer");
     require(inputs.rows <= most_samples(), "there are ", inputs.rows, " samples, but most_passes makes room for ",
             most_samples());
     if (inputs.rows > 0) ops_.copy_in(inputs, residency_->samples.view().slice_rows(0, inputs.rows));
@@ -167,6 +168,7 @@ public:
   }
 
   void refresh(Index slot) {
+    engine_.note_write();
     for (const int own : matrices_) {
       const Index rows = engine_.weights()[own].master.rows() / residency_->experts.cols();
       engine_.weights().refresh_copy(ops_, own, slot * rows, rows);
@@ -174,6 +176,16 @@ public:
   }
 
 private:
+  template <Index Width, Index Hidden>
+  static std::array<int, 2> slots_of(const Experts<Width, Hidden>& layer, const Weights<P>& weights) {
+    for (const Parameter* own : {&layer.gate_up, &layer.down, &layer.router, &layer.offset, &layer.gate}) {
+      require(own->slot() < weights.size() && weights[own->slot()].parameter.rows() == own->rows() &&
+                  weights[own->slot()].parameter.cols() == own->cols(),
+              "the pool's Experts layer is not that of the trainer's model");
+    }
+    return {layer.gate_up.slot(), layer.down.slot()};
+  }
+
   auto& weights(int which) const { return engine_.weights()[matrices_[static_cast<std::size_t>(which)]]; }
 
   template <Floating T>

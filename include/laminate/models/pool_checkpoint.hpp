@@ -2,6 +2,7 @@
 /// A checkpoint of a trainer and its whole ExpertPool, as a folder. docs/formats.md describes it.
 
 #include <laminate/io/checkpoint.hpp>
+#include <laminate/io/folder.hpp>
 #include <laminate/models/expert_pool.hpp>
 
 namespace laminate {
@@ -13,6 +14,11 @@ inline constexpr const char* pool_file = "pool.safetensors";
 inline constexpr const char* trainer_file = "trainer.safetensors";
 
 inline std::string expert_file(Index expert) { return message("expert-", expert, ".safetensors"); }
+
+inline bool is_expert_file(const std::string& name) {
+  const std::size_t digits = name.find_first_of("0123456789");
+  return digits != std::string::npos && name == expert_file(std::strtol(&name[digits], nullptr, 10));
+}
 
 /// A matrix, as the weight that `download` takes.
 template <Floating T>
@@ -42,8 +48,9 @@ inline bool has_pool_checkpoint(const std::filesystem::path& folder) {
   return std::filesystem::exists(detail::surviving_folder(folder) / detail::pool_file);
 }
 
-/// Replaces an earlier checkpoint only once the new one is whole. An expert that is already on the disk is linked,
-/// not copied. The pool only ever replaces its files, so nothing that it does later changes a checkpoint.
+/// Replaces an earlier checkpoint only once the new one is whole, and keeps the folder's other files. An expert that is
+/// already on the disk is linked, not copied. The pool only ever replaces its files, so nothing that it does later
+/// changes a checkpoint.
 template <AnyModel M, Loss L, UpdateRule Rule>
 void save_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesystem::path& folder,
                      const std::map<std::string, std::string>& notes = {}) {
@@ -64,13 +71,15 @@ void save_checkpoint(ExpertPool<M, L, Rule>& pool, const std::filesystem::path& 
   };
   add("keys", std::get<0>(parts).keys());
   add("samples", std::get<0>(parts).samples());
-  detail::write_folder_atomically(folder, has_pool_checkpoint(folder), [&](const std::filesystem::path& partial) {
-    detail::write_checkpoint(pool.trainer(), partial / detail::trainer_file, notes);
-    for (Index expert = 0; expert < pool.size(); ++expert) {
-      if (!roster.holds(expert)) store.save(expert, partial / detail::expert_file(expert));
-    }
-    writer.write(partial / detail::pool_file);
-  });
+  detail::write_folder_atomically(folder, has_pool_checkpoint(folder), detail::is_expert_file,
+                                  [&](const std::filesystem::path& partial) {
+                                    detail::write_checkpoint(pool.trainer(), partial / detail::trainer_file, notes);
+                                    for (Index expert = 0; expert < pool.size(); ++expert) {
+                                      if (!roster.holds(expert))
+                                        store.save(expert, partial / detail::expert_file(expert));
+                                    }
+                                    writer.write(partial / detail::pool_file);
+                                  });
 }
 
 /// It reads every file first, so a checkpoint that is damaged or does not match changes nothing. The cache may differ.

@@ -1,6 +1,7 @@
 #pragma once
 /// Decoders from and to Hugging Face folders.
 
+#include <laminate/io/folder.hpp>
 #include <laminate/io/weights.hpp>
 #include <laminate/models/hub_export.hpp>
 
@@ -35,33 +36,21 @@ inline void copy_companions(const fs::path& from, const fs::path& to) {
   }
 }
 
-/// What `from` has and `to` lacks, other than weights.
-inline void copy_remaining(const fs::path& from, const fs::path& to) {
-  for (const auto& entry : fs::directory_iterator(from)) {
-    const std::string name = entry.path().filename().string();
-    const bool weights = name.starts_with("model") && name.find(".safetensors") != std::string::npos;
-    if (!weights && !fs::exists(to / name))
-      fs::copy(entry.path(), to / name, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
-  }
-}
-
 }  // namespace detail
 
 /// Writes a folder that transformers opens: the weights in the parameter type, config.json, and the tokenizer
 /// of the folder that `origin` was read from. `folder` appears only once it is whole, and must not exist
-/// unless it is empty or `replace` is set. Its old weights then go, and files that the export does not write stay.
+/// unless it is empty or `replace` is set. An earlier export's weights then go, and other files stay.
 template <AnyModel M>
 void save_pretrained(const M& model, const std::filesystem::path& folder, HubConfig origin = {}, bool replace = false) {
   using Master = typename M::Policy::Master;
   origin.decoder = model.net().config();
   origin.dtype = std::same_as<Master, bf16> ? "bfloat16" : message("float", 8 * sizeof(Master));
   const std::string config = detail::hub_config_json(origin).dump(2) + '\n';
-  detail::write_folder_atomically(folder, replace, [&](const std::filesystem::path& partial) {
+  detail::write_folder_atomically(folder, replace, detail::holds_weights, [&](const std::filesystem::path& partial) {
     detail::write_text(partial / "config.json", config);
     if (!origin.folder.empty()) detail::copy_companions(origin.folder, partial);
     save_sharded_weights(model, partial);
-    const auto old = detail::surviving_folder(folder);
-    if (std::filesystem::is_directory(old)) detail::copy_remaining(old, partial);
   });
 }
 

@@ -148,10 +148,14 @@ public:
     return weights_[slot].frozen ? 0 : static_cast<std::size_t>(std::min(used, int{Rule::moments}));
   }
 
-  /// Zeroes all moments, and has `allocate` make at least `counts[slot]` for each slot.
+  /// Has `allocate` make at least `counts[slot]` moments for each slot. Returns the counts that held before.
+  std::map<int, std::size_t> keep_moments(std::map<int, std::size_t> counts) {
+    for (auto& [slot, count] : counts) std::swap(state_of(slot).restored, count);
+    return counts;
+  }
+
   template <Device D, Operations Ops>
-  void reset(const D& device, Ops& ops, const std::map<int, std::size_t>& counts) {
-    for (const auto& [slot, count] : counts) state_of(slot).restored = count;
+  void clear_moments(const D& device, Ops& ops) {
     moments_.clear_all(device, ops);
   }
 
@@ -166,7 +170,11 @@ public:
   template <Operations Ops>
   void update(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient, std::byte* staged = nullptr) const {
     const auto scope = ops.scope(weights_[slot].name);
-    if (const auto& residency = weights_[slot].residency) ops.await(residency->settled);
+    if (const auto& residency = weights_[slot].residency) {
+      require(residency->moments == &moments_, weights_[slot].name,
+              " is paged for another trainer, which alone can train it");
+      ops.await(residency->settled);
+    }
     gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update", epilogue_for(slot, staged));
   }
 

@@ -110,6 +110,7 @@ void deliver(Ops& ops, const std::vector<View<const T>>& views, M&& matrices, co
     const auto to = buffer(matrix);
     require(to.rows == view->rows && to.cols == view->cols, "the buffer for ", what, " is [", to.rows, ", ", to.cols,
             "], but must be [", view->rows, ", ", view->cols, "]");
+    require(to.data != nullptr || ops.rehearsing(), "the buffer for ", what, " is a null pointer");
     ops.copy_out(*view++, to);
   });
 }
@@ -274,6 +275,11 @@ auto stage_batch(C& ctx, const M& input, const T& target, const BatchOptions& op
   const Index sequences = batch.rows / std::max<Index>(length, 1);
   require(length == 0 || sequences * length == batch.rows, batch.rows, " rows do not make whole sequences of length ",
           length);
+  if constexpr (std::same_as<Wanted, Token>) {
+    const auto labels = read_only(target);
+    require(length == 0 || labels.cols == length || labels.cols == 1 || labels.rows == 1, "the labels are [",
+            labels.rows, ", ", labels.cols, "], but the batch has ", sequences, " sequences of length ", length);
+  }
   require(options.micro_batches >= 1 && options.micro_batches <= sequences, "micro_batches is ", options.micro_batches,
           ", but must be from 1 to the batch's ", sequences, length > 0 ? " sequences" : " rows");
   if (const auto positions = options.positions; given(positions)) {

@@ -36,18 +36,25 @@ public:
             .flops = ctx.flops()};
   }
 
-  /// What the device would hold after `reserve(working_bytes)`.
+  /// The least that the device can hold with an arena of this size.
   std::size_t held_with(std::size_t working_bytes) const {
     const std::size_t held = device_.memory().held_bytes();
-    if (has_room(working_bytes)) return held;
-    return held + working_bytes - (arena_.use_count() == 1 ? arena_->capacity() : 0);
+    if (arena_.use_count() == 1) return held - arena_->capacity() + working_bytes;
+    return has_room(working_bytes) ? held : held + working_bytes;
+  }
+
+  /// Lets go of an idle arena that would be in the way of `bytes` more.
+  void make_room(std::size_t bytes) {
+    const Ledger& memory = device_.memory();
+    if (bytes > 0 && arena_.use_count() == 1 && memory.held_bytes() + bytes + device_.headroom() > memory.capacity())
+      arena_.reset();
   }
 
   bool has_room(std::size_t working_bytes) const {
     return arena_ && arena_->live_bytes() == 0 && arena_->capacity() >= working_bytes;
   }
 
-  /// An empty arena of at least this size. It stays the same one until a run needs more.
+  /// An empty arena of at least this size. It stays the same one until a run needs more, or `make_room` less.
   std::shared_ptr<Arena> reserve(std::size_t working_bytes) {
     require(!device_.plans_only(), "this device only plans, so nothing can run on it");
     if (has_room(working_bytes)) return arena_;
@@ -97,6 +104,10 @@ public:
   int revision() const { return revision_; }
   void revise() { ++revision_; }
 
+  /// Changes with that, and whenever the library changes a weight.
+  std::int64_t edition() const { return revision_ + writes_; }
+  void note_write() { ++writes_; }
+
 private:
   FaultNote* note() const { return reinterpret_cast<FaultNote*>(note_.get()); }
 
@@ -106,6 +117,7 @@ private:
   std::shared_ptr<Arena> arena_;
   std::vector<std::shared_ptr<Arena>> captured_;
   int revision_ = 0;
+  std::int64_t writes_ = 0;
 };
 
 }  // namespace laminate::detail

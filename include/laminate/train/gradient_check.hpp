@@ -37,6 +37,7 @@ template <AnyModel M, Matrices Input>
   requires std::same_as<typename M::Real, double>
 GradientError check_gradients(M& model, Input input, const BatchOptions& options = {}) {
   constexpr double nudge = 1e-6;
+  require(options.micro_batches == 1, "check_gradients does not take micro_batches");
   HostMatrix<double> output = model.predict(input, options);
   HostMatrix<double> mix = output;
   for (std::size_t i = 0; i < mix.values.size(); ++i) mix.values[i] = RandomKey(i).normal();

@@ -32,6 +32,7 @@ public:
       const Parameter& p = weights()[slot].parameter;
       if (!weights()[slot].frozen) offsets.emplace_back(slot, layout.add<Real>(p.rows(), p.cols()));
     }
+    detail::engine_of(model_).make_room(layout.bytes());
     layout.allocate(model.device().memory(), "the model with its gradients");
     totals_ = layout.tensor<std::uint8_t>(0, 1, sizeof(detail::Totals));
     for (const auto& [slot, offset] : offsets) {
@@ -100,6 +101,7 @@ public:
     auto ctx = detail::engine_of(model_).context(plan.working_bytes);
     pass_.back = start(*ctx);
     pass_.ctx = std::move(ctx);
+    pass_.edition = detail::engine_of(model_).edition();
     detail::engine_of(model_).raise_fault();
   }
 
@@ -109,6 +111,8 @@ public:
   void backward(const Input& output_gradient, Output&& input_gradient = {}) {
     require(pass_.ctx != nullptr, "backward needs a forward before it, and can follow it only once");
     const Pass pass = std::exchange(pass_, {});
+    require(pass.edition == detail::engine_of(model_).edition(),
+            "weights have been changed, frozen or unfrozen between forward and backward");
     const auto dx =
         pass.back(detail::flatten<Element>(detail::stage<Element>(*pass.ctx, output_gradient, "the output gradient")));
     if constexpr (!std::same_as<std::remove_cvref_t<Output>, std::tuple<>>) {
@@ -151,6 +155,7 @@ private:
   struct Pass {
     std::unique_ptr<Ctx> ctx;
     std::function<Tensors(Tensors)> back;
+    std::int64_t edition = 0;
   };
 
   auto& weights() const { return detail::engine_of(model_).weights(); }

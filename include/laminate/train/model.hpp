@@ -71,6 +71,7 @@ public:
     engine_.await_paging();
     detail::upload(device(), weight, std::span<const std::ranges::range_value_t<Values>>(values),
                    engine_.weights()[weight.slot].master.view());
+    engine_.note_write();
     auto ops = engine_.operations();
     engine_.weights().refresh_copy(ops, weight.slot);
   }

@@ -60,6 +60,12 @@ struct TrainingStep {
     return engine_of(model).held_with(working_bytes) - optimizer.held_bytes() + optimizer.bytes(offloaded);
   }
 
+  /// Frees what the moments' new places will not keep, and the arena if it has grown into their room.
+  void make_way(const Offloaded& offloaded) {
+    optimizer.make_way(model.device(), offloaded);
+    engine_of(model).make_room(optimizer.bytes(offloaded) - optimizer.held_bytes());
+  }
+
   /// Makes the moments ahead of any plan. If the device has no room for them, they wait on the host.
   void allocate_moments() {
     Offloaded offloaded = optimizer.moments().offloaded();
@@ -68,15 +74,22 @@ struct TrainingStep {
         if (may_offload(slot)) offloaded.insert(slot);
       }
     }
+    make_way(offloaded);
     auto ops = engine_of(model).operations();
     optimizer.allocate(model.device(), ops, offloaded);
   }
 
-  /// Takes over a checkpoint's counts and seed, and makes room for its moments.
+  /// Takes over a checkpoint's counts and seed, and makes room for its moments. Without room, nothing changes.
   void restore(const StepReport& report, std::uint64_t saved_seed, const std::map<int, std::size_t>& moments) {
     auto ops = engine_of(model).operations();
-    optimizer.reset(model.device(), ops, moments);
-    allocate_moments();
+    const auto before = optimizer.keep_moments(moments);
+    try {
+      allocate_moments();
+    } catch (const Error&) {
+      optimizer.keep_moments(before);
+      throw;
+    }
+    optimizer.clear_moments(model.device(), ops);
     optimizer.set_report(ops, report);
     seed = saved_seed;
   }

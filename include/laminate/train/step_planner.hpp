@@ -71,13 +71,14 @@ private:
 
   Economy economise(Index recomputable, const std::function<Trial(Economy)>& rehearse,
                     const std::optional<Economy>& placed) const {
-    const Index recompute = step_.options.recompute.value_or(0);
-    require(recompute <= recomputable, "recompute is ", recompute, ", but only ", recomputable,
-            " blocks leave it to the plan");
+    const Index wanted = step_.options.recompute.value_or(0);
+    require(wanted <= recomputable || engine_of(step_.model).weights().loops(), "recompute is ", wanted, ", but only ",
+            recomputable, " blocks leave it to the plan");
+    const Index recompute = std::min(wanted, recomputable);  // a loop's next batch may be deeper
     auto& device = step_.model.device();
     Planner planner{{std::max(step_.options.backward_passes, 1)},
                     recompute,
-                    step_.options.recompute.value_or(recomputable),
+                    step_.options.recompute ? recompute : recomputable,
                     M::DeviceType::uses_host_memory ? step_.options.offload.value_or(0) : step_.options.offload,
                     device.flops_per_paged_byte(),
                     [&](int passes, Index recomputed) { return rehearse({passes, recomputed}); },

@@ -50,7 +50,7 @@ X sweep(C& ctx, typename C::Mode mode, const Net& net, const L& loss, const Batc
   for (Index index = 0; index < batch.micro_batches; ++index) {
     auto part = batch.part(index);
     ctx.begin(mode, std::move(part.sequences), std::move(part.carried));
-    const Scored<L, Target> scored(loss, std::move(part.target), prediction_budget);
+    const Scored<L, Target> scored(loss, std::move(part.target), part.rows, prediction_budget);
     const auto whole = appended<C, X>(net, scored);
     auto result = ctx.forward(whole, std::move(part.input));
     dx = ctx.backward(whole, std::move(result.saved), std::move(result.output));

@@ -47,6 +47,7 @@ public:
     wait_for_ranks();
     Program& program = prepared(input, target, options);
     engine().check_capture(program.plan);
+    engine().note_write();
     const auto ctx = engine().context(program.plan.working_bytes);
     const auto batch = step_.stage(*ctx, input, target, options);
     in_foreign_graph_ = in_foreign_graph_ || model_.device().capturing();
@@ -99,6 +100,7 @@ public:
   template <Matrices Input, Targets Target = Nothing>
   Timeline trace(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
     const Program& program = prepared(input, target, options);
+    engine().note_write();
     Timeline timeline{program.plan.parameter_bytes, program.plan.optimizer_bytes, 0, {}};
     typename Dev::Clock clock(model_.device());
     const auto arena = engine().reserve(program.plan.working_bytes);
@@ -183,7 +185,7 @@ private:
       programs_.keep_only_latest();
       engine().await_paging();
     }
-    step_.optimizer.make_way(model_.device(), offloaded);
+    step_.make_way(offloaded);
     engine().reserve(program.plan.working_bytes);
     auto ops = engine().operations();
     step_.optimizer.allocate(model_.device(), ops, offloaded);
@@ -220,8 +222,8 @@ struct TrainerAccess {
   template <AnyModel M, Loss L, UpdateRule Rule>
   static void restore(Trainer<M, L, Rule>& trainer, const StepReport& report, std::uint64_t seed,
                       const std::map<int, std::size_t>& moments) {
-    trainer.step_.restore(report, seed, moments);
     trainer.programs_.clear();
+    trainer.step_.restore(report, seed, moments);
   }
 };
 
