@@ -11,7 +11,7 @@
 namespace laminate::cli {
 namespace {
 
-std::string given(bool flag) { return flag ? "given" : "not given"; }
+const char* given(bool flag) { return flag ? "given" : "not given"; }
 
 /// What must be the same for a checkpoint to mean anything, by the option that sets it.
 Notes identity_of(const Options& options, const Job& job, const Dataset& data) {

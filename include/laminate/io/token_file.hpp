@@ -103,8 +103,8 @@ private:
       file.expect_readable<Token>(tensor);
       require(entry.shape == shape, name_, ": ", tensor, " is ", detail::shape_text(entry.shape), ", but input_ids is ",
               detail::shape_text(shape));
-      const std::size_t width = detail::dtype_bytes(entry.dtype);
-      *array = {mapping_.get() + entry.offset, static_cast<Index>(entry.bytes / width), width, true};
+      *array = {mapping_.get() + entry.offset, shape[0] * sample_length_.value_or(1), detail::dtype_bytes(entry.dtype),
+                true};
     }
   }
 
