@@ -8,6 +8,8 @@ add_library(laminate_program INTERFACE)
 target_compile_options(laminate_program INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic>
   $<$<COMPILE_LANGUAGE:CUDA>:-Werror=cross-execution-space-call -Xcompiler=-Wall,-Wextra>
+  # In nvcc's host code, g++ 13 mistakes an optional's contents for uninitialised values.
+  $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<CXX_COMPILER_ID:GNU>>:-Xcompiler=-Wno-maybe-uninitialized>
   # g++ 12 mistakes the placeholders in its own AVX-512 intrinsics for uninitialised values.
   $<$<AND:$<COMPILE_LANG_AND_ID:CXX,GNU>,$<VERSION_LESS:$<CXX_COMPILER_VERSION>,13>>:-Wno-uninitialized -Wno-maybe-uninitialized>)
 if(LAMINATE_CPU_ARCH)
