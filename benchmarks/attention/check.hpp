@@ -143,7 +143,8 @@ private:
       size += want[i] * want[i];
     }
     const double relative = std::sqrt(error / size);
-    require(relative < (ElementTraits<T>::is_narrow ? 3e-2 : 1e-4), "the result is wrong: ", what,
+    const double in_fp32 = D::uses_host_memory ? 1e-4 : 4e-3;  // a GPU rounds the operands to TF32
+    require(relative < (ElementTraits<T>::is_narrow ? 3e-2 : in_fp32), "the result is wrong: ", what,
             " has a relative error of ", relative, " in row ", first_row() + index);
   }
 

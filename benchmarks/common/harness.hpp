@@ -80,12 +80,16 @@ double time_ms(D& device, const Step& step) {
 
 /// Warms up, times `step` on the device, and reports the memory counters. Returns the mean, in milliseconds.
 /// Each iteration is the mean of `in_a_row` steps, which keeps the host's delay in starting one out of the figure.
+/// `finish` ends each iteration, with whatever work its last step has left undone.
 template <Device D, std::invocable Step>
-double measure(benchmark::State& state, Bench<D>& bench, const Step& step, int in_a_row = 1) {
+double measure(benchmark::State& state, Bench<D>& bench, const Step& step, int in_a_row = 1,
+               const std::function<void()>& finish = {}) {
   const auto steps = [&] {
     for (int i = 0; i < in_a_row; ++i) step();
+    if (finish) finish();
   };
   for (int warm_up = 0; warm_up < 2; ++warm_up) time_ms(bench.device, step);
+  if (finish) finish();
   std::vector<double> times;
   for ([[maybe_unused]] auto iteration : state) {
     times.push_back(time_ms(bench.device, steps) / in_a_row);

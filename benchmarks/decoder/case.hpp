@@ -45,9 +45,20 @@ struct DecoderCase {
   Index length;
   Work work;
   std::size_t memory_limit = no_limit;
+  Index micro_batches = 1;  ///< each of `batch` rows; only for work that trains
+
+  /// How many steps one iteration times. An update may lag behind a step that holds or sums its gradients, so a long
+  /// run of them is timed as one, with its last update.
+  int steps_in_a_row() const {
+    if (variant == "cpu" || offloads(work) || !(clips(work) || micro_batches > 1)) return 1;
+    return micro_batches > 1 ? 10 : 20;
+  }
+
+  Index rows() const { return micro_batches * batch; }
 
   std::string name() const {
-    return message("decoder/", variant, '/', model.name, '/', batch, 'x', length, '/', name_of(work));
+    return message("decoder/", variant, '/', model.name, '/', micro_batches > 1 ? message(micro_batches, 'x') : "",
+                   batch, 'x', length, '/', name_of(work));
   }
 
   /// The floating-point operations of the step's GEMMs. Masked scores and recomputation do not count.
@@ -66,7 +77,7 @@ struct DecoderCase {
     }
     const double sequence =
         work == Work::forward ? linear + attention : (trains(work) ? 3 : 2) * linear + 3 * attention;
-    return static_cast<double>(batch) * sequence;
+    return static_cast<double>(rows()) * sequence;
   }
 };
 

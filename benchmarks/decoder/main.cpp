@@ -9,6 +9,7 @@
 #include "../common/gpu.hpp"
 #include "../common/options.hpp"
 #include "comparison.hpp"
+#include "sweep.hpp"
 
 namespace laminate::bench {
 
@@ -22,6 +23,7 @@ struct Options {
   std::string model = "7b";
   Index batch = 1;
   Index seq = 1024;
+  Index accumulate = 1;
   std::string device;
   std::filesystem::path json;
   double deadline = INFINITY;
@@ -29,7 +31,21 @@ struct Options {
   double peak_tflops = 0;
 };
 
+/// The shapes of published models, from their config.json.
+std::optional<DecoderConfig> published_shape(const std::string& name) {
+  const Rotary rotary{.theta = 1e6};
+  if (name == "qwen2.5-1.5b") {
+    return DecoderConfig{
+        .shape = {151936, 1536, 28, 12, 2, 8960}, .rotary = rotary, .norm_eps = 1e-6, .tied = true, .qkv_bias = true};
+  }
+  if (name == "qwen2.5-7b")
+    return DecoderConfig{
+        .shape = {152064, 3584, 28, 28, 4, 18944}, .rotary = rotary, .norm_eps = 1e-6, .qkv_bias = true};
+  return std::nullopt;
+}
+
 DecoderModel find_model(const std::string& name) {
+  if (const auto config = published_shape(name)) return {name, *config};
   const HubConfig hub = detail::model_named(name);
   if (decoder_preset(name)) return {name, hub.decoder};
   const auto path = std::filesystem::canonical(name);
@@ -46,6 +62,11 @@ double listed_tflops(const std::string& card) {
   return 0;
 }
 
+int iterations(const DecoderCase& task) {
+  if (task.steps_in_a_row() > 1) return 1;
+  return task.variant == "cpu" || offloads(task.work) ? 5 : 10;
+}
+
 /// Registers cases, and keeps what they measure.
 class Suite {
 public:
@@ -57,18 +78,29 @@ public:
     add_shape("7b", 4, 2048, {"cuda", "portable"}, {Work::offload, Work::clip_offload});
     add_shape("1b", 4, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 16, 2048, on_gpu(), {Work::adamw});
+    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::adamw, Work::clip});
+    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::clip}, 4);
+    add_shape("qwen2.5-7b", 1, 1024, {"cuda"}, {Work::clip}, 8);
+    add_shape("qwen2.5-7b", 4, 2048, {"cuda"}, {Work::offload});
+    add_shape("qwen2.5-1.5b", 16, 1024, {"cuda"}, {Work::adamw, Work::clip});
     add_shape("135m", 1, 256, {"cpu"}, {Work::adamw});
     add_shape("tiny", 2, 48, {"cpu"}, all_work());
+    for (const DecoderCase& task : sweep_.cases()) {
+      add_case(task.name(), iterations(task),
+               [this, task](benchmark::State& state) { sweep_.record(task, run(state, task).ms); });
+    }
   }
 
   void add_chosen_cases() {
     const bool cpu = options_.device == "cpu" || (options_.device.empty() && gpu_.empty());
     require(cpu || !gpu_.empty(), "--device is cuda, but there is no usable GPU");
-    add_shape(options_.model, options_.batch, options_.seq, cpu ? Variants{"cpu"} : on_gpu(), all_work());
+    add_shape(options_.model, options_.batch, options_.seq, cpu ? Variants{"cpu"} : on_gpu(),
+              options_.accumulate > 1 ? std::vector{Work::adamw, Work::clip} : all_work(), options_.accumulate);
   }
 
   void print_comparisons(std::ostream& out) const {
     for (const Comparison& comparison : comparisons_) comparison.print(out);
+    sweep_.print(out);
   }
 
 private:
@@ -77,20 +109,21 @@ private:
   static std::vector<Work> all_work() { return {Work::forward, Work::frozen, Work::ckpt, Work::adamw, Work::clip}; }
 
   void add_shape(const std::string& name, Index batch, Index length, const Variants& variants,
-                 const std::vector<Work>& works) {
-    require(batch <= INT32_MAX / length, "--batch × --seq must be below 2^31 tokens");
+                 const std::vector<Work>& works, Index micro_batches = 1) {
+    require(batch <= INT32_MAX / length / micro_batches, "--accumulate × --batch × --seq must be below 2^31 tokens");
     const DecoderModel model = find_model(name);
     const bool cpu = variants.front() == "cpu";
-    const detail::Json subject{{"device", cpu ? "cpu" : gpu_},
-                               {"model", model.name},
-                               {"batch", batch},
-                               {"seq", length},
-                               {"dtype", cpu ? "fp32" : "bf16"}};
+    detail::Json subject{{"device", cpu ? "cpu" : gpu_},
+                         {"model", model.name},
+                         {"batch", batch},
+                         {"seq", length},
+                         {"dtype", cpu ? "fp32" : "bf16"}};
+    if (micro_batches > 1) subject["accumulate"] = micro_batches;
     Comparison& comparison = comparisons_.emplace_back(subject, options_.json);
     for (const std::string& variant : variants) {
       for (const Work work : works) {
-        const DecoderCase task{variant, model, batch, length, work, options_.memory_limit};
-        add_case(task.name(), cpu || offloads(work) ? 5 : 10,
+        const DecoderCase task{variant, model, batch, length, work, options_.memory_limit, micro_batches};
+        add_case(task.name(), iterations(task),
                  [this, task, &comparison](benchmark::State& state) { comparison.record(task, run(state, task)); });
       }
     }
@@ -102,7 +135,7 @@ private:
     const bool cpu = task.variant == "cpu";
     const Measurement measured = cpu ? run_decoder_on_cpu(state, task) : run_decoder_on_cuda(state, task);
     const double tflops = task.flops() / measured.ms / 1e9;
-    state.counters["tokens_per_s"] = static_cast<double>(task.batch * task.length) / measured.ms * 1e3;
+    state.counters["tokens_per_s"] = static_cast<double>(task.rows() * task.length) / measured.ms * 1e3;
     state.counters["tflops"] = tflops;
     const double peak = options_.peak_tflops > 0 || cpu ? options_.peak_tflops : listed_tflops(gpu_);
     if (peak > 0) state.counters["matmul_peak_share"] = tflops / peak;
@@ -113,6 +146,7 @@ private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::string gpu_ = gpu_facts().name;
   std::list<Comparison> comparisons_;
+  Sweep sweep_;
 };
 
 int decoder_main(int argc, char** argv) {
@@ -127,12 +161,17 @@ int decoder_main(int argc, char** argv) {
   app.add_option("--peak-tflops", options.peak_tflops, "The device's matmul peak; known for the A100, H100 and H200")
       ->check(CLI::Range(1e-3, 1e9));
   auto* chosen = app.add_option_group("One shape", "Any of these replaces the standard cases with those of one shape");
-  chosen->add_option("--model", options.model, "A preset, a Hugging Face folder or a config.json")
+  chosen
+      ->add_option("--model", options.model,
+                   "A preset, qwen2.5-1.5b, qwen2.5-7b, a Hugging Face folder or a config.json")
       ->capture_default_str();
   chosen->add_option("--batch", options.batch, "Sequences in a step")
       ->check(CLI::Range(1, INT32_MAX))
       ->capture_default_str();
   chosen->add_option("--seq", options.seq, "Tokens in a sequence")
+      ->check(CLI::Range(1, INT32_MAX))
+      ->capture_default_str();
+  chosen->add_option("--accumulate", options.accumulate, "Micro-batches in a step; above 1, only adamw and clip run")
       ->check(CLI::Range(1, INT32_MAX))
       ->capture_default_str();
   chosen->add_option("--device", options.device, "By default, cuda if there is a GPU")

@@ -15,8 +15,8 @@ struct DecoderFixture {
 
   DecoderFixture(D& device, const DecoderCase& task)
       : model(device, net(task)),
-        tokens(random_tensor<Token>(device, task.batch, task.length, 1, task.model.config.shape.vocabulary)),
-        labels(random_tensor<Token>(device, task.batch, task.length, 2, task.model.config.shape.vocabulary)) {}
+        tokens(random_tensor<Token>(device, task.rows(), task.length, 1, task.model.config.shape.vocabulary)),
+        labels(random_tensor<Token>(device, task.rows(), task.length, 2, task.model.config.shape.vocabulary)) {}
 
   static Decoder<> net(const DecoderCase& task) {
     DecoderConfig config = task.model.config;
@@ -30,7 +30,9 @@ struct DecoderFixture {
             "the step is wrong: its loss is ", loss, ", but evaluation gives ", evaluated);
   }
 
-  double evaluate() { return model.evaluate(CrossEntropy{}, tokens.view(), labels.view()).loss; }
+  double evaluate(const BatchOptions& options = {}) {
+    return model.evaluate(CrossEntropy{}, tokens.view(), labels.view(), options).loss;
+  }
 
   M model;
   Tensor<Token> tokens;
@@ -43,19 +45,22 @@ class TrainingStep : public DecoderFixture<T, D> {
 public:
   TrainingStep(D& device, const DecoderCase& task)
       : DecoderFixture<T, D>(device, task),
-        trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5}, options_for(task.work)) {}
+        trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5}, options_for(task.work)),
+        options_{.micro_batches = task.micro_batches} {}
 
-  Plan plan() { return trainer_.plan(this->tokens.view(), this->labels.view()); }
+  Plan plan() { return trainer_.plan(this->tokens.view(), this->labels.view(), options_); }
 
   /// What running adds to the weights and the data.
   std::size_t further_bytes() { return plan().optimizer_bytes + plan().working_bytes; }
 
-  void run() { trainer_.step(this->tokens.view(), this->labels.view()); }
+  void run() { trainer_.step(this->tokens.view(), this->labels.view(), options_); }
+
+  void finish() { trainer_.finish(); }
 
   /// The loss on one batch must soon fall. Returns the first.
   double check() {
-    trainer_.prepare(this->tokens.view(), this->labels.view());
-    const double first = this->evaluate();
+    trainer_.prepare(this->tokens.view(), this->labels.view(), options_);
+    const double first = this->evaluate(options_);
     this->check_loss(updated().loss, first);
     double last = 0;
     for (int step = 0; step < 3; ++step) {
@@ -70,7 +75,7 @@ private:
   static TrainerOptions options_for(Work work) {
     const double clip = clips(work) ? 1 : 0;
     if (offloads(work)) return {.clip = clip};
-    return {.clip = clip, .backward_passes = 1, .recompute = 0, .offload = 0};
+    return {.clip = clip, .backward_passes = 1, .recompute = 0, .offload = 0, .lag = Lag::automatic};
   }
 
   StepReport updated() {
@@ -82,6 +87,7 @@ private:
   }
 
   Trainer<typename DecoderFixture<T, D>::M, CrossEntropy, AdamW> trainer_;
+  BatchOptions options_;
 };
 
 /// Epilogue: x += distance × values. It rounds stochastically, or bf16 would lose so small a move.
@@ -155,6 +161,8 @@ public:
   void run() {
     replay([](Run&) {});
   }
+
+  void finish() {}
 
   /// The input gradient must predict how the loss changes. Returns the loss.
   double check() {
@@ -241,6 +249,7 @@ concept DecoderStep = requires(S& step) {
   { step.further_bytes() } -> std::same_as<std::size_t>;
   { step.check() } -> std::same_as<double>;
   step.run();
+  step.finish();
 };
 
 /// Plans the case first, so that one that does not fit is refused with its whole size before it takes any memory.
@@ -265,7 +274,7 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
   // No model predicts random labels better than a uniform guess does, beyond the luck of a small batch.
   const double chance = std::log(static_cast<double>(task.model.config.shape.vocabulary));
   require(loss > chance - 1, "the step is wrong: its loss on random labels is ", loss, ", and chance gives ", chance);
-  const double ms = measure(state, bench, [&] { step.run(); });
+  const double ms = measure(state, bench, [&] { step.run(); }, task.steps_in_a_row(), [&] { step.finish(); });
   state.counters["first_loss"] = loss;
   if constexpr (requires { step.slope(); }) {
     if (step.slope() != 0) state.counters["slope"] = step.slope();

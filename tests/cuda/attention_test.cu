@@ -1,5 +1,7 @@
 /// Flash attention and cuDNN against the CPU in double, across tiles, windows and documents.
 
+#include <laminate/cuda/attention/choice.cuh>
+
 #include "support/attention_cases.hpp"
 #include "support/back_end.hpp"
 
@@ -15,21 +17,28 @@ protected:
     return device(settings);
   }
 
-  static void expect_right(std::initializer_list<Cuda*> devices, const AttentionCase& task) {
+  static void expect_right(std::initializer_list<Cuda*> devices, const AttentionCase& task, Cuda* in_tf32 = nullptr) {
     const AttentionProblem problem(task);
+    if (in_tf32 != nullptr) {
+      for (const auto& [name, error] : problem.errors(problem.run<float>(*in_tf32))) {
+        EXPECT_LT(error, 6e-4) << task << " in TF32: " << name;
+        if (name == "out" && task.length > 1) EXPECT_GT(error, 1e-5) << task << " did not run in TF32";
+      }
+    }
     for (Cuda* device : devices) {
       for (const auto& [name, error] : problem.errors(problem.run<bf16>(*device)))
         EXPECT_LT(error, 6e-3) << task << ": " << name;
     }
   }
 
-  /// At both head sizes, in the fastest mode and the deterministic one.
-  void expect_flash_right(AttentionCase task) {
-    for (const int head_dim : {64, 128}) {
+  /// In bf16, in the fastest mode and the deterministic one, and in TF32. The head sizes by default are the kernels'
+  /// own.
+  void expect_flash_right(AttentionCase task, const std::vector<int>& head_dims = {64, 128, 256}) {
+    for (const int head_dim : head_dims) {
       task.head_dim = head_dim;
       Cuda& fastest = device_for(AttentionBackEnd::own);
       Cuda& deterministic = device_for(AttentionBackEnd::own, true);
-      expect_right({&fastest, &deterministic}, task);
+      expect_right({&fastest, &deterministic}, task, &device(options(true)));
       EXPECT_EQ(fastest.launched(Path::hopper), fastest.hopper() ? 2 : 0);
       EXPECT_EQ(deterministic.launched(Path::hopper), fastest.hopper() ? 1 : 0);  // only forward
     }
@@ -43,6 +52,11 @@ TEST_P(FlashAttention, IsRightAtAnyLength) {
   expect_flash_right({.sequences = 1, .length = 1, .heads = 1, .kv_heads = 1});
   expect_flash_right({.sequences = 2, .length = 256, .heads = 2, .kv_heads = 2});
   expect_flash_right({.sequences = 3, .length = 333, .heads = 2, .kv_heads = 1});
+}
+
+TEST_P(FlashAttention, IsRightAtEveryHeadSize) {
+  for (int head_dim = 8; head_dim <= 256; head_dim += 8)
+    expect_flash_right({.sequences = 2, .length = 170, .heads = 2, .kv_heads = 1, .document = 120}, {head_dim});
 }
 
 TEST_P(FlashAttention, IsRightWithMoreTasksThanBlocks) {
@@ -85,13 +99,46 @@ TEST_P(FlashAttention, ThePlanNamesItsPathAndItsLayer) {
   EXPECT_EQ(path_of(device_for(AttentionBackEnd::own, true), "attention backward"), Path::portable);
 }
 
+TEST_P(FlashAttentionOnTheDevice, ThePlainKernelTakesTheRestAndThePlanSaysWhy) {
+  const AttentionProblem problem({.sequences = 2, .length = 70, .heads = 2, .kv_heads = 1, .head_dim = 264});
+  for (const auto& [name, error] : problem.errors(problem.run<bf16>(device()))) EXPECT_LT(error, 6e-3) << name;
+  const auto slow_paths = [&](Index head_dim) {
+    auto model = make_model<bf16>(device(), Attention<>({.width = 64, .heads = 2, .head_dim = head_dim}));
+    return Trainer(model, Mean{}, AdamW{}).plan(random_matrix(256, 64, 1), Nothing{}, {.length = 64}).slow_paths;
+  };
+  EXPECT_TRUE(slow_paths(40).empty());
+  ASSERT_EQ(slow_paths(36).size(), 1U);
+  EXPECT_NE(slow_paths(36).front().find("36 columns"), std::string::npos);
+}
+
+/// It needs no GPU.
+TEST(AttentionChoice, IsCudnnOnOtherCardsWhereThatCanRun) {
+  using enum detail::gpu::AttentionKernel;
+  const auto choose = [](int head_dim, bool hopper_card, bool linked, const CudaOptions& options = {},
+                         const Token* starts = nullptr) {
+    const auto card = detail::gpu::traits_of({.runs_hopper_kernels = hopper_card});
+    return detail::gpu::choose_attention({1024, 1024, 8, 2, head_dim, 0, starts}, true, card, options, linked);
+  };
+  const Token start = 0;
+  for (const int head_dim : {64, 96, 128}) {
+    EXPECT_EQ(choose(head_dim, true, true).backward, hopper);
+    EXPECT_EQ(choose(head_dim, false, true).backward, cudnn);
+  }
+  EXPECT_EQ(choose(128, false, true, {.deterministic = true}).backward, portable);
+  for (const auto& [choice, cause] : {std::pair{choose(128, false, false), "link"},
+                                      {choose(256, false, true), "128"},
+                                      {choose(128, false, true, {}, &start), "packed"}}) {
+    EXPECT_EQ(choice.backward, portable);
+    EXPECT_NE(choice.slow_path.find(cause), std::string::npos) << choice.slow_path;
+  }
+}
+
 #ifdef LAMINATE_WITH_CUDNN
 TEST_P(FlashAttentionOnTheDevice, CudnnMatchesTheCpuAndNamesWhatItCannotTake) {
   Cuda& vendor = device_for(AttentionBackEnd::cudnn);
   expect_right({&vendor, &device_for(AttentionBackEnd::cudnn, true)},
                {.sequences = 2, .length = 333, .heads = 4, .kv_heads = 2, .window = 200});
-  expect_right({&device_for(AttentionBackEnd::automatic), &device_for(AttentionBackEnd::own)},
-               {.sequences = 2, .length = 200, .heads = 2, .kv_heads = 1, .head_dim = 96});
+  expect_right({&vendor}, {.sequences = 2, .length = 200, .heads = 2, .kv_heads = 1, .head_dim = 96});
   const AttentionProblem packed({.sequences = 1, .length = 64, .heads = 1, .kv_heads = 1, .document = 9});
   EXPECT_TRUE(throws([&] { packed.run<bf16>(vendor); }, {"cuDNN", "packed"}));
   EXPECT_TRUE(throws([&] { packed.run<float>(vendor); }, {"cuDNN", "bf16"}));

@@ -139,6 +139,36 @@ TEST_P(Gemms, AreExactOnManyTiles) {
   }
 }
 
+TEST_P(Gemms, AreExactOnWideTiles) {
+  const Shape shape{2000, 4001, {3000, 1032}};
+  const Factors<bf16> term{{nullptr, shape.rows, 4032, 4032}, {nullptr, shape.cols, 4032, 4032}};
+  const detail::Gemm<Form::abt, bf16> gemm{{&term, 1}};
+  EXPECT_TRUE(detail::sm90::takes_wide_tiles<Store<bf16>>(gemm, 132));
+  EXPECT_FALSE(detail::sm90::takes_wide_tiles<detail::GateGradient<bf16>>(gemm, 132));
+  expect_exact_in_every_form<bf16>(device(), shape);  // its rows straddle cache lines, so any epilogue takes them
+}
+
+/// They take our kernel on Hopper. Elsewhere cuBLASLt is given their remainders apart.
+TEST_P(Gemms, PlainOnesOfOddSizesMatchTheStrictOnes) {
+  const auto outcome = [&]<class T>(T /*element*/) {
+    auto model = make_model<T>(device(), Stack(linear(8, 1001, false), Residual(linear(1001, 1001, false))));
+    model.set("0.weight", random_matrix(1001, 8, 1).values);
+    model.set(model.weights().back().name, random_matrix(1001, 1001, 2).values);
+    const auto x = random_matrix(300, 8, 3);
+    Gradients gradients(model);
+    gradients.add(MeanSquaredError{}, x, random_matrix(300, 1001, 4));
+    const Plan plan = Trainer(model, Mean{}, Sgd{}).plan(x);
+    const bool ours = std::same_as<T, bf16> && tuned_path() == Path::hopper;
+    for (const char* name : {"linear + residual", "input gradient"})
+      EXPECT_TRUE(runs_on(ours ? Path::hopper : Path::vendor, plan.launches, name));
+    return std::pair(model.predict(x).values, gradients.get("0.weight"));
+  };
+  const auto [y, gradient] = outcome(bf16{});
+  const auto [exact_y, exact_gradient] = outcome(float{});
+  EXPECT_LT(relative_error(y, exact_y), 4e-3);
+  EXPECT_LT(relative_error(gradient, exact_gradient), 4e-3);
+}
+
 TEST_P(GemmsOnTheDevice, ARaggedWeightGradientGoesThroughScratch) {
   const auto path = [&](Index out) {
     auto model = make_model<bf16>(device(), linear(256, out, false));

@@ -16,14 +16,14 @@ AttentionProblem::AttentionProblem(const AttentionCase& task)
   exact_ = run<double>(cpu);
 }
 
-std::map<std::string, double> AttentionProblem::errors(const Results<bf16>& actual) const {
-  const auto error = [&](const std::vector<bf16>& found, const std::vector<double>& exact, Index first, Index end) {
+std::map<std::string, double> AttentionProblem::errors(const Results<double>& actual) const {
+  const auto error = [&](const std::vector<double>& found, const std::vector<double>& exact, Index first, Index end) {
     const Index width = std::ssize(exact) / shape_.rows;
     std::vector<double> ours;
     std::vector<double> theirs;
     for (Index i = 0; i < std::ssize(exact); ++i) {
       if (i % width < first || i % width >= end) continue;
-      ours.push_back(convert<double>(found.at(i)));
+      ours.push_back(found.at(i));
       theirs.push_back(exact[i]);
     }
     return relative_error(ours, theirs, 1e-2);

@@ -60,7 +60,17 @@ public:
   }
 
   /// The relative errors of "out", "dq", "dk" and "dv".
-  std::map<std::string, double> errors(const Results<bf16>& actual) const;
+  std::map<std::string, double> errors(const Results<double>& actual) const;
+
+  template <class T>
+  std::map<std::string, double> errors(const Results<T>& actual) const {
+    const auto widened = [](const std::vector<T>& values) {
+      std::vector<double> wide(values.size());
+      std::ranges::transform(values, wide.begin(), [](T value) { return convert<double>(value); });
+      return wide;
+    };
+    return errors(Results<double>{widened(actual.first), widened(actual.second)});
+  }
 
 private:
   detail::AttentionShape shape_;

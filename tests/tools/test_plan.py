@@ -13,6 +13,18 @@ class Plan(Case):
     def plan(self, **options):
         return json.loads(self.succeed("plan", json=True, **options).stdout)
 
+    def test_names_narrow_sums_lagged_updates_and_slow_paths(self):
+        large = {"model": "7b", "dtype": "bf16", "batch": 4, "seq": 1024, "memory_limit": "80GB"}
+        if DEVICE == "cpu":
+            self.assertEqual(self.plan(model="135m", dtype="bf16", accumulate=4)["narrow_sums"], 30 + 1)
+            self.refuse(["--sum-dtype", "--dtype bf16"], "plan", model="tiny", sum_dtype="bf16")
+            return
+        usual = self.plan(**large)
+        self.assertEqual((usual["narrow_sums"], usual["slow_paths"]), (4 * 32 + 1, []))
+        self.assertGreater(usual["lagged_updates"], 120)
+        self.assertEqual(self.plan(sum_dtype="fp32", **large)["narrow_sums"], 0)
+        self.assertIn("TF32 is off", self.plan(model="tiny", dtype="fp32")["slow_paths"][0])
+
     def test_presets_have_the_sizes_of_the_published_models(self):
         for model, parameters in {"135m": 134_515_008, "1b": 1_235_814_400, "7b": 7_248_023_552}.items():
             plan = self.plan(model=model, dtype="bf16", batch=1, seq=64, offload=0)

@@ -138,6 +138,12 @@ TEST_P(Planning, ManyMicroBatchesArePlannedExactlyFromAFew) {
   EXPECT_EQ(trace.high_water, step(run, 31, plan_of).working_bytes);
 }
 
+/// On a GPU, their gradients are formed beside backward.
+TEST_P(PlanningOnTheDevice, SoAreManyLargeOnes) {
+  const Buffer<const float> x{nullptr, Index{100} * 2048, 70, 70};
+  EXPECT_GT(TowerRun(device(), {.clip = 0.1}).trainer.plan(x, x, {.micro_batches = 100}).unlisted_launches, 0);
+}
+
 /// One rank, whose collectives do what they must and no more.
 struct LoneRank : Ranks {
   LoneRank() : Ranks(1) {}

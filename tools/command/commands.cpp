@@ -51,6 +51,9 @@ detail::Json plan_json(const Job& job, const Forecast& forecast, const Capacity&
           {"collectives", plan.collectives},
           {"nccl_bytes", capacity.nccl},
           {"hopper_updates", updates_on(Path::hopper)},
+          {"narrow_sums", std::ranges::count(plan.weights, true, &WeightPlan::narrow)},
+          {"lagged_updates", std::ranges::count(plan.weights, true, &WeightPlan::lags)},
+          {"slow_paths", plan.slow_paths},
           {"gradients",
            {{"apply", in_mode(SinkMode::apply)},
             {"defer", in_mode(SinkMode::defer)},
@@ -74,11 +77,15 @@ void print_table(const detail::Json& plan) {
   }
   const detail::Json& gradients = plan["gradients"];
   std::cout << "\ngradients: " << gradients["apply"] << " applied during backward, " << gradients["defer"]
-            << " deferred, " << gradients["materialise"] << " materialised\n";
+            << " deferred, " << gradients["materialise"] << " materialised"
+            << (plan["narrow_sums"] > 0 ? message(" (", plan["narrow_sums"], " in bf16)\n") : "\n");
+  if (plan["lagged_updates"] > 0)
+    std::cout << "updates beside the next forward pass: " << plan["lagged_updates"] << '\n';
   std::cout << "recomputed in backward: " << plan["recomputed_blocks"] << " of " << plan["blocks"] << " blocks\n";
   if (plan["host_bytes"] > 0)
     std::cout << "moments streamed from pinned host memory: " << readable_bytes(plan["host_bytes"]) << '\n';
   if (plan["backward_passes"] == 2) std::cout << "clipping runs the batch twice, since the gradients do not fit\n";
+  for (const auto& reason : plan["slow_paths"]) std::cout << "slow path: " << reason.get<std::string>() << '\n';
 }
 
 }  // namespace

@@ -135,6 +135,10 @@ struct Job {
     require(options.offload.value_or(0) == 0 || settings.cuda, "--offload applies only to --device cuda");
     settings.trainer.recompute = options.recompute;
     settings.trainer.offload = options.offload;
+    settings.trainer.lag = Lag::automatic;
+    require(options.sum_dtype != "bf16" || settings.bf16, "--sum-dtype bf16 applies only to --dtype bf16");
+    if (!options.sum_dtype.empty())
+      settings.trainer.sums = options.sum_dtype == "bf16" ? SumPrecision::bf16 : SumPrecision::fp32;
     // A preset has only ever seen this length, which is what `generate` must know about its export.
     if (decoder_preset(options.model)) settings.config.context_length = shape.length;
     choose_length(options);

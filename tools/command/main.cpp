@@ -130,6 +130,10 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
       .add_option("--offload", o.offload,
                   "The share of the moments kept in host memory; by default, as the GPU's needs")
       ->check(within(0.0, 1.0));
+  command
+      .add_option("--sum-dtype", o.sum_dtype,
+                  "Of gradients that are accumulated or stored; by default bf16 for large bf16 matrices")
+      ->check(CLI::IsMember({"fp32", "bf16"}));
   command.add_option("--collectives", o.collectives, "Under mpirun; by default nccl if each rank has its own GPU")
       ->check(CLI::IsMember({"nccl", "mpi"}));
   command.add_option("--reduce", o.reduce, "Under mpirun, the type in which gradients travel; by default fp32")

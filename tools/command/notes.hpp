@@ -35,6 +35,7 @@ inline Notes settings_of(const Options& options, const Job& job) {
               {"--min-lr", message(options.min_lr)},
               {"--clip", message(options.clip)},
               {"--momentum", message(options.momentum)},
+              {"--sum-dtype", options.sum_dtype.empty() ? "not given" : options.sum_dtype},
               {"--reduce", trainer.exchange.narrow ? "bf16" : "fp32"},
               {"--sum-gradients", trainer.exchange.shard_sums ? "sharded" : "whole"},
               {"--device", job.settings.cuda ? "cuda" : "cpu"},
@@ -54,6 +55,8 @@ inline Notes settings_of(const Options& options, const Job& job) {
 
 inline Notes plan_notes(const Plan& plan) {
   return {{"backward_passes", message(plan.backward_passes)},
+          {"frugal", plan.frugal ? "1" : "0"},
+          {"lags", plan.lags() ? "1" : "0"},
           {"recomputed_blocks", message(plan.recomputed)},
           {"host_bytes", message(plan.host_bytes)},
           {"peak_bytes", message(plan.peak_bytes())}};

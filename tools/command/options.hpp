@@ -48,6 +48,7 @@ struct Options {
   std::optional<Index> recompute;
   std::optional<double> offload;
   std::string collectives;
+  std::string sum_dtype;
   std::string reduce;
   std::string sum_gradients;
   double timeout = Ranks::default_timeout.count();

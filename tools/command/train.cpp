@@ -35,6 +35,8 @@ public:
 
     const Forecast found = plan_step(checkpoint.empty());
     notes_.merge(plan_notes(found.plan));
+    if (!std::ranges::includes(notes_, saved_plan_))
+      std::cerr << "note: the saved run's plan does not fit any more, and this one rounds differently\n";
     notes_.merge(export_notes(job_.settings.config));
     notes_["--keep"] = std::to_string(folder_.checkpoints().keep());
     session_ = checkpoint.empty() ? open_loaded_session(job_.settings) : open_session(job_.settings);
@@ -97,15 +99,24 @@ private:
     }
     // One pass and two round differently, so keep to two even if there is room for one by now.
     if (options_.clip > 0 && saved.notes["backward_passes"] == "2") job_.settings.trainer.backward_passes = 2;
+    // So do the gradients' routes, and cuBLASLt beside a lagged update.
+    for (const char* key : {"frugal", "lags"}) {
+      if (saved.notes.contains(key)) saved_plan_[key] = saved.notes[key];
+    }
+    if (saved.notes.contains("frugal")) job_.settings.trainer.frugal = saved.notes["frugal"] == "1";
+    if (saved.notes.contains("lags")) job_.settings.trainer.lag = saved.notes["lags"] == "1" ? Lag::always : Lag::never;
     std::cerr << "resuming after step " << step_ << '\n';
   }
 
   /// Finds the plan that all ranks follow, or throws.
   Forecast plan_step(bool may_shorten) {
     const Capacity capacity = placement_.capacity(job_, world_);
-    const Forecast found = forecast(job_, job_.shape, capacity);
-    if (!found.fits()) throw Error(too_large(job_, found, capacity, may_shorten));
     TrainerOptions& trainer = job_.settings.trainer;
+    Forecast found = forecast(job_, job_.shape, capacity);
+    if (!found.fits() && std::exchange(trainer.frugal, std::nullopt)) found = forecast(job_, job_.shape, capacity);
+    if (!found.fits()) throw Error(too_large(job_, found, capacity, may_shorten));
+    trainer.frugal = found.plan.frugal;
+    trainer.lag = found.plan.lags() ? Lag::always : Lag::never;
     trainer.backward_passes = found.plan.backward_passes;
     trainer.recompute = found.plan.recomputed;
     trainer.offload = found.plan.offload;
@@ -152,6 +163,7 @@ private:
                 << " of moments live on the host\n";
     }
     if (found.plan.backward_passes == 2) std::cerr << "to save memory, clipping runs each batch twice\n";
+    for (const std::string& reason : found.plan.slow_paths) std::cerr << "slow path: " << reason << '\n';
   }
 
   /// For work on files, whose failure leaves the session sound: the run then saves and stops. All ranks must fail
@@ -289,6 +301,7 @@ private:
   Job job_;
   const Dataset& data_;
   Notes notes_;
+  Notes saved_plan_;  // those notes on a resumed run's plan that bear on its rounding
   Divergence divergence_;
   std::unique_ptr<Saver> saver_;
   Index scored_rows_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 /// The unit in which kernels touch memory: a few adjacent elements of one row.
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <laminate/core/view.hpp>
@@ -151,6 +152,15 @@ LAMINATE_HD R sum_of_lanes(const Pack<R, W>& pack) {
   LAMINATE_UNROLL
   for (int i = 0; i < W; ++i) sum += pack[i];
   return sum;
+}
+
+/// It passes over NaN.
+template <std::floating_point R, int W>
+LAMINATE_HD R largest_lane(const Pack<R, W>& pack) {
+  R largest = pack[0];
+  LAMINATE_UNROLL
+  for (int i = 1; i < W; ++i) largest = std::fmax(largest, pack[i]);
+  return largest;
 }
 
 }  // namespace laminate

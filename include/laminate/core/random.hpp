@@ -44,7 +44,7 @@ private:
 namespace detail {
 
 /// The streams below a seed. Those from 0 up are the parameters' first values.
-enum class RandomStream : std::int8_t { rounding = -1, shuffle = -2, depth = -3, absent_experts = -4 };
+enum class RandomStream : std::int8_t { rounding = -1, shuffle = -2, depth = -3, absent_experts = -4, sums = -5 };
 
 constexpr RandomKey stream_of(std::uint64_t seed, RandomStream stream) {
   return RandomKey(seed).fork(static_cast<std::int64_t>(stream));

@@ -52,12 +52,65 @@ public:
   LAMINATE_HD R sum(const Values& values) const {
     Pack<R, width> sums{};
     each([&](At at) { sums = plus(sums, without_padding(values(at), at, cols_)); });
-    return threads_.reduce(sum_of_lanes(sums), [](R a, R b) { return a + b; });
+    return total(sums);
+  }
+
+  /// What `fetch` reads for each cell of the row. On a GPU, a thread's first few cells are read at once and stay in its
+  /// registers, so that several passes over the row wait for memory only once.
+  template <std::invocable<At> Fetch>
+  class Held {
+  public:
+    using Fetched = std::invoke_result_t<Fetch, At>;
+
+    LAMINATE_HD Held(const Team& team, const Fetch& fetch) : team_(team), fetch_(fetch) {
+      LAMINATE_UNROLL
+      for (int i = 0; i < count; ++i) {
+        if (col(i) < team_.cols_) cells_[i] = fetch_(At{team_.row_, col(i)});
+      }
+    }
+
+    template <std::invocable<At, const Fetched&> Visit>
+    LAMINATE_HD void each(const Visit& visit) const {
+      LAMINATE_UNROLL
+      for (int i = 0; i < count; ++i) {
+        if (col(i) < team_.cols_) visit(At{team_.row_, col(i)}, cells_[i]);
+      }
+      for (unsigned next = col(count); next < team_.cols_; next += team_.step())
+        visit(At{team_.row_, next}, fetch_(At{team_.row_, next}));
+    }
+
+    template <std::invocable<const Fetched&> Values>
+    LAMINATE_HD R mean(const Values& values) const {
+      Pack<R, width> sums{};
+      each([&](At at, const Fetched& cell) { sums = plus(sums, without_padding(values(cell), at, team_.cols_)); });
+      return team_.total(sums) / static_cast<R>(team_.cols_);
+    }
+
+  private:
+    static constexpr int count = Group::held;
+
+    LAMINATE_HD unsigned col(int i) const { return team_.first_col() + i * team_.step(); }
+
+    const Team& team_;
+    Fetch fetch_;
+    Fetched cells_[count > 0 ? count : 1]{};
+  };
+
+  template <std::invocable<At> Fetch>
+  LAMINATE_HD Held<Fetch> hold(const Fetch& fetch) const {
+    return {*this, fetch};
   }
 
   template <std::invocable<At> Values>
   LAMINATE_HD R mean(const Values& values) const {
     return sum(values) / static_cast<R>(cols_);
+  }
+
+  template <std::invocable<At> Values>
+  LAMINATE_HD R max(const Values& values) const {
+    R top = math::lowest;
+    each([&](At at) { top = math::max(top, largest_lane(without_padding(values(at), at, cols_, top))); });
+    return threads_.reduce(top, [](R a, R b) { return math::max(a, b); });
   }
 
   /// log Σ exp(values), in one pass and without overflow.
@@ -78,6 +131,10 @@ public:
   }
 
 private:
+  LAMINATE_HD R total(const Pack<R, width>& sums) const {
+    return threads_.reduce(sum_of_lanes(sums), [](R a, R b) { return a + b; });
+  }
+
   LAMINATE_HD unsigned first_col() const { return static_cast<unsigned>(threads_.rank()) * width; }
   LAMINATE_HD unsigned step() const { return static_cast<unsigned>(threads_.size()) * width; }
 

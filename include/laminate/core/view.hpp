@@ -9,10 +9,12 @@ namespace laminate {
 /// gets aligned 16-byte accesses. Padding holds anything, NaN included, and never reaches a result.
 inline constexpr Index row_padding = 8;
 
-/// The distance between the rows of a tensor that the library allocates.
+/// The distance between the rows of a tensor that the library allocates. A wide row that needs padding anyway gets
+/// enough to end on a cache line, since tensor-core kernels read such rows much faster.
 template <Scalar T>
 constexpr Index padded_stride(Index cols) {
-  return Floating<T> ? round_up(cols, row_padding) : cols;
+  if (!Floating<T> || cols % row_padding == 0) return cols;
+  return round_up(cols, cols > 512 ? 64 : row_padding);
 }
 
 /// A row-major matrix in a device's memory. It owns nothing.

@@ -52,6 +52,8 @@ public:
 
   /// For the planner, which has nothing to leave free here and nowhere to offload to.
   std::size_t headroom() const { return 0; }
+  double flops_per_byte() const { return 20; }
+  int multiprocessors_to_move(double /*bytes*/, double /*flops*/) const { return 0; }
   double flops_per_paged_byte() const { return 0; }
 
   /// The CPU has no graphs for an application to capture.

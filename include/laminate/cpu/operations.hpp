@@ -11,6 +11,7 @@
 #include <laminate/cpu/threads.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gram.hpp>
+#include <laminate/ops/summing.hpp>
 #include <numeric>
 
 namespace laminate {
@@ -19,6 +20,7 @@ namespace detail::cpu {
 
 struct OneThread {
   static constexpr int width = row_padding;
+  static constexpr int held = 0;
 
   LAMINATE_HD Index rank() const { return 0; }
   LAMINATE_HD Index size() const { return 1; }
@@ -58,6 +60,11 @@ public:
         for (At at{row, 0}; at.col < cols; at.col += row_padding) epilogue.finish(at, source(at), epilogue.fetch(at));
       });
     });
+  }
+
+  template <Floating T, Epilogue E>
+  void map_aside(std::string_view name, View<const T> in, const E& epilogue) {
+    map(name, in.rows, in.cols, Read<T>{in}, epilogue);
   }
 
   template <RowFunctor F>
@@ -129,6 +136,18 @@ public:
     problem.check();
     log().count_gemm(problem.rows(), problem.cols(), problem.k());
     launch(name, [&] { detail::cpu::gemm(problem, epilogue); });
+  }
+
+  template <Floating T>
+  bool fuses_epilogue(Index /*cols*/, Index /*k*/) const {
+    return true;
+  }
+
+  template <Form F, Floating T, detail::SummingEpilogue E>
+  void summed_product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue, double* total) {
+    const detail::Gemm<F, T> problem{terms};
+    detail::sum_through_cells(*this, name, problem.rows(), problem.cols(), epilogue, total,
+                              [&](const auto& keeping) { product<F, T>(name, terms, keeping); });
   }
 
   template <Form F, Floating T>

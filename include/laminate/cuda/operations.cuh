@@ -2,6 +2,7 @@
 
 #include <laminate/core/buffer.hpp>
 #include <laminate/cuda/attention/runner.cuh>
+#include <laminate/cuda/elementwise/persistent_map.cuh>
 #include <laminate/cuda/gemm/block_diagonal.cuh>
 #include <laminate/cuda/gemm/grouped.cuh>
 #include <laminate/cuda/gemm/runner.cuh>
@@ -33,6 +34,15 @@ public:
   void map(std::string_view name, Index rows, Index cols, const S& source, const E& epilogue) {
     if (join_megakernel(name, rows, detail::MapStep<S, E>{cols, source, epilogue})) return;
     launch(name, [&](cudaStream_t stream) { detail::gpu::map(stream, rows, cols, source, epilogue); });
+  }
+
+  /// `map` from a tensor, on the multiprocessors that are set aside if there are any.
+  template <Floating T, Epilogue E>
+  void map_aside(std::string_view name, View<const T> in, const E& epilogue) {
+    if (aside() == 0) return map(name, in.rows, in.cols, Read<T>{in}, epilogue);
+    launch(name, [&](cudaStream_t stream) {
+      detail::gpu::persistent_map(stream, aside(), device().traits().clusters, in, epilogue);
+    });
   }
 
   template <RowFunctor F>
@@ -94,6 +104,23 @@ public:
       if (join_megakernel(name, problem.rows(), detail::GemmStep<F, T, AddBias<E>>{terms[0], {{}, epilogue}})) return;
     }
     detail::gpu::run_gemm(*this, name, problem, epilogue);
+  }
+
+  template <Floating T>
+  bool fuses_epilogue(Index cols, Index k) const {
+    return !megakernel_ && detail::gpu::suits_sm90_gemm<T>(device(), 1, cols, k);
+  }
+
+  template <Form F, Floating T, detail::SummingEpilogue E>
+  void summed_product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue, double* total) {
+    const detail::Gemm<F, T> problem{terms};
+    problem.check();
+    log().count_gemm(problem.rows(), problem.cols(), problem.k());
+    if (detail::gpu::suits_sm90_gemm(device(), problem))
+      return detail::gpu::summed_gemm_on_sm90(*this, name, problem, epilogue, total);
+    detail::sum_through_cells(*this, name, problem.rows(), problem.cols(), epilogue, total, [&](const auto& keeping) {
+      detail::gpu::gemm_on_fallback(*this, name, problem, keeping);
+    });
   }
 
   template <Form F, Floating T>

@@ -44,7 +44,8 @@ LAMINATE_INLINE std::string to_json(const Explanation& explanation) {
                       {"captures", counts.captures},
                       {"updates", counts.updates},
                       {"replays", counts.replays},
-                      {"unlisted_launches", explanation.unlisted_launches}}
+                      {"unlisted_launches", explanation.unlisted_launches},
+                      {"slow_paths", explanation.slow_paths}}
       .dump();
 }
 

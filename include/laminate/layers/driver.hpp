@@ -20,6 +20,7 @@ public:
   Ops& ops() { return ops_; }
   Context<D, P>& context() { return context_; }
   GradientRouter<Ops, typename P::Compute>& router() { return state_.router; }
+  UpdatesInFlight& updates() { return state_.updates; }
 
   /// In device memory.
   Totals* totals() const { return reinterpret_cast<Totals*>(totals_.get()); }
@@ -33,8 +34,11 @@ public:
     state_.recomputable = 0;
   }
 
-  /// Frees the tables that the micro-batch's layers shared.
-  void end() { state_.tables.clear(); }
+  /// Frees the tables that the micro-batch's layers shared, and whatever the sink was still reading.
+  void end() {
+    state_.router.catch_up();
+    state_.tables.clear();
+  }
 
   /// Of the Checkpoints with Recompute::if_needed, the first `blocks` recompute. `recomputable` counts them all.
   void recompute(Index blocks) { state_.recomputed = blocks; }

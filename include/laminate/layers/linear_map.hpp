@@ -85,6 +85,7 @@ private:
     require(!state_.router.finished_with(parameter), state_.weights[parameter.slot()].name,
             " is read after its gradient went to the sink, which may have updated it; compute dx first");
     state_.learning_reads += learns(parameter) ? 1 : 0;
+    state_.updates.await(ops_, parameter.slot());
     return state_.weights.handle(parameter.slot());
   }
 

@@ -2,6 +2,7 @@
 
 #include <laminate/layers/range_check.hpp>
 #include <laminate/layers/sequences.hpp>
+#include <laminate/optim/lag.hpp>
 #include <laminate/optim/sink.hpp>
 #include <laminate/params/weights.hpp>
 #include <map>
@@ -34,6 +35,7 @@ struct PassState {
   Carried<Real> carried{};
   std::map<std::string, Tensor<Real>> tables{};  ///< that the layers of this micro-batch share
   std::set<const void*> awaited{};               ///< the pools whose weights the stream has waited for
+  UpdatesInFlight updates{};
   Pass pass{};
   Index recomputed = 0;    ///< how many of the Checkpoints that leave it to the plan are to recompute
   Index recomputable = 0;  ///< how many of those this micro-batch has met so far

@@ -40,6 +40,11 @@ public:
     return owner;
   }
 
+  /// Memory that `allocate` never reaches, since it lies beyond the dry run's high water. The result owns nothing.
+  Allocation at(std::size_t offset) const {
+    return {Allocation{}, (dry() ? placeholder_address() : block_.get()) + offset};
+  }
+
   LAMINATE_INLINE Allocation allocate(std::size_t bytes);
 
 private:

@@ -21,6 +21,10 @@ struct AttentionShape {
   LAMINATE_HD int key_col(int kv_head) const { return (heads + kv_head) * head_dim; }
   LAMINATE_HD int value_col(int kv_head) const { return (heads + kv_heads + kv_head) * head_dim; }
 
+  /// Which of a row's heads, counting all three kinds, hold the keys and the values of a query head.
+  LAMINATE_HD int key_head(int head) const { return heads + head / group(); }
+  LAMINATE_HD int value_head(int head) const { return key_head(head) + kv_heads; }
+
   template <std::floating_point R>
   LAMINATE_HD R scale() const {
     return R{1} / std::sqrt(static_cast<R>(head_dim));

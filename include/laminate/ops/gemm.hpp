@@ -51,6 +51,12 @@ struct Gemm {
             b_k_major ? term.b.slice_rows(col, width) : term.b.slice_cols(col, width)};
   }
 
+  /// The part of a term that sums over `count` of its K, from `first` on.
+  static Factors<T> slice_k(const Factors<T>& term, Index first, Index count) {
+    return {a_k_major ? term.a.slice_cols(first, count) : term.a.slice_rows(first, count),
+            b_k_major ? term.b.slice_cols(first, count) : term.b.slice_rows(first, count)};
+  }
+
   void check() const {
     require(!terms.empty(), "product: there are no terms");
     for (const auto& term : terms) {

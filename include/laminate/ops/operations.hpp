@@ -12,6 +12,7 @@
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gram.hpp>
 #include <laminate/ops/scan.hpp>
+#include <laminate/ops/summing.hpp>
 #include <span>
 #include <string_view>
 
@@ -89,6 +90,24 @@ public:
   template <Form F, Floating T, Epilogue E>
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
     ops_.template product<F, T>(name, terms, epilogue);
+  }
+
+  /// Whether x Wᵀ with a W of [cols, k] always runs its epilogue in the GEMM's own kernel, and not from scratch.
+  template <Floating T>
+  bool fuses_epilogue(Index cols, Index k) const {
+    return ops_.template fuses_epilogue<T>(cols, k);
+  }
+
+  /// Runs `body`, whose kernels nearly always cancel themselves. A plan does not count their FLOPs.
+  void rarely(FunctionRef<void()> body) {
+    const auto uncounted = ops_.log().leave_uncounted();
+    body();
+  }
+
+  /// `product`, which also adds what the epilogue returns for each cell to `*total`, which is in device memory or null.
+  template <Form F, Floating T, SummingEpilogue E>
+  void summed_product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue, double* total) {
+    ops_.template summed_product<F, T>(name, terms, epilogue, total);
   }
 
   /// A block-diagonal GEMM: writes each block's product to its part of the result, or with `add` adds it.

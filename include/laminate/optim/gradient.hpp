@@ -4,6 +4,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gemm.hpp>
+#include <laminate/optim/narrow_sum.hpp>
 #include <laminate/runtime/queue.hpp>
 #include <vector>
 
@@ -24,18 +25,19 @@ struct ScatteredRows {
 };
 
 /// For `each` over cells: adds only the rows that were looked up.
-template <std::floating_point R>
+template <std::floating_point R, Epilogue Sum>
 struct AddScatteredRows {
   ScatteredRows<R> rows;
-  StoreSum<R> total;
+  Sum total;
 
   LAMINATE_HD void operator()(Index row, Index cell) const {
     const Cell<row_padding> at{row, cell * row_padding};
-    if (rows.first(row, 0) >= 0) total.finish(at, rows(at), total.fetch(at));
+    Sum own = total;
+    if (rows.first(row, 0) >= 0 && own.begin()) own.finish(at, rows(at), own.fetch(at));
   }
 };
 
-/// Holds exactly one of four forms, and keeps alive the tensors that it is made of.
+/// Holds exactly one of five forms, and keeps alive the tensors that it is made of.
 template <Floating T>
 struct Gradient {
   using R = RealOf<T>;
@@ -63,17 +65,46 @@ struct Gradient {
   std::vector<GroupedPair> grouped{};
   void (*add_grouped)(Queue& ops, const Gradient& gradient, View<R> total, bool replace) = nullptr;
 
-  explicit operator bool() const { return !pairs.empty() || dense || first || !grouped.empty(); }
+  Tensor<T> narrow{};   ///< the fifth, only if T is narrow: the values, as NarrowSum leaves them
+  bool normed = false;  ///< the GEMM that finished `narrow` has already added its squares to the step's norm
+
+  explicit operator bool() const { return !pairs.empty() || dense || first || !grouped.empty() || narrow; }
+
+  /// The summed length of the first form's GEMMs.
+  Index k() const {
+    Index total = 0;
+    for (const Pair& pair : pairs) total += pair.x.rows();
+    return total;
+  }
+
+  std::vector<Factors<T>> terms() const {
+    std::vector<Factors<T>> all;
+    all.reserve(pairs.size());
+    for (const Pair& pair : pairs) all.push_back({pair.dy, pair.x});
+    return all;
+  }
+
+  /// The gradient of some of the weight's rows. `top` must be a multiple of row_padding, and the form not the fourth.
+  Gradient slice_rows(Index top, Index count) const {
+    Gradient slice = *this;
+    slice.rows = count;
+    for (Pair& pair : slice.pairs) pair.dy = pair.dy.slice_cols(top, count);
+    if (dense) slice.dense = dense.slice_rows(top, count);
+    if (first) slice.first = first.slice_rows(top, count);
+    if (narrow) slice.narrow = narrow.slice_rows(top, count);
+    return slice;
+  }
 
   std::size_t bytes() const {
-    std::size_t total = dense.bytes() + first.bytes() + sums.bytes();
+    std::size_t total = dense.bytes() + first.bytes() + sums.bytes() + narrow.bytes();
     for (const Pair& pair : pairs) total += pair.dy.bytes() + pair.x.bytes();
     return total;
   }
 
   /// Keeps the arena from reusing its memory while work on a side stream reads it.
   void pin(Streams& streams) const {
-    for (const Allocation& memory : {dense.memory(), first.memory(), sums.memory()}) streams.pin(memory);
+    for (const Allocation& memory : {dense.memory(), first.memory(), sums.memory(), narrow.memory()})
+      streams.pin(memory);
     const auto pin_pair = [&](const Pair& pair) {
       streams.pin(pair.dy.memory());
       streams.pin(pair.x.memory());
@@ -90,10 +121,10 @@ struct Gradient {
   void into(Ops& ops, std::string_view name, const E& epilogue) const {
     if (dense) return ops.map(name, rows, cols, Read<R>{dense}, epilogue);
     if (first) return ops.map(name, rows, cols, ScatteredRows<R>{first, sums}, epilogue);
-    std::vector<Factors<T>> terms;
-    terms.reserve(pairs.size());
-    for (const Pair& pair : pairs) terms.push_back({pair.dy, pair.x});
-    ops.template product<Form::atb, T>(name, terms, epilogue);
+    if constexpr (ElementTraits<T>::is_narrow) {
+      if (narrow) return ops.template map_aside<T>(name, narrow, epilogue);
+    }
+    ops.template product<Form::atb, T>(name, terms(), epilogue);
   }
 
   /// Adds the gradient to `total`, or with `replace` overwrites it.
@@ -103,7 +134,25 @@ struct Gradient {
     if (replace) return into(ops, "gradient", Store(total));
     const StoreSum<R> sum(total, total);
     if (!first) return into(ops, "gradient", sum);
-    ops.each("gradient", rows, ceil_div(cols, row_padding), AddScatteredRows<R>{{first, sums}, sum});
+    add_looked_up_rows(ops, sum);
+  }
+
+  /// The same for a narrow sum, and the first or the third form. The first also adds the new sum's squares to
+  /// `*squared_norm`, unless that is null.
+  template <Operations Ops>
+  void add_to(Ops& ops, const NarrowSum<R>& sum, double* squared_norm) const {
+    if (!first) {
+      return ops.template summed_product<Form::atb, T>(squared_norm != nullptr ? "gradient + norm" : "gradient",
+                                                       terms(), sum, squared_norm);
+    }
+    if (sum.add) return add_looked_up_rows(ops, sum);
+    ops.map("gradient", rows, cols, ScatteredRows<R>{first, sums}, sum);
+  }
+
+private:
+  template <Operations Ops, Epilogue Sum>
+  void add_looked_up_rows(Ops& ops, const Sum& sum) const {
+    ops.each("gradient", rows, ceil_div(cols, row_padding), AddScatteredRows<R, Sum>{{first, sums}, sum});
   }
 };
 

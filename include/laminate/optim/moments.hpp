@@ -12,6 +12,13 @@ namespace laminate::detail {
 /// The slots whose moments live in pinned host memory.
 using Offloaded = std::set<int>;
 
+/// The device copies of offloaded moments, for a slice of a shard's rows.
+struct StagedMoments {
+  std::byte* data = nullptr;  ///< null if they are not offloaded
+  std::size_t spacing = 0;    ///< the bytes from one moment to the next
+  Index first_row = 0;
+};
+
 /// The optimizer's moments, for this rank's shard of each weight. Each lives on the device or on the host.
 template <PrecisionPolicy P>
 class Moments {
@@ -30,6 +37,8 @@ public:
 
   /// The size of one moment tensor of this rank's shard.
   std::size_t bytes(int slot) const { return tensor_bytes<Moment>(shard(slot).rows, weights_[slot].parameter.cols()); }
+
+  std::size_t row_bytes(int slot) const { return padded_stride<Moment>(cols(slot)) * sizeof(Moment); }
 
   /// The moments' device bytes now, and after `arrange`.
   std::size_t device_bytes() const { return device_bytes({}, offloaded_); }

@@ -39,18 +39,21 @@ struct Squares {
   }
 };
 
-/// Epilogue: the sum of the squares of each eight columns. Its Element makes every path use cells of eight.
-template <std::floating_point R>
-struct SumSquares : EpilogueBase<std::conditional_t<std::same_as<R, double>, double, bf16>> {
-  View<R> sums;
-  Index cols;
+/// What the norm of Σ dYᵢᵀXᵢ costs by either way, in FLOPs for each element of the weight. `k` counts the rows of all
+/// the terms.
+struct NormCosts {
+  NormCosts(Index rows, Index cols, Index k, Index terms)
+      : by_gemm(2 * static_cast<double>(k)),
+        by_gram(static_cast<double>(k) * static_cast<double>(k) *
+                (1 / static_cast<double>(rows) + 1 / static_cast<double>(cols))),
+        // Gram matrices take more memory and more launches, so they have to save at least half.
+        takes_gram(terms <= 4 && 2 * by_gram < by_gemm) {}
 
-  SumSquares(View<R> destination, Index width) : sums(destination), cols(width) {}
+  double least() const { return takes_gram ? by_gram : by_gemm; }
 
-  LAMINATE_HD void finish(Cell<row_padding> at, const Pack<R, row_padding>& values, Nothing /*fetched*/) const {
-    const auto x = without_padding(values, at, cols);
-    sums(at.row, at.col / row_padding) = sum_of_lanes(times(x, x));
-  }
+  double by_gemm;
+  double by_gram;
+  bool takes_gram;
 };
 
 /// ‖Σ dYᵢᵀXᵢ‖² = Σᵢⱼ sum((XᵢXⱼᵀ) ⊙ (dYᵢ dYⱼᵀ)), in which the terms (i, j) and (j, i) are equal.
@@ -84,17 +87,12 @@ void add_squared_norm(Ops& ops, const Gradient<T>& gradient, double* total) {
   };
   if (gradient.dense) return add_squares(Read<R>{gradient.dense});
   if (gradient.first) return add_squares(ScatteredRows<R>{gradient.first, gradient.sums});
-
-  // For n rows, the Gram matrices cost n²(in + out) and the GEMM for dW costs n·in·out.
-  Index k = 0;
-  for (const auto& pair : gradient.pairs) k += pair.x.rows();
-  const bool few_launches = gradient.pairs.size() <= 4;
-  if (few_launches && k * (gradient.rows + gradient.cols) < gradient.rows * gradient.cols) {
-    return add_squared_norm_by_gram(ops, gradient, total);
+  if constexpr (ElementTraits<T>::is_narrow) {
+    if (gradient.narrow) return gradient.normed ? void() : add_squares(Read<T>{gradient.narrow});
   }
-  const auto sums = ops.template allocate<R>(gradient.rows, ceil_div(gradient.cols, row_padding));
-  gradient.into(ops, "gradient squares", SumSquares<R>(sums.view(), gradient.cols));
-  ops.sum("gradient norm", sums.rows(), sums.cols(), Read<R>{sums}, total);
+  if (NormCosts(gradient.rows, gradient.cols, gradient.k(), std::ssize(gradient.pairs)).takes_gram)
+    return add_squared_norm_by_gram(ops, gradient, total);
+  ops.template summed_product<Form::atb, T>("gradient squares", gradient.terms(), NarrowSum<R>{gradient.cols}, total);
 }
 
 }  // namespace laminate::detail

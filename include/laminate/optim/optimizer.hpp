@@ -30,9 +30,11 @@ public:
   virtual void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip,
                      std::uint64_t seed) const = 0;
 
-  /// Updates this rank's shard of a weight from that shard's gradient. `staged` points to the device copies of
-  /// offloaded moments, laid end to end, or is null if they are not offloaded.
-  void update(Ops& ops, int slot, const Gradient& gradient, std::byte* staged) const {
+  /// Until the next `begin`, updates do nothing. One graph can therefore start with lagged updates, due or not.
+  virtual void end(Ops& ops) const = 0;
+
+  /// Updates this rank's shard of a weight, or a slice of it, from the gradient of those rows.
+  void update(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const {
     const auto scope = ops.log().scope(weights_[slot].name);
     if (const auto& residency = weights_.handle(slot).residency) {
       require(residency->moments == &moments_, weights_[slot].name,
@@ -86,6 +88,9 @@ public:
   /// In device memory; null until `allocate`.
   const StepReport* report() const { return reinterpret_cast<const StepReport*>(state_.get()); }
 
+  /// The report's count of steps, for a kernel to read.
+  const std::int64_t* steps() const { return &reinterpret_cast<const StepReport*>(state())->steps; }
+
   void set_report(Ops& ops, const StepReport& report) {
     ops.each("set report", 1, 1, Assign<StepReport>{reinterpret_cast<StepReport*>(state()), report});
   }
@@ -109,7 +114,7 @@ protected:
 
 private:
   virtual std::size_t moments_used(int group) const = 0;
-  virtual void apply_rule(Ops& ops, int slot, const Gradient& gradient, std::byte* staged) const = 0;
+  virtual void apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const = 0;
 
   struct SlotState {
     int group = 0;

@@ -10,6 +10,13 @@
 
 namespace laminate::detail {
 
+/// How far the sink's work may run behind backward, on the side stream. It pins its memory until backward has waited.
+enum class Aside : std::uint8_t {
+  no,
+  near,  ///< four GEMMs: enough for each GEMM's last wave to be filled by another's first
+  far,   ///< ten contributions, for a net whose kernels are too small to fill the card
+};
+
 /// Takes each contribution to a gradient from the sink, follows the route that the plan gave its weight, and passes
 /// whole gradients on to a consumer.
 template <Operations Ops, Floating T>
@@ -22,9 +29,9 @@ public:
   GradientRouter(Ops& ops, const ParameterTable& weights) : ops_(ops), weights_(weights) {}
 
   /// Starts a backward pass. Without routes, `consumer` gets each contribution as it comes. With routes it gets each
-  /// weight's whole gradient as soon as that is complete, or with `hold` not until `release`. With `aside`, gradient
-  /// accumulation and the consumer's work run on the side stream, slightly behind backward.
-  void open(Consumer consumer, std::vector<Route> routes = {}, bool hold = false, bool aside = false) {
+  /// weight's whole gradient as soon as that is complete, or with `hold` not until `release`. `aside` applies to
+  /// gradient accumulation and the consumer's work.
+  void open(Consumer consumer, std::vector<Route> routes = {}, bool hold = false, Aside aside = Aside::no) {
     consumer_ = std::move(consumer);
     routes_ = std::move(routes);
     hold_ = hold;
@@ -32,18 +39,32 @@ public:
     pending_.assign(routes_.size(), {});
   }
 
+  /// Prepares for routes with narrow sums. Unless `squared_norm` is null, the GEMM that finishes such a
+  /// sum adds its squares there. `place` gives the memory for a slot's sum, or nothing if that is to come from the
+  /// arena.
+  void sum_narrowly(SumNoise noise, double* squared_norm, std::function<Tensor<T>(int slot)> place) {
+    place_ = std::move(place);
+    noise_ = noise;
+    squared_norm_ = squared_norm;
+  }
+
   /// In a dry run: has each contribution from now on count as `times` uses of its weight.
   void repeat(Index times) { repeats_ = static_cast<int>(times); }
   int repeats() const { return repeats_; }
 
   /// Runs `work` on the sink's stream: the side stream if opened with `aside`, and otherwise the current one.
-  void on_own_stream(FunctionRef<void()> work);
+  void on_own_stream(FunctionRef<void()> work, bool is_gemm = false);
+
+  /// Has the current stream wait for the sink's, which frees the memory that it was still reading.
+  void catch_up() {
+    while (!behind_.empty()) wait_for_oldest();
+  }
 
   void receive(int slot, Gradient gradient);
 
   /// Ends the backward pass, passing on what was held.
   void release() {
-    catch_up(0);
+    catch_up();
     for (std::size_t slot = 0; slot < pending_.size(); ++slot) {
       require(pending_[slot].uses == routes_[slot].uses, unlike_dry_run, weights_[static_cast<int>(slot)].name);
       if (pending_[slot].gradient) consume(static_cast<int>(slot));
@@ -60,8 +81,10 @@ public:
 private:
   static constexpr const char* unlike_dry_run = "the step and its dry run differ in how often they use ";
 
-  /// By how many contributions the side stream may lag. Each pins its memory until the main stream has waited for it.
-  static constexpr std::size_t most_behind = 10;
+  struct Behind {
+    Fence fence;
+    bool is_gemm;
+  };
 
   struct Pending {
     Gradient gradient;
@@ -70,8 +93,9 @@ private:
     Gradient waiting{};  ///< grouped GEMMs that are not yet part of `gradient`
   };
 
-  void catch_up(std::size_t left) {
-    for (; behind_.size() > left; behind_.pop_front()) ops_.streams().wait(std::move(behind_.front()));
+  void wait_for_oldest() {
+    ops_.streams().wait(std::move(behind_.front().fence));
+    behind_.pop_front();
   }
 
   void follow_route(int slot, Gradient gradient) {
@@ -83,6 +107,8 @@ private:
     if (own.uses == 1 && (route.mode != SinkMode::materialise || usable_as_sum)) {
       own.gradient = std::move(gradient);
       own.live = !ops_.muted();
+    } else if (route.narrow) {
+      add_to_narrow_sum(slot, gradient, own.uses == route.uses);
     } else if (route.mode == SinkMode::materialise) {
       materialise(own, std::move(gradient), own.uses == route.uses);
     } else {
@@ -120,6 +146,23 @@ private:
     own.live = own.live || !ops_.muted();
   }
 
+  void add_to_narrow_sum([[maybe_unused]] int slot, [[maybe_unused]] const Gradient& gradient,
+                         [[maybe_unused]] bool last) {
+    if constexpr (ElementTraits<T>::is_narrow) {
+      Pending& own = pending_[static_cast<std::size_t>(slot)];
+      if (!own.gradient) {
+        own.gradient = Gradient{.rows = gradient.rows, .cols = gradient.cols, .narrow = place_(slot)};
+        if (!own.gradient) own.gradient.narrow = ops_.template allocate<T>(gradient.rows, gradient.cols);
+      }
+      own.gradient.normed = last && squared_norm_ != nullptr && !gradient.pairs.empty() && !ops_.conditional();
+      const SumNoise noise{noise_.key.fork(slot).fork(own.uses), noise_.steps};
+      gradient.pin(ops_.streams());
+      gradient.add_to(ops_, NarrowSum<R>{gradient.cols, own.gradient.narrow.view(), own.live, noise},
+                      own.gradient.normed ? squared_norm_ : nullptr);
+      own.live = own.live || !ops_.muted();
+    }
+  }
+
   void consume(int slot) {
     Pending& own = pending_[static_cast<std::size_t>(slot)];
     const auto muting = ops_.mute(!own.live);
@@ -132,24 +175,28 @@ private:
   Consumer consumer_;
   std::vector<Route> routes_;
   std::vector<Pending> pending_;
-  std::deque<Fence> behind_;
+  std::deque<Behind> behind_;
+  std::function<Tensor<T>(int slot)> place_;
+  SumNoise noise_;
+  double* squared_norm_ = nullptr;
   int repeats_ = 1;
   bool hold_ = false;
-  bool aside_ = false;
+  Aside aside_ = Aside::no;
 };
 
 template <Operations Ops, Floating T>
-void GradientRouter<Ops, T>::on_own_stream(FunctionRef<void()> work) {
-  if (!aside_) return work();
-  const Override inside(aside_, false);
-  behind_.push_back(ops_.streams().fork(Stream::side, work));
-  catch_up(most_behind);
+void GradientRouter<Ops, T>::on_own_stream(FunctionRef<void()> work, bool is_gemm) {
+  if (aside_ == Aside::no) return work();
+  const Index most_gemms = aside_ == Aside::near ? 4 : INT64_MAX;
+  const Override inside(aside_, Aside::no);
+  behind_.push_back({ops_.streams().fork(Stream::side, work), is_gemm});
+  while (behind_.size() > 10 || std::ranges::count(behind_, true, &Behind::is_gemm) > most_gemms) wait_for_oldest();
 }
 
 template <Operations Ops, Floating T>
 void GradientRouter<Ops, T>::receive(int slot, Gradient gradient) {
   if (routes_.empty()) return consumer_(slot, gradient);
-  on_own_stream([&] { follow_route(slot, std::move(gradient)); });
+  on_own_stream([&] { follow_route(slot, std::move(gradient)); }, !gradient.pairs.empty());
 }
 
 }  // namespace laminate::detail

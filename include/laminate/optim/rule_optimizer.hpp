@@ -54,6 +54,14 @@ struct BeginUpdate {
   }
 };
 
+/// For `each` over the groups: has their updates cancel themselves.
+template <UpdateRule Rule>
+struct EndUpdate {
+  OptimizerState<Rule>* state;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index group) const { state->groups[group].skip = true; }
+};
+
 /// An Optimizer with its rule: the settings of each parameter group, and the kernels that apply them.
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
 class RuleOptimizer final : public Optimizer<D, P> {
@@ -76,6 +84,8 @@ public:
 
   void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const override;
 
+  void end(Ops& ops) const override;
+
   /// After the megakernel: forms every gradient and updates from it, in one launch. Only CUDA has that kernel.
   void update_all([[maybe_unused]] Ops& ops, [[maybe_unused]] const std::map<int, Gradient>& gradients) const;
 
@@ -92,18 +102,20 @@ private:
 
   std::size_t moments_used(int group) const override;
 
-  void apply_rule(Ops& ops, int slot, const Gradient& gradient, std::byte* staged) const override;
+  void apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const override;
 
-  Update epilogue_for(int slot, std::byte* staged) const {
+  Update epilogue_for(int slot, Index rows, StagedMoments staged) const {
     const Moments<P>& moments = this->moments();
-    const Shard shard = moments.shard(slot);
-    const auto own = [&](auto view) { return view.slice_rows(shard.first, shard.rows); };
-    typename Update::Tensors tensors{own(this->weights().master(slot)), own(this->weights().compute(slot)).data, {}};
+    const Index first = moments.shard(slot).first + staged.first_row;
+    const auto own = [&](auto view) { return view.slice_rows(first, rows); };
+    const auto& dense = this->weights().handle(slot).dense;
+    typename Update::Tensors tensors{own(dense.master.view()), own(dense.compute.view()).data, {}};
     for (std::size_t k = 0; k < std::min(moments[slot].size(), this->moments_needed(slot)); ++k) {
-      tensors.moments[k] = staged != nullptr ? reinterpret_cast<typename P::Moment*>(staged + k * moments.bytes(slot))
-                                             : moments[slot][k].view().data;
+      tensors.moments[k] = staged.data != nullptr
+                               ? reinterpret_cast<typename P::Moment*>(staged.data + k * staged.spacing)
+                               : moments[slot][k].view().data;
     }
-    return {tensors, &device_state()->groups[this->group_of(slot)], slot, shard.first};
+    return {tensors, &device_state()->groups[this->group_of(slot)], slot, first};
   }
 
   std::vector<Rule> rules_;
@@ -158,13 +170,18 @@ void RuleOptimizer<D, P, Rule>::begin(Ops& ops, const Totals* totals, const Sche
 }
 
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
+void RuleOptimizer<D, P, Rule>::end(Ops& ops) const {
+  ops.each("end update", 1, most_groups, EndUpdate<Rule>{device_state()});
+}
+
+template <Device D, PrecisionPolicy P, UpdateRule Rule>
 void RuleOptimizer<D, P, Rule>::update_all([[maybe_unused]] Ops& ops,
                                            [[maybe_unused]] const std::map<int, Gradient>& gradients) const {
   if constexpr (Ops::has_megakernel) {
     std::vector<Reduction<typename P::Compute, Update>> jobs;
     std::vector<std::string> names;
     for (const auto& [slot, gradient] : gradients) {
-      jobs.push_back({{}, gradient.dense, epilogue_for(slot, nullptr)});
+      jobs.push_back({{}, gradient.dense, epilogue_for(slot, gradient.rows, {})});
       if (!gradient.dense) jobs.back().term = {gradient.pairs.front().dy, gradient.pairs.front().x};
       names.push_back(this->weights()[slot].name);
     }
@@ -178,8 +195,9 @@ std::size_t RuleOptimizer<D, P, Rule>::moments_used(int group) const {
 }
 
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
-void RuleOptimizer<D, P, Rule>::apply_rule(Ops& ops, int slot, const Gradient& gradient, std::byte* staged) const {
-  gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update", epilogue_for(slot, staged));
+void RuleOptimizer<D, P, Rule>::apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const {
+  gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update",
+                epilogue_for(slot, gradient.rows, staged));
 }
 
 }  // namespace laminate::detail

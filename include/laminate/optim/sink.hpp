@@ -40,6 +40,9 @@ public:
   void add_rows(const Parameter& weight, const Tensor<Token>& ids, const Tensor<T>& dy,
                 std::optional<Token> except = {});
 
+  /// Waits for the contributions that the sink is still working on beside backward, so that their memory is free again.
+  void catch_up() { router_.catch_up(); }
+
 private:
   bool frozen(const Parameter& weight) const { return weights_[weight.slot()].frozen; }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <laminate/params/handle.hpp>
 #include <laminate/params/table.hpp>
 #include <utility>
@@ -31,8 +32,32 @@ public:
   std::size_t bytes() const { return layout_.bytes(); }
   WeightHandle<P>& handle(int slot) { return handles_[static_cast<std::size_t>(slot)]; }
   const WeightHandle<P>& handle(int slot) const { return handles_[static_cast<std::size_t>(slot)]; }
-  View<Master> master(int slot) const { return handle(slot).dense.master.view(); }
-  View<Compute> compute(int slot) const { return handle(slot).dense.compute.view(); }
+
+  /// A slot's values, with every update applied.
+  View<Master> master(int slot) const {
+    settle();
+    return handle(slot).dense.master.view();
+  }
+
+  View<Compute> compute(int slot) const {
+    settle();
+    return handle(slot).dense.compute.view();
+  }
+
+  /// The updates that a trainer's last step has left for its next.
+  struct Lagging {
+    const void* trainer = nullptr;
+    std::function<void()> apply{};
+  };
+
+  Lagging& lagging() const { return lagging_; }
+
+  /// Queues those updates now, if there are any.
+  void settle() const {
+    if (!lagging_.apply) return;
+    lagging_.apply();
+    lagging_ = {};
+  }
 
   template <Operations Ops>
   void initialise(Ops& ops, std::uint64_t seed) {
@@ -56,6 +81,7 @@ public:
   }
 
 private:
+  mutable Lagging lagging_;
   Layout layout_;
   std::vector<WeightHandle<P>> handles_;
 };

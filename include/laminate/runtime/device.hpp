@@ -15,7 +15,9 @@ concept Device = requires(D& device, void* data, std::size_t bytes) {
   { device.capturing() } -> std::same_as<bool>;
   { device.host_visible(bytes) } -> std::same_as<Allocation>;
   { device.headroom() } -> std::same_as<std::size_t>;
+  { device.flops_per_byte() } -> std::same_as<double>;
   { device.flops_per_paged_byte() } -> std::same_as<double>;
+  { device.multiprocessors_to_move(1.0, 1.0) } -> std::same_as<int>;
   device.copy_bytes(data, data, bytes);
   device.synchronize();
 };

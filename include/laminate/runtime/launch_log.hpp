@@ -2,6 +2,7 @@
 
 /// What a dry run records in place of launching it.
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <laminate/core/extent.hpp>
@@ -64,11 +65,20 @@ public:
   void set_parts(std::vector<std::string> parts) { launches_.back().parts = std::move(parts); }
 
   void count_gemm(Index m, Index n, Index k) {
-    flops_ += static_cast<double>(2 * m * n) * static_cast<double>(k * repeats_);
+    if (counts_flops_) flops_ += static_cast<double>(2 * m * n) * static_cast<double>(k * repeats_);
   }
+
+  /// While the result lives, GEMMs add nothing to `flops`.
+  Override<bool> leave_uncounted() { return {counts_flops_, false}; }
 
   void count_collective() { collectives_ += repeats_; }
 
+  /// Notes, once, that some work takes a path much slower than the device's best. `reason` is a whole clause.
+  void note_slow_path(const std::string& reason) {
+    if (std::ranges::find(slow_paths_, reason) == slow_paths_.end()) slow_paths_.push_back(reason);
+  }
+
+  const std::vector<std::string>& slow_paths() const { return slow_paths_; }
   const std::vector<Launch>& launches() const { return launches_; }
   Index unlisted() const { return unlisted_; }
   Index collectives() const { return collectives_; }
@@ -76,8 +86,10 @@ public:
 
 private:
   std::vector<Launch> launches_;
+  std::vector<std::string> slow_paths_;
   std::string_view layer_;
   double flops_ = 0;
+  bool counts_flops_ = true;
   Index repeats_ = 1;
   Index unlisted_ = 0;
   Index collectives_ = 0;

@@ -71,6 +71,10 @@ public:
   /// Returns a scope guard. With true, launches are skipped; with false they run, even in a branch that was not taken.
   detail::Override<bool> mute(bool muted) { return {muted_, muted}; }
 
+  /// Has GEMMs and attention leave this many of a GPU's multiprocessors to the side stream's `map_aside`.
+  void set_aside(int multiprocessors) { aside_ = multiprocessors; }
+  int aside() const { return aside_; }
+
 protected:
   detail::QueueBackEnd& back_end() const { return *back_end_; }
 
@@ -83,6 +87,7 @@ private:
   detail::GraphRunner graphs_;
   detail::Streams streams_;
   detail::SeenScalars scalars_;
+  int aside_ = 0;
   bool poisons_;
   bool conditional_ = false;
   bool muted_ = false;

@@ -95,7 +95,7 @@ public:
   void make_room(std::size_t bytes) {
     const Ledger& memory = device_.memory();
     if (bytes > 0 && arena_.use_count() == 1 && memory.held_bytes() + bytes + device_.headroom() > memory.capacity())
-      arena_.reset();
+      free_arena();
   }
 
   /// What is queued from now on waits for any ExpertPool's copies.
@@ -119,6 +119,12 @@ public:
 private:
   FaultNote* note() const { return reinterpret_cast<FaultNote*>(note_.get()); }
 
+  /// The arena may hold the sums of lagged updates.
+  void free_arena() {
+    weights_.settle();
+    arena_.reset();
+  }
+
   static void clear_totals(Run& run) { run.ops().each("clear totals", 1, 1, Assign<Totals>{run.totals(), {}}); }
 
   /// If the application is capturing its own graph, throws if the plan has host work or reads a HostScalar.
@@ -133,6 +139,7 @@ private:
   std::unique_ptr<Run> start(const Plan& plan) {
     require(!weights_.any_sorted(), "the model cannot run while for_each is visiting a weight that is stored fused");
     check_capture(plan);
+    weights_.settle();
     auto arena = reserve(plan.working_bytes);
     // The application may replay its graph at any time, so keep this arena alive.
     if (device_.capturing() && (captured_.empty() || captured_.back() != arena)) captured_.push_back(arena);
@@ -163,7 +170,8 @@ Plan StepEngine<D, P>::plan(const BatchBuffers<Ctx>& buffers, Compute compute) c
           .recomputable = run.recomputable(),
           .flops = run.ops().log().flops(),
           .unlisted_launches = run.ops().log().unlisted(),
-          .collectives = run.ops().log().collectives()};
+          .collectives = run.ops().log().collectives(),
+          .slow_paths = run.ops().log().slow_paths()};
 }
 
 template <Device D, PrecisionPolicy P>
@@ -228,7 +236,7 @@ auto StepEngine<D, P>::reserve(std::size_t working_bytes) -> std::shared_ptr<Are
   if (has_room(working_bytes)) return arena_;
   require(!device_.capturing(), "memory cannot be allocated inside a graph capture: run or prepare this shape first");
   device_.memory().require_room("the model and its working set", held_with(working_bytes));
-  arena_.reset();
+  free_arena();
   arena_ = std::make_shared<Arena>(device_.memory().allocate("the working set", working_bytes), working_bytes);
   return arena_;
 }

@@ -18,12 +18,13 @@ struct Explanation {
   };
 
   std::vector<Segment> segments;
-  CaptureCounts counts;     ///< so far, over all shapes
-  Index unlisted_launches;  ///< as in Plan
+  CaptureCounts counts;                 ///< so far, over all shapes
+  Index unlisted_launches;              ///< as in Plan
+  std::vector<std::string> slow_paths;  ///< as in Plan
 
   /// The launches from `first` on are the step's; those before it copy the batch in.
   Explanation(const Plan& plan, std::size_t first, const CaptureCounts& so_far)
-      : segments(1), counts(so_far), unlisted_launches(plan.unlisted_launches) {
+      : segments(1), counts(so_far), unlisted_launches(plan.unlisted_launches), slow_paths(plan.slow_paths) {
     for (const Launch& launch : std::span(plan.launches).subspan(first)) {
       if (launch.path == Path::host) {
         segments.back().host_work = launch;
@@ -69,6 +70,7 @@ struct Explanation {
     }
     if (own.unlisted_launches > 0)
       out << own.unlisted_launches << " more launches, of micro-batches that repeat these, are not listed\n";
+    for (const std::string& reason : own.slow_paths) out << "slow path: " << reason << '\n';
     return out;
   }
 };

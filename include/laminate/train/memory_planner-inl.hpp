@@ -8,10 +8,10 @@ LAMINATE_INLINE Offloaded spread(const std::vector<MomentUse>& updates, double s
   Offloaded picked;
   double due = 0;
   for (const MomentUse& use : updates) {
-    due += share * static_cast<double>(use.bytes);
-    if (due <= 0 || use.bytes == 0) continue;
+    due += share * static_cast<double>(use.bytes());
+    if (due <= 0 || use.bytes() == 0) continue;
     picked.insert(use.slot);
-    due -= static_cast<double>(use.bytes);
+    due -= static_cast<double>(use.bytes());
   }
   return picked;
 }
@@ -31,10 +31,11 @@ LAMINATE_INLINE MemoryStrategy MemoryPlanner::plan(std::size_t capacity, std::si
 LAMINATE_INLINE auto MemoryPlanner::choose(std::size_t room, const MemoryStrategy* placed) const -> Choice {
   MemoryStrategy best;
   std::pair<bool, double> best_rank{true, INFINITY};  // first what fits, by time; then what does not, by size
-  for (const int passes : backward_passes) {
+  for (const MemoryStrategy& start : starts) {
     for (Index recomputed = least_recomputed; recomputed <= most_recomputed; ++recomputed) {
-      const Trial trial = dry_run(passes, recomputed);
-      MemoryStrategy strategy{passes, recomputed};
+      MemoryStrategy strategy = start;
+      strategy.recomputed = recomputed;
+      const Trial trial = dry_run(strategy);
       if (placed != nullptr) {
         strategy.offload = placed->offload;
         strategy.offloaded = placed->offloaded;

@@ -10,6 +10,7 @@ namespace laminate::detail {
 /// What a step gives up to save memory.
 struct MemoryStrategy {
   int backward_passes = 1;  ///< 2 runs the batch once more, in place of holding the gradients for clipping
+  bool frugal = false;      ///< gradients take their routes with the least memory, and none is formed beside backward
   Index recomputed = 0;     ///< blocks that run forward again in backward
   double offload = 0;       ///< the fraction of the moments' bytes that `offloaded` aims for
   Offloaded offloaded{};
@@ -28,14 +29,14 @@ struct Trial {
 /// so that their copies always have compute to overlap.
 LAMINATE_INLINE Offloaded spread(const std::vector<MomentUse>& updates, double share);
 
-/// Tries each number of backward passes with more and more recomputed blocks, and offloads what still does not fit.
+/// Tries each of its `starts` with more and more recomputed blocks, and offloads what still does not fit.
 struct MemoryPlanner {
-  std::vector<int> backward_passes;  ///< the numbers to try
+  std::vector<MemoryStrategy> starts;  ///< each with its backward passes and routes, fastest first
   Index least_recomputed;
   Index most_recomputed;
   std::optional<double> offload;  ///< unless the planner is to choose it
   double flops_per_byte;          ///< FLOPs in the time to copy one byte to the host and one back
-  std::function<Trial(int backward_passes, Index recomputed)> dry_run;
+  std::function<Trial(const MemoryStrategy&)> dry_run;
 
   /// Total device bytes for a step with this working set and these moments offloaded.
   std::function<std::size_t(std::size_t working_bytes, const Offloaded&)> held;

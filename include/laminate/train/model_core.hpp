@@ -90,6 +90,7 @@ void ModelCore<D, P>::set(const std::string& name, std::span<const Master> value
 
 template <Device D, PrecisionPolicy P>
 void ModelCore<D, P>::set_frozen(const Selector& selector, bool frozen) {
+  this->weights().settle();
   for (const int slot : selector.slots(this->weights().infos())) this->weights()[slot].frozen = frozen;
   this->revise();
 }

@@ -1,6 +1,7 @@
 #pragma once
 /// What a dry run learns about a step.
 
+#include <algorithm>
 #include <cstddef>
 #include <laminate/optim/routes.hpp>
 #include <laminate/runtime/launch_log.hpp>
@@ -16,6 +17,8 @@ struct WeightPlan {
   SinkMode mode;
   int uses;                ///< how many contributions its gradient has in one step
   bool offloaded = false;  ///< its moments live on the host
+  bool narrow = false;     ///< its gradient is materialised in bf16
+  bool lags = false;       ///< its update runs beside the next step's forward pass
 };
 
 /// The memory and the work of one step, for one batch shape.
@@ -35,6 +38,12 @@ struct Plan {
   Index unlisted_launches = 0;  ///< beyond 16 micro-batches, those of the ones that repeat a listed one
   Index collectives = 0;        ///< with ranks, in the whole step
 
+  /// Each way in which the step is much slower than the device could be, and why.
+  std::vector<std::string> slow_paths{};
+
+  bool frugal = false;  ///< as in TrainerOptions
+
+  bool lags() const { return std::ranges::any_of(weights, &WeightPlan::lags); }
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/train/lag_planner.hpp>
 #include <laminate/train/step.hpp>
 
 namespace laminate::detail {
@@ -20,6 +21,7 @@ public:
             const std::optional<MemoryStrategy>& placed) const {
     StepDetails& details = program_.details;
     UseCounts uses(weights().size());
+    Index rows = 0;  // of a micro-batch
     const Plan first = step_.engine.plan(buffers, [&](Driver<D, P>& run, BatchOf<Ctx>& batch) {
       program_.first_launch = run.ops().log().launches().size();
       run.router().open([&](int slot, const auto& gradient) {
@@ -27,38 +29,103 @@ public:
       });
       step_.sums_shards() ? step_.engine.forward_backward(run, Mode::train, objective, batch, 0)
                           : step_.engine.forward_backward(run, Mode::train, objective, batch);
+      rows = batch.part_rows(0);
       details.megakernel = suits_megakernel(uses, batch.rows);
     });
     require(step_.options.ranks == nullptr || !uses.any_conditional(),
             "ranks cannot train weights behind a host's branch, since each might take another side");
 
+    UpdateOrder order;
     const auto dry_run = [&](MemoryStrategy strategy) {
-      details.routes = uses.routes(step_.options.sink, holds(strategy.backward_passes));
+      details.routes = uses.routes(route_policy(strategy));
       details.strategy = std::move(strategy);
-      UpdateOrder order;
       program_.plan = step_.engine.plan(
           buffers, [&](Driver<D, P>& run, BatchOf<Ctx>& batch) { order = step_.run(run, objective, batch, details); });
       std::erase_if(order.moments, [&](const MomentUse& use) { return !step_.may_offload(use.slot); });
-      return Trial{program_.plan.working_bytes, program_.plan.flops, order.flops_before, std::move(order.moments)};
+      return Trial{program_.plan.working_bytes, program_.plan.flops, order.flops_before, order.moments};
     };
     // The megakernel holds every activation and gradient at once, so it may not fit where the layers' own kernels do.
     if (details.megakernel &&
         step_.held_with(dry_run({}).working_bytes, {}) > step_.engine.device().memory().capacity())
       details.megakernel = false;
-    MemoryStrategy chosen = choose_strategy(first.recomputable, dry_run, placed);
+    MemoryStrategy chosen = choose_strategy(uses, rows, first.recomputable, dry_run, placed);
     const bool was_last_tried = chosen.backward_passes == details.strategy.backward_passes &&
+                                chosen.frugal == details.strategy.frugal &&
                                 chosen.recomputed == details.strategy.recomputed && chosen.offloaded.empty();
     if (!was_last_tried) dry_run(chosen);
     details.strategy = std::move(chosen);
+    if (may_lag(uses)) add_lag(order, [&] { dry_run(details.strategy); });
     describe();
   }
 
 private:
   const Weights<P>& weights() const { return step_.engine.weights(); }
 
-  /// Whether gradients wait for the end of backward. With ranks they do not: only their shards are kept for clipping.
-  bool holds(int backward_passes) const {
-    return step_.sink_holds() || (step_.clips() && backward_passes == 1 && step_.options.ranks == nullptr);
+  /// With ranks, gradients do not wait for the norm: only their shards are kept for clipping.
+  RoutePolicy route_policy(const MemoryStrategy& strategy) const {
+    const TrainerOptions& options = step_.options;
+    const bool waits_for_norm = step_.clips() && strategy.backward_passes == 1 && options.ranks == nullptr;
+    return {.asked = options.sink,
+            .hold = step_.sink_holds() || waits_for_norm,
+            .needs_norm = waits_for_norm,
+            .smallest = strategy.frugal || options.ranks != nullptr,
+            .least_narrow = least_narrow(),
+            .flops_per_byte = step_.engine.device().flops_per_byte(),
+            .update_bytes = update_bytes()};
+  }
+
+  /// What an update reads and writes for each element, its gradient aside.
+  double update_bytes() const {
+    return 2 * static_cast<double>(sizeof(typename P::Master) +
+                                   step_.optimizer.most_moments() * sizeof(typename P::Moment));
+  }
+
+  bool may_lag(const UseCounts& uses) const {
+    const Lag asked = step_.options.lag;
+    if (asked == Lag::never || (asked == Lag::automatic && D::uses_host_memory)) return false;
+    for (int slot = 0; slot < weights().size(); ++slot) {
+      if (weights().handle(slot).residency) return false;
+    }
+    // A lagged update always runs, which that of a weight behind a host's branch must not.
+    if (uses.any_conditional() || std::ranges::count(program_.plan.launches, Path::host, &Launch::path) > 0)
+      return false;
+    const StepDetails& details = program_.details;
+    return step_.options.ranks == nullptr && !details.megakernel && details.strategy.backward_passes == 1 &&
+           details.strategy.offloaded.empty();
+  }
+
+  /// Lets updates lag, if their sums fit beside the activations. `dry_run` plans the step again, and renews `order`.
+  void add_lag(const UpdateOrder& order, FunctionRef<void()> dry_run) const {
+    const Plan without = program_.plan;
+    LagPlan& lag = program_.details.lag;
+    lag = lag_narrow_sums<typename P::Compute>(order.moments, program_.details.routes, weights());
+    if (!lag) return;
+    dry_run();
+    D& device = step_.engine.device();
+    const double moved = static_cast<double>(lag.bytes) * (1 + update_bytes() / sizeof(typename P::Compute));
+    lag.multiprocessors = device.multiprocessors_to_move(moved, order.flops_beside);
+    lag.base = program_.plan.working_bytes;
+    program_.plan.working_bytes += lag.bytes;
+
+    // It saves about half of the update's time. Each percent of the step that it saves may cost five of memory.
+    const std::size_t held = step_.held_with(program_.plan.working_bytes, {});
+    const double update = moved * device.flops_per_byte();
+    const double saved = update / 2 / (update + without.flops);
+    const double grown =
+        static_cast<double>(held) / static_cast<double>(step_.held_with(without.working_bytes, {})) - 1;
+    const bool pays = step_.options.lag == Lag::always || grown < 5 * saved;
+    if (pays && held + device.headroom() <= device.memory().capacity()) return;
+    lag = {};
+    program_.plan = without;
+  }
+
+  /// See SumPrecision.
+  Index least_narrow() const {
+    const TrainerOptions& options = step_.options;
+    if (options.sums == SumPrecision::bf16) return 0;
+    const bool narrows = options.sums == SumPrecision::automatic && ElementTraits<typename P::Master>::is_narrow &&
+                         options.sink == SinkMode::automatic && options.ranks == nullptr;
+    return narrows ? Index{1} << 20 : INT64_MAX;
   }
 
   /// Every block of the megakernel reads all the weights, so they must stay in cache. And with many rows, the layers'
@@ -71,7 +138,8 @@ private:
            weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
   }
 
-  MemoryStrategy choose_strategy(Index recomputable, FunctionRef<Trial(MemoryStrategy)> dry_run,
+  MemoryStrategy choose_strategy(const UseCounts& uses, Index rows, Index recomputable,
+                                 FunctionRef<Trial(MemoryStrategy)> dry_run,
                                  const std::optional<MemoryStrategy>& placed) const {
     const TrainerOptions& options = step_.options;
     const Index wanted = options.recompute.value_or(0);
@@ -79,14 +147,25 @@ private:
             " blocks leave it to the plan");
     const Index recompute = std::min(wanted, recomputable);  // a loop's next batch may be deeper
     D& device = step_.engine.device();
-    MemoryPlanner planner{{std::max(options.backward_passes, 1)},
-                          recompute,
-                          options.recompute ? recompute : recomputable,
-                          D::uses_host_memory ? options.offload.value_or(0) : options.offload,
-                          device.flops_per_paged_byte(),
-                          [&](int passes, Index recomputed) { return dry_run({passes, recomputed}); },
-                          [&](std::size_t working, const Offloaded& away) { return step_.held_with(working, away); }};
-    if (step_.clips() && options.backward_passes == 0 && options.ranks == nullptr) planner.backward_passes.push_back(2);
+    std::vector<MemoryStrategy> starts;
+    const auto add_starts = [&](int passes) {
+      const MemoryStrategy fastest{passes, options.frugal.value_or(false)};
+      const MemoryStrategy smallest{passes, options.frugal.value_or(true)};
+      starts.push_back(fastest);
+      if (uses.routes(route_policy(smallest)) != uses.routes(route_policy(fastest)) ||
+          step_.aside(smallest, rows) != step_.aside(fastest, rows))
+        starts.push_back(smallest);
+    };
+    add_starts(std::max(options.backward_passes, 1));
+    if (step_.clips() && options.backward_passes == 0 && options.ranks == nullptr) add_starts(2);
+    const MemoryPlanner planner{
+        std::move(starts),
+        recompute,
+        options.recompute ? recompute : recomputable,
+        D::uses_host_memory ? options.offload.value_or(0) : options.offload,
+        device.flops_per_paged_byte(),
+        dry_run,
+        [&](std::size_t working, const Offloaded& away) { return step_.held_with(working, away); }};
     return planner.plan(device.memory().capacity(), device.headroom(), placed);
   }
 
@@ -95,6 +174,7 @@ private:
     const MemoryStrategy& strategy = program_.details.strategy;
     Plan& plan = program_.plan;
     plan.backward_passes = strategy.backward_passes;
+    plan.frugal = strategy.frugal;
     plan.recomputed = strategy.recomputed;
     plan.offload = strategy.offload;
     plan.optimizer_bytes = step_.optimizer.bytes(strategy.offloaded);
@@ -102,7 +182,8 @@ private:
     for (int slot = 0; slot < weights().size(); ++slot) {
       const Route route = program_.details.routes[static_cast<std::size_t>(slot)];
       if (route.uses > 0)
-        plan.weights.push_back({weights()[slot].name, route.mode, route.uses, strategy.offloaded.contains(slot)});
+        plan.weights.push_back({weights()[slot].name, route.mode, route.uses, strategy.offloaded.contains(slot),
+                                route.narrow, program_.details.lag.has(slot)});
     }
     require(!plan.weights.empty(), "there is nothing to train: no weight that is not frozen gets a gradient");
   }

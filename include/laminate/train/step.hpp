@@ -11,6 +11,7 @@ struct StepDetails {
   std::vector<Route> routes;
   bool megakernel = false;
   MemoryStrategy strategy;
+  LagPlan lag;
 };
 
 /// The two calls of a megakernel step that depend on the net and the optimizer rule. Both are null if the megakernel
@@ -68,46 +69,95 @@ struct TrainingStep {
   UpdateOrder run(Run& run, const Objective<Ctx>& objective, BatchOf<Ctx> batch, const StepDetails& details) const {
     if (options.ranks != nullptr) batch.sequences.share /= options.ranks->size();
     engine.count_targets(run, objective, batch);
-    if (!details.megakernel) return run_layers(run, objective, batch, details);
-    if constexpr (D::Operations::has_megakernel) run_megakernel(run, objective, batch, details);
-    return {};
+    if constexpr (D::Operations::has_megakernel) {
+      if (details.megakernel) {
+        run_megakernel(run, objective, batch, details);
+        return {};
+      }
+    }
+    try {
+      return run_layers(run, objective, batch, details);
+    } catch (...) {
+      // Without a graph, the side stream is already at work, and this step's sums must not pass for finished ones.
+      run.router().catch_up();
+      run.updates().await_all(run.ops());
+      if (details.lag) optimizer.end(run.ops());
+      throw;
+    }
+  }
+
+  /// Where the sink works, for micro-batches of this many rows.
+  Aside aside(const MemoryStrategy& strategy, Index rows) const {
+    if (!options.overlap || options.ranks != nullptr || !strategy.offloaded.empty()) return Aside::no;
+    if (engine.weights().loops()) return Aside::far;
+    const bool pays = !D::uses_host_memory && rows >= 2048;
+    return pays && !strategy.frugal && strategy.recomputed == 0 ? Aside::near : Aside::no;
+  }
+
+  /// One of the updates that lag.
+  void update_from_sum(typename D::Operations& ops, const LagPlan& lag, int slot, const Arena& arena) const {
+    const auto sum = lag.sum_of<typename P::Compute>(slot, engine.weights(), arena);
+    optimizer.update(ops, slot, Gradient{.rows = sum.rows(), .cols = sum.cols(), .narrow = sum}, {});
   }
 
 private:
-  void begin_update(Run& run) const { optimizer.begin(run.ops(), run.totals(), options.schedule, options.clip, seed); }
+  void start_lagged_updates(Run& run, const LagPlan& lag) const {
+    for (const LagPlan::Sum& sum : lag.sums) {
+      run.updates().start(run.ops(), sum.slot, lag.multiprocessors, [&] {
+        update_from_sum(run.ops(), lag, sum.slot, run.ops().arena());
+        if (&sum == &lag.sums.back()) optimizer.end(run.ops());
+      });
+    }
+  }
+
+  int rank() const { return options.ranks != nullptr ? options.ranks->rank() : 0; }
+
+  void begin_update(Run& run) const {
+    run.updates().await_all(run.ops());
+    optimizer.begin(run.ops(), run.totals(), options.schedule, options.clip, seed);
+  }
 
   UpdateOrder run_layers(Run& run, const Objective<Ctx>& objective, const BatchOf<Ctx>& batch,
                          const StepDetails& details) const {
     using Aim = typename Updater<D, P>::Aim;
     const MemoryStrategy& strategy = details.strategy;
     const int passes = strategy.backward_passes;
-    const bool aside =
-        options.overlap && engine.weights().loops() && options.ranks == nullptr && strategy.offloaded.empty();
+    const Aside sink_aside = aside(strategy, batch.part_rows(0));
+    const auto place_of_sum = [&](int slot) {
+      run.updates().await(run.ops(), slot);
+      return details.lag.sum_of<typename P::Compute>(slot, engine.weights(), run.ops().arena());
+    };
+    start_lagged_updates(run, details.lag);
     run.recompute(strategy.recomputed);
-    Updater<D, P> updater(engine, run, optimizer, strategy.paging, options, [&] { begin_update(run); });
+    Updater<D, P> updater(engine, run, optimizer, strategy.paging, details.lag, options, [&] { begin_update(run); });
     for (int pass = 1; pass <= passes; ++pass) {
       if (pass == 2) run.ops().each("clear loss", 1, 1, Assign<double>{&run.totals()->loss, 0});
       Aim aim = Aim::update;
       if (clips() && pass == 1) aim = passes == 1 ? Aim::both : Aim::norm;
-      const auto round = [&](bool first, bool last, FunctionRef<void()> backward) {
-        run.router().open(updater.begin_round(aim, first, last), details.routes, sink_holds(), aside);
+      const auto round = [&](Index index, bool last, FunctionRef<void()> backward) {
+        run.router().open(updater.begin_round(aim, index == 0, last), details.routes, sink_holds(), sink_aside);
+        const bool norms = aim != Aim::update && options.ranks == nullptr;
+        run.router().sum_narrowly({stream_of(seed, RandomStream::sums).fork(rank()).fork(index), optimizer.steps()},
+                                  norms ? &run.totals()->squared_norm : nullptr, place_of_sum);
         backward();
         run.router().release();
         updater.end_round();
       };
       if (sums_shards()) {
         for_each_micro_batch(run.ops(), batch, [&](Index index, Index /*repeats*/) {
-          round(index == 0, index + 1 == batch.micro_batches,
+          round(index, index + 1 == batch.micro_batches,
                 [&] { engine.forward_backward(run, Mode::train, objective, batch, index); });
         });
       } else {
-        round(true, true, [&] { engine.forward_backward(run, Mode::train, objective, batch); });
+        round(0, true, [&] { engine.forward_backward(run, Mode::train, objective, batch); });
       }
-      updater.end_pass(aside);
+      updater.end_pass(sink_aside != Aside::no);
     }
     if (const auto state = batch.carried.final.view())
       run.ops().each("clear spoilt state", state.rows, state.cols, ClearSpoiltState<typename P::Real>{state});
-    return updater.order();
+    UpdateOrder order = updater.order();
+    order.flops_beside = run.updates().flops_beside();
+    return order;
   }
 
   /// Runs the layers' usual code, but records their operations into one megakernel launch. A second launch computes all

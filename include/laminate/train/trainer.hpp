@@ -31,6 +31,7 @@ public:
   /// Gives some weights their own settings, and returns the group's number. The rest are group 0.
   /// A weight belongs to the last group that picks it.
   int add_group(const Selector& selector, const Rule& rule) {
+    finish();
     const int group = optimizer_.add_group(selector.slots(model_.weights()), rule);
     core_.rules_changed(true);
     return group;
@@ -39,7 +40,10 @@ public:
   const Rule& rule(int group = 0) const { return optimizer_.rule(group); }
 
   /// Changes a group's settings from the next step on. No graph is captured again for it.
-  void set_rule(const Rule& rule, int group = 0) { core_.rules_changed(optimizer_.set_rule(group, rule)); }
+  void set_rule(const Rule& rule, int group = 0) {
+    finish();
+    core_.rules_changed(optimizer_.set_rule(group, rule));
+  }
 
   /// One update. On CUDA it returns once the work is queued, and host buffers may be reused at once.
   /// It waits only to fill a final_state in host memory.
@@ -47,6 +51,9 @@ public:
   void step(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
     core_.step(detail::objective<Input>(model_, loss_), buffers(input, target, options));
   }
+
+  /// Queues the updates that TrainerOptions::lag has left for the next step, if there are any.
+  void finish() { core_.model().weights().settle(); }
 
   /// The memory and the launches of a step on batches of this shape. It allocates nothing, and does not look
   /// at the buffers' contents, so their pointers may be null.

@@ -67,6 +67,7 @@ private:
   /// Frees device memory before the moments are rearranged: moves them to the host if any must go there, and frees the
   /// arena if they would not fit beside it.
   void make_way(const Offloaded& offloaded) {
+    model_.weights().settle();
     step_.optimizer.make_way(model_.device(), offloaded);
     model_.make_room(optimizer().bytes(offloaded) - optimizer().held_bytes());
   }
@@ -84,14 +85,37 @@ private:
   void take_step(const StepProgram& program, const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers,
                  Recording* graphs) {
     model_.note_write();
+    if (program.details.lag) start_lagging(program);
+    // The step runs its own lagged updates, so the engine must not.
+    typename Weights<P>::Lagging none;
+    const Override hidden(program.details.lag ? model_.weights().lagging() : none, {});
     model_.run(program.plan, buffers, compute(program, objective), graphs,
                [&](Driver<D, P>&) { in_foreign_graph_ = in_foreign_graph_ || model_.device().capturing(); });
+  }
+
+  /// Unless this program took the last step too, finishes whatever did, and has this one start with nothing to update.
+  void start_lagging(const StepProgram& program) {
+    static constexpr const char* captured = "a lagged update cannot be captured in the application's graph: ";
+    require(!model_.device().capturing(), captured, "set TrainerOptions::lag to never");
+    const Arena* arena = model_.reserve(program.plan.working_bytes).get();
+    auto& lagging = model_.weights().lagging();
+    if (lagging.trainer == this && lagging_program_ == program.id) return;
+    model_.weights().settle();
+    auto ops = model_.operations();
+    step_.optimizer.end(ops);
+    lagging_program_ = program.id;
+    lagging = {this, [this, arena, lag = program.details.lag] {
+                 require(!model_.device().capturing(), captured, "call the trainer's finish first");
+                 auto own = model_.operations();
+                 for (const LagPlan::Sum& sum : lag.sums) step_.update_from_sum(own, lag, sum.slot, *arena);
+               }};
   }
 
   ModelCore<D, P>& model_;
   TrainingStep<D, P> step_;
   Programs<StepDetails> programs_;
   std::optional<MemoryStrategy> placed_;  // the strategy that decided which moments are offloaded now
+  std::int64_t lagging_program_ = 0;      // the one that last left updates for its next step
   bool in_foreign_graph_ = false;         // the application has captured a step into a graph of its own
 };
 
@@ -103,6 +127,8 @@ TrainerCore<D, P>::TrainerCore(ModelCore<D, P>& model, Optimizer<D, P>& optimize
   const ExchangeOptions& exchange = options.exchange;
   require(!exchange.narrow || ElementTraits<typename P::Compute>::is_narrow,
           "gradients can be reduced in bf16 only for a model that computes in bf16");
+  require(options.sums != SumPrecision::bf16 || ElementTraits<typename P::Compute>::is_narrow,
+          "gradients can be summed in bf16 only for a model that computes in bf16");
   if (options.ranks == nullptr || model.device().plans_only()) return;
   const std::array<std::uint64_t, 7> own{seed,
                                          static_cast<std::uint64_t>(model.parameter_count()),
@@ -116,7 +142,14 @@ TrainerCore<D, P>::TrainerCore(ModelCore<D, P>& model, Optimizer<D, P>& optimize
 }
 
 template <Device D, PrecisionPolicy P>
-TrainerCore<D, P>::~TrainerCore() = default;
+TrainerCore<D, P>::~TrainerCore() {
+  if (model_.weights().lagging().trainer != this) return;
+  try {
+    model_.weights().settle();
+  } catch (const Error&) {  // the device has failed, which its next call reports
+    model_.weights().lagging() = {};
+  }
+}
 
 template <Device D, PrecisionPolicy P>
 void TrainerCore<D, P>::rules_changed(bool replan) {
@@ -185,7 +218,7 @@ Timeline TrainerCore<D, P>::trace(const Objective<Ctx>& objective, const BatchBu
   });
   take_step(program, objective, buffers, nullptr);
   for (std::size_t i = 0; i < timeline.events.size(); ++i) timeline.events[i].ms = clock.ms(i);
-  timeline.high_water = arena->high_water();
+  timeline.high_water = arena->high_water() + program.details.lag.bytes;
   model_.raise_fault();
   return timeline;
 }
@@ -215,6 +248,7 @@ void TrainerCore<D, P>::allocate_moments() {
 template <Device D, PrecisionPolicy P>
 void TrainerCore<D, P>::restore(const StepReport& report, std::uint64_t seed,
                                 const std::map<int, std::size_t>& moments) {
+  model_.weights().settle();
   programs_.clear();
   const auto before = step_.optimizer.keep_moments(moments);
   try {

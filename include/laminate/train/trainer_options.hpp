@@ -7,6 +7,15 @@
 
 namespace laminate {
 
+/// Whether a step may leave the updates of its large matrices to run beside the next step's forward pass. Every call on
+/// the model or the trainer still finds them applied; memory that the application reads by itself needs
+/// Trainer::finish.
+enum class Lag : std::uint8_t {
+  never,
+  automatic,  ///< on a GPU, where it fits and saves enough time for the memory that it takes
+  always,     ///< wherever it can and fits. Plan::weights says where that is
+};
+
 struct TrainerOptions {
   Schedule schedule{};
   double clip = 0;  ///< scales all gradients so that their global norm is at most this; 0 for no clipping
@@ -28,12 +37,23 @@ struct TrainerOptions {
   std::optional<Index> recompute{};  ///< how many of the blocks with Recompute::if_needed run again in backward
   std::optional<double> offload{};   ///< the share of the matrices' moments that live in pinned host memory
 
-  /// Whether a net with a Loop forms its weights' gradients on a second stream, beside backward.
+  /// Whether weights' gradients may be formed on a second stream, beside backward: in a net with a Loop, and on a GPU
+  /// for micro-batches of 2048 rows or more.
   bool overlap = true;
 
   /// For data parallelism. Each rank makes the same calls with its own rows. They must outlive the trainer.
   Ranks* ranks = nullptr;
   ExchangeOptions exchange{};
+
+  /// Of the gradients that are summed over micro-batches, or stored for clipping.
+  SumPrecision sums = SumPrecision::automatic;
+
+  /// Only updates from bf16 sums lag, and none with two backward passes, ranks, offloading, host work or an ExpertPool.
+  Lag lag = Lag::never;
+
+  /// Whether each gradient takes its route with the least memory rather than its fastest, and none is formed beside
+  /// backward except in a Loop. If this is empty, it is the first thing that the planner tries to fit the memory limit.
+  std::optional<bool> frugal{};
 
   /// Throws an Error that names a setting that makes no sense.
   void check() const {

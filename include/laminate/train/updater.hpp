@@ -13,6 +13,7 @@ namespace laminate::detail {
 struct UpdateOrder {
   std::vector<MomentUse> moments;
   double flops_before = 0;  ///< of the GEMMs ahead of the first update
+  double flops_beside = 0;  ///< of those beside the last step's lagged updates
 };
 
 /// Takes one step's finished gradients from the router to the weights: it sums them over the ranks, adds them to the
@@ -28,11 +29,12 @@ public:
 
   /// `begin` runs once the loss and the norm are known, before the first update. See Optimizer::begin.
   Updater(StepEngine<D, P>& engine, Driver<D, P>& run, const Optimizer<D, P>& optimizer, const OffloadPlan& offload,
-          const TrainerOptions& options, std::function<void()> begin)
+          const LagPlan& lag, const TrainerOptions& options, std::function<void()> begin)
       : ops_(run.ops()),
         totals_(run.totals()),
         optimizer_(optimizer),
         pager_(ops_, optimizer.moments(), offload),
+        lag_(lag),
         begin_(std::move(begin)) {
     if (options.ranks == nullptr) return;
     shards_ = std::make_unique<Shards<D, P>>(engine.device(), ops_, engine.weights(), *options.ranks, options.exchange,
@@ -77,7 +79,7 @@ public:
     pager_.finish();
   }
 
-  const UpdateOrder& order() const { return order_; }
+  UpdateOrder order() const { return order_; }
 
 private:
   static constexpr Index small_weight = Index{1} << 20;
@@ -90,7 +92,8 @@ private:
 
   void use(int slot, const Gradient& gradient) {
     if (aim_ != Aim::norm)
-      order_.moments.push_back({slot, optimizer_.moments_needed(slot) * optimizer_.moments().bytes(slot)});
+      order_.moments.push_back(
+          {slot, optimizer_.moments_needed(slot), optimizer_.moments().row_bytes(slot), gradient.rows});
     if (aim_ == Aim::update) return update(slot, gradient);
     if (gradient.rows > 0) add_squared_norm(ops_, gradient, &totals_->squared_norm);
     if (aim_ == Aim::both) kept_.push_back({slot, gradient, ops_.muted()});
@@ -107,8 +110,11 @@ private:
 
   void update(int slot, const Gradient& gradient) {
     begin();
-    if (gradient.rows > 0)
-      pager_.with_moments(slot, [&](std::byte* staged) { optimizer_.update(ops_, slot, gradient, staged); });
+    if (gradient.rows > 0 && !lag_.has(slot)) {
+      pager_.with_moments(slot, [&](Index rows, StagedMoments staged) {
+        optimizer_.update(ops_, slot, gradient.slice_rows(staged.first_row, rows), staged);
+      });
+    }
     if (shards_) shards_->gather(slot);
   }
 
@@ -116,6 +122,7 @@ private:
   Totals* totals_;
   const Optimizer<D, P>& optimizer_;
   MomentPager<typename D::Operations, P> pager_;
+  const LagPlan& lag_;
   std::function<void()> begin_;
   std::unique_ptr<Shards<D, P>> shards_;
   Aim aim_ = Aim::update;

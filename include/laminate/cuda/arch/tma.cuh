@@ -17,7 +17,14 @@ __device__ inline void tma_load(std::uint32_t to, const CUtensorMap& map, int ro
                             barrier.pointer());
 }
 
-/// The same load, to the same address and barrier in each block of the cluster whose bit is set in `blocks`.
+/// The same for a head_map, from column `col` of a head.
+__device__ inline void tma_load(std::uint32_t to, const CUtensorMap& map, int row, int head, int col,
+                                Mbarrier barrier) {
+  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared_pointer(to), &map, {col, head, row},
+                            barrier.pointer());
+}
+
+/// A matrix's load, to the same address and barrier in each block of the cluster whose bit is set in `blocks`.
 __device__ inline void tma_load_multicast(std::uint32_t to, const CUtensorMap& map, int row, int col, Mbarrier barrier,
                                           unsigned blocks) {
   ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared_pointer(to), &map, {col, row},
@@ -35,6 +42,11 @@ __device__ inline void fence_async_shared() { ptx::fence_proxy_async(ptx::space_
 /// Starts storing a box from shared memory, with its first element at (row, col).
 __device__ inline void tma_store(const CUtensorMap& map, int row, int col, std::uint32_t from) {
   ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, {col, row}, shared_pointer(from));
+}
+
+/// The same for a head_map, from column `col` of a head.
+__device__ inline void tma_store(const CUtensorMap& map, int row, int head, int col, std::uint32_t from) {
+  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, {col, head, row}, shared_pointer(from));
 }
 
 /// Starts adding contiguous floats in shared memory to those at `to`, atomically.

@@ -67,11 +67,17 @@ __device__ void fence_operand(std::uint32_t (&pairs)[Count]) {
 #define LAMINATE_NAMES_64 LAMINATE_NAMES_32 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LAMINATE_NAMES_128 LAMINATE_NAMES_64 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define LAMINATE_ACC_4(i) "+f"(acc[i]), "+f"(acc[(i) + 1]), "+f"(acc[(i) + 2]), "+f"(acc[(i) + 3])
 #define LAMINATE_ACC_16(i) \
   LAMINATE_ACC_4(i), LAMINATE_ACC_4((i) + 4), LAMINATE_ACC_4((i) + 8), LAMINATE_ACC_4((i) + 12)
 #define LAMINATE_ACC_32(i) LAMINATE_ACC_16(i), LAMINATE_ACC_16((i) + 16)
 #define LAMINATE_ACC_64(i) LAMINATE_ACC_32(i), LAMINATE_ACC_32((i) + 32)
+#define LAMINATE_ACC_128 LAMINATE_ACC_64(0), LAMINATE_ACC_64(64)
 #define LAMINATE_WGMMA(flag, instruction) \
   "{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned." instruction "; }"
 #define LAMINATE_BOTH_SHARED \
@@ -83,7 +89,7 @@ __device__ void fence_operand(std::uint32_t (&pairs)[Count]) {
 
 /// Issues the instruction for the `step`-th 32 bytes of K. Unless `accumulate`, it overwrites `acc`.
 template <Floating T, int Count, Major AMajor, int ARows, Major BMajor, int BRows>
-  requires(Count == 64 || ((Count == 16 || Count == 32) && gpu::MmaTraits<T>::mma_k == 16)) &&
+  requires(Count == 64 || ((Count == 16 || Count == 32 || Count == 128) && gpu::MmaTraits<T>::mma_k == 16)) &&
           (gpu::MmaTraits<T>::mma_transposes || (AMajor == Major::k && BMajor == Major::k))
 __device__ void wgmma(float (&acc)[Count], SharedTile<AMajor, ARows> a, SharedTile<BMajor, BRows> b,
                       int step, bool accumulate) {
@@ -93,6 +99,9 @@ __device__ void wgmma(float (&acc)[Count], SharedTile<AMajor, ARows> a, SharedTi
   } else if constexpr (Count == 32) {
     asm volatile(LAMINATE_WGMMA("%34", "m64n64k16.f32.bf16.bf16 {" LAMINATE_NAMES_32 "}, %32, %33, add, 1, 1, %35, %36")
                  : LAMINATE_ACC_32(0) : LAMINATE_BOTH_SHARED);
+  } else if constexpr (Count == 128) {
+    asm volatile(LAMINATE_WGMMA("%130", "m64n256k16.f32.bf16.bf16 {" LAMINATE_NAMES_128 "}, %128, %129, add, 1, 1, %131, %132")
+                 : LAMINATE_ACC_128 : LAMINATE_BOTH_SHARED);
   } else if constexpr (gpu::MmaTraits<T>::mma_k == 16) {
     asm volatile(LAMINATE_WGMMA("%66", "m64n128k16.f32.bf16.bf16 {" LAMINATE_NAMES_64 "}, %64, %65, add, 1, 1, %67, %68")
                  : LAMINATE_ACC_64(0) : LAMINATE_BOTH_SHARED);
@@ -104,12 +113,15 @@ __device__ void wgmma(float (&acc)[Count], SharedTile<AMajor, ARows> a, SharedTi
 
 /// The same with A in registers, as gpu::to_operand leaves it.
 template <std::same_as<bf16> T, int Count, int Pairs, Major BMajor, int BRows>
-  requires(Count == 32 || Count == 64)
+  requires(Count == 32 || Count == 64 || Count == 128)
 __device__ void wgmma(float (&acc)[Count], const std::uint32_t (&a)[Pairs], SharedTile<BMajor, BRows> b,
                       int step, bool accumulate) {
   if constexpr (Count == 32) {
     asm volatile(LAMINATE_WGMMA("%37", "m64n64k16.f32.bf16.bf16 {" LAMINATE_NAMES_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, %38")
                  : LAMINATE_ACC_32(0) : LAMINATE_A_IN_REGISTERS);
+  } else if constexpr (Count == 128) {
+    asm volatile(LAMINATE_WGMMA("%133", "m64n256k16.f32.bf16.bf16 {" LAMINATE_NAMES_128 "}, {%128,%129,%130,%131}, %132, add, 1, 1, %134")
+                 : LAMINATE_ACC_128 : LAMINATE_A_IN_REGISTERS);
   } else {
     asm volatile(LAMINATE_WGMMA("%69", "m64n128k16.f32.bf16.bf16 {" LAMINATE_NAMES_64 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70")
                  : LAMINATE_ACC_64(0) : LAMINATE_A_IN_REGISTERS);
@@ -120,10 +132,12 @@ __device__ void wgmma(float (&acc)[Count], const std::uint32_t (&a)[Pairs], Shar
 #undef LAMINATE_A_IN_REGISTERS
 #undef LAMINATE_BOTH_SHARED
 #undef LAMINATE_WGMMA
+#undef LAMINATE_ACC_128
 #undef LAMINATE_ACC_64
 #undef LAMINATE_ACC_32
 #undef LAMINATE_ACC_16
 #undef LAMINATE_ACC_4
+#undef LAMINATE_NAMES_128
 #undef LAMINATE_NAMES_64
 #undef LAMINATE_NAMES_32
 #undef LAMINATE_NAMES_16

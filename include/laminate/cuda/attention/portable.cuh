@@ -1,6 +1,6 @@
 #pragma once
-/// Flash attention for sm_80 and later, on mma.sync. A block of four warps keeps a tile of 64 rows of one head, 16 for
-/// each warp. Tiles of the other operands stream past it through two cp.async stages. All warps both load and compute.
+/// Flash attention for sm_80 and later, on mma.sync. A block keeps a tile of rows of one head, 16 for each warp. Tiles
+/// of the other operands stream past it through cp.async stages. All warps both load and compute.
 ///
 ///   kernel            keeps     streams   writes
 ///   flash_kernel      Q         K, V      O, and the log-sum-exp of each query
@@ -9,6 +9,7 @@
 ///
 /// The backward pass computes the scores twice, so that each gradient has one writer and a fixed order of summation.
 
+#include <algorithm>
 #include <concepts>
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
@@ -22,154 +23,174 @@
 
 namespace laminate::detail::gpu {
 
-/// Streams the keys and values that a block's queries attend to. Of the block's shared-memory tiles, 0 and 1 are the
-/// stages of K, 2 and 3 those of V, and 4 holds Q.
-template <int HeadDim>
+/// The largest tiles that fit every card's shared memory, for a kernel that keeps `KeptTiles` of them. That memory
+/// holds the kept tiles, then two streamed tiles for each stage, and then each stage's statistics.
+template <Floating T, int HeadDim, int KeptTiles>
+struct FlashTiles {
+  static constexpr int room = (96 << 10) / (HeadDim * sizeof(T));  ///< in rows
+  static constexpr int kept_rows = room >= 192 ? 64 : 32;
+  static constexpr int streamed_rows = std::clamp((room - KeptTiles * kept_rows) / 4, 16, 64);
+  static constexpr int stages = KeptTiles * kept_rows + 4 * streamed_rows <= room ? 2 : 1;
+  static constexpr int threads = kept_rows / 16 * warp_size;
+
+  using Kept = HeadTile<T, HeadDim, kept_rows, threads>;
+  using Streamed = HeadTile<T, HeadDim, streamed_rows, threads>;
+  using Scores = float[streamed_rows / 2];
+
+  static constexpr int statistics_at = KeptTiles * Kept::bytes + stages * 2 * Streamed::bytes;
+  static constexpr int shared_bytes = statistics_at + stages * 2 * streamed_rows * sizeof(float);
+  static_assert(shared_bytes <= portable_shared_bytes);
+
+  __device__ static Kept kept(int index) { return Kept(index * Kept::bytes); }
+  __device__ static Streamed streamed(int stage, int index) {
+    return Streamed(KeptTiles * Kept::bytes + (2 * stage + index) * Streamed::bytes);
+  }
+
+  /// The log-sum-exp of a stage's queries, and then their delta.
+  __device__ static float* statistics(int stage) {
+    return reinterpret_cast<float*>(block_memory() + statistics_at) + stage * 2 * streamed_rows;
+  }
+
+  static LaunchShape launch(cudaStream_t stream, const AttentionShape& shape, int heads, int parts = 1) {
+    return {stream, dim3(ceil_div<Index>(shape.rows, kept_rows) * heads, parts), dim3(threads), shared_bytes};
+  }
+};
+
+/// Streams the keys and values that a block's queries attend to. The first kept tile holds Q.
+template <Floating T, int HeadDim, int KeptTiles>
 struct KeyStream {
-  using Tile = HeadTile<HeadDim>;
+  using Tiles = FlashTiles<T, HeadDim, KeptTiles>;
+  using Streamed = typename Tiles::Streamed;
   const AttentionShape& shape;
   int head = static_cast<int>(blockIdx.x % shape.heads);
   /// The block's first query. The last queries have the most keys, so their blocks start first.
-  int top = static_cast<int>((gridDim.x - 1 - blockIdx.x) / shape.heads) * Tile::rows;
+  int top = static_cast<int>((gridDim.x - 1 - blockIdx.x) / shape.heads) * Tiles::kept_rows;
 
-  /// Calls `use(masked scores, keys, values)` on each tile of keys.
-  template <std::invocable<float (&)[Tile::rows / 2], Tile, Tile> Use>
-  __device__ void each(View<const bf16> qkv, const Use& use) const {
-    const Tile queries(4);
-    queries.fetch(qkv, top, shape.query_col(head));
-    const Mask mask = Mask::of_queries(shape, top + Tile::warp_top());
-    const auto fetch = [&](int step, int buffer) {
-      Tile(buffer).fetch(qkv, top - step * Tile::rows, shape.key_col(head / shape.group()));
-      Tile(2 + buffer).fetch(qkv, top - step * Tile::rows, shape.value_col(head / shape.group()));
+  /// Calls `use(masked scores, keys, values)` on each tile of keys, from the diagonal backwards.
+  template <std::invocable<typename Tiles::Scores&, Streamed, Streamed> Use>
+  __device__ void each(View<const T> qkv, const Use& use) const {
+    const auto queries = Tiles::kept(0);
+    queries.fetch(qkv, top, head, shape.head_dim);
+    const Mask mask = Mask::of_queries(shape, top + warp_top());
+    const auto first_key = [&](int step) { return top + Tiles::kept_rows - (step + 1) * Streamed::rows; };
+    const auto fetch = [&](int step, int stage) {
+      Tiles::streamed(stage, 0).fetch(qkv, first_key(step), shape.key_head(head), shape.head_dim);
+      Tiles::streamed(stage, 1).fetch(qkv, first_key(step), shape.value_head(head), shape.head_dim);
     };
-    const int steps = top / Tile::rows - static_cast<int>(shape.first_key(top)) / Tile::rows + 1;
-    double_buffered(steps, fetch, [&](int step, int buffer) {
-      float scores[Tile::rows / 2];
-      queries.multiply_transposed(Tile(buffer), scores);
-      mask.apply(scores, top - step * Tile::rows);
-      use(scores, Tile(buffer), Tile(2 + buffer));
+    const int steps = first_key(0) / Streamed::rows - static_cast<int>(shape.first_key(top)) / Streamed::rows + 1;
+    pipelined<Tiles::stages>(steps, fetch, [&](int step, int stage) {
+      typename Tiles::Scores scores;
+      queries.multiply_transposed(Tiles::streamed(stage, 0), scores);
+      mask.apply(scores, first_key(step));
+      use(scores, Tiles::streamed(stage, 0), Tiles::streamed(stage, 1));
     });
   }
 };
 
-template <int HeadDim>
-__global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
-    flash_kernel(AttentionShape shape, View<const bf16> qkv, View<bf16> out, View<float> log_sums) {
-  using Tile = HeadTile<HeadDim>;
-  const KeyStream<HeadDim> stream{shape};
+template <Floating T, int HeadDim>
+__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 1>::threads)
+    flash_kernel(AttentionShape shape, View<const T> qkv, View<T> out, View<float> log_sums) {
+  using Tiles = FlashTiles<T, HeadDim, 1>;
+  using Streamed = typename Tiles::Streamed;
+  const KeyStream<T, HeadDim, 1> stream{shape};
   OnlineSoftmax softmax(shape);
   float acc_o[HeadDim / 2] = {};
-  stream.each(qkv, [&](float (&scores)[Tile::rows / 2], Tile /*keys*/, Tile values) {
+  stream.each(qkv, [&](typename Tiles::Scores& scores, Streamed /*keys*/, Streamed values) {
     softmax.update(scores);
     softmax.rescale(acc_o);
     values.left_multiply_add(scores, acc_o);
   });
-  softmax.finish(acc_o, log_sums, stream.head, stream.top + Tile::warp_top());
-  Tile::write(acc_o, 1, out, stream.top, shape.query_col(stream.head));
+  softmax.finish(acc_o, log_sums, stream.head, stream.top + warp_top());
+  Tiles::Kept::write(acc_o, 1, out, stream.top, stream.head, shape.head_dim);
 }
 
-template <int HeadDim>
-__global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
-    flash_dq_kernel(AttentionShape shape, AttentionGradient<bf16> io, QueryStatistics statistics) {
-  using Tile = HeadTile<HeadDim>;
-  const KeyStream<HeadDim> stream{shape};
-  const Tile d_out(5);
-  d_out.fetch(io.d_out, stream.top, shape.query_col(stream.head));
-  const auto of_lane_rows = [&](const float* all) {
-    return lanes<2>([&](int half) { return all[stream.top + Tile::warp_top() + fragment_row(half)]; });
-  };
-  const auto log_sum = of_lane_rows(statistics.log_sums(stream.head));
-  const auto delta = of_lane_rows(statistics.deltas(stream.head));
+template <Floating T, int HeadDim>
+__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
+    flash_dq_kernel(AttentionShape shape, AttentionGradient<T> io, QueryStatistics all) {
+  using Tiles = FlashTiles<T, HeadDim, 2>;
+  using Streamed = typename Tiles::Streamed;
+  const KeyStream<T, HeadDim, 2> stream{shape};
+  const auto d_out = Tiles::kept(1);
+  d_out.fetch(io.d_out, stream.top, stream.head, shape.head_dim);
+  const RowStatistics statistics(all, stream.head, stream.top + warp_top());
   const auto scale = shape.scale<float>();
   float dq[HeadDim / 2] = {};
-  stream.each(io.qkv, [&](float (&scores)[Tile::rows / 2], Tile keys, Tile values) {
-    float gradient[Tile::rows / 2];
+  stream.each(io.qkv, [&](typename Tiles::Scores& scores, Streamed keys, Streamed values) {
+    typename Tiles::Scores gradient;
     d_out.multiply_transposed(values, gradient);
-#pragma unroll
-    for (int i = 0; i < Tile::rows / 2; ++i) {
-      gradient[i] =
-          math::exp2(fmaf(scores[i], scale * log2_e, -log_sum[half_of(i)])) * (gradient[i] - delta[half_of(i)]);
-    }
+    statistics.to_score_gradient(gradient, scores, scale * log2_e);
     keys.left_multiply_add(gradient, dq);
   });
-  Tile::write(dq, scale, io.d_qkv, stream.top, shape.query_col(stream.head));
+  Tiles::Kept::write(dq, scale, io.d_qkv, stream.top, stream.head, shape.head_dim);
 }
 
-/// The shared memory of both backward kernels: six tiles, and then two stages of the queries' log-sum-exp and delta.
+/// Registers hold only one gradient of the widest heads. Blocks with a blockIdx.y of 0 then form dK, and the others dV.
 template <int HeadDim>
-inline constexpr int flash_backward_bytes = 6 * HeadTile<HeadDim>::bytes + 4 * HeadTile<HeadDim>::rows * sizeof(float);
+inline constexpr int dkv_parts = HeadDim > 128 ? 2 : 1;
 
-template <int HeadDim>
-__global__ void __launch_bounds__(HeadTile<HeadDim>::threads)
-    flash_dkv_kernel(AttentionShape shape, AttentionGradient<bf16> io, QueryStatistics statistics) {
-  using Tile = HeadTile<HeadDim>;
-  constexpr int rows = Tile::rows;
-  const int kv_head = static_cast<int>(blockIdx.x % shape.kv_heads);
-  const int top = static_cast<int>(blockIdx.x / shape.kv_heads) * rows;
-  const Tile keys(4);
-  const Tile values(5);
-  keys.fetch(io.qkv, top, shape.key_col(kv_head));
-  values.fetch(io.qkv, top, shape.value_col(kv_head));
-  const Mask mask = Mask::of_keys(shape, top + Tile::warp_top());
-  const int tiles =
-      ceil_div(static_cast<int>(shape.query_end(math::min<Index>(top + rows, shape.rows) - 1)) - top, rows);
+template <Floating T, int HeadDim>
+__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
+    flash_dkv_kernel(AttentionShape shape, AttentionGradient<T> io, QueryStatistics statistics) {
+  using Tiles = FlashTiles<T, HeadDim, 2>;
+  constexpr int rows = Tiles::streamed_rows;
+  constexpr bool both = dkv_parts<HeadDim> == 1;
+  const bool forms_dk = both || blockIdx.y == 0;
+  const bool forms_dv = both || blockIdx.y == 1;
+  const int first_head = static_cast<int>(blockIdx.x % shape.kv_heads) * shape.group();
+  const int top = static_cast<int>(blockIdx.x / shape.kv_heads) * Tiles::kept_rows;
+  const auto keys = Tiles::kept(0);
+  const auto values = Tiles::kept(1);
+  keys.fetch(io.qkv, top, shape.key_head(first_head), shape.head_dim);
+  values.fetch(io.qkv, top, shape.value_head(first_head), shape.head_dim);
+  const Mask mask = Mask::of_keys(shape, top + warp_top());
+  const auto end = static_cast<int>(shape.query_end(math::min<Index>(top + Tiles::kept_rows, shape.rows) - 1));
   const auto first_query = [&](int step) { return top + step / shape.group() * rows; };
-  const auto staged = [](int buffer) {
-    return reinterpret_cast<float*>(block_memory() + 6 * Tile::bytes) + buffer * 2 * rows;
-  };
-  const auto fetch = [&](int step, int buffer) {
-    const int head = kv_head * shape.group() + step % shape.group();
-    Tile(buffer).fetch(io.qkv, first_query(step), shape.query_col(head));
-    Tile(2 + buffer).fetch(io.d_out, first_query(step), shape.query_col(head));
+  const auto fetch = [&](int step, int stage) {
+    const int head = first_head + step % shape.group();
+    Tiles::streamed(stage, 0).fetch(io.qkv, first_query(step), head, shape.head_dim);
+    Tiles::streamed(stage, 1).fetch(io.d_out, first_query(step), head, shape.head_dim);
     if (const int i = 4 * static_cast<int>(threadIdx.x); i < 2 * rows) {
       const float* all = i < rows ? statistics.log_sums(head) : statistics.deltas(head);
-      copy_async(shared_address(staged(buffer) + i), all + first_query(step) + i % rows);
+      copy_async(shared_address(Tiles::statistics(stage) + i), all + first_query(step) + i % rows);
     }
   };
   const auto scale = shape.scale<float>();
-  float dk[HeadDim / 2] = {};
-  float dv[HeadDim / 2] = {};
-  double_buffered(tiles * shape.group(), fetch, [&](int step, int buffer) {
-    const Tile queries(buffer);
-    const Tile d_out(2 + buffer);
-    float scores[rows / 2];
+  float acc[both ? 2 : 1][HeadDim / 2] = {};
+  auto& dk = acc[0];
+  auto& dv = acc[both ? 1 : 0];
+  pipelined<Tiles::stages>(ceil_div(end - top, rows) * shape.group(), fetch, [&](int step, int stage) {
+    const auto queries = Tiles::streamed(stage, 0);
+    const auto d_out = Tiles::streamed(stage, 1);
+    typename Tiles::Scores scores;
     keys.multiply_transposed(queries, scores);
     mask.apply(scores, first_query(step));
-    to_probabilities(scores, staged(buffer), scale * log2_e);
-    d_out.left_multiply_add(scores, dv);
-    float gradient[rows / 2];
+    to_probabilities(scores, Tiles::statistics(stage), scale * log2_e);
+    if (forms_dv) d_out.left_multiply_add(scores, dv);
+    if (!forms_dk) return;
+    typename Tiles::Scores gradient;
     values.multiply_transposed(d_out, gradient);
-    to_score_gradient(gradient, scores, staged(buffer) + rows);
+    to_score_gradient(gradient, scores, Tiles::statistics(stage) + rows);
     queries.left_multiply_add(gradient, dk);
   });
-  Tile::write(dk, scale, io.d_qkv, top, shape.key_col(kv_head));
-  Tile::write(dv, 1, io.d_qkv, top, shape.value_col(kv_head));
+  if (forms_dk) Tiles::Kept::write(dk, scale, io.d_qkv, top, shape.key_head(first_head), shape.head_dim);
+  if (forms_dv) Tiles::Kept::write(dv, 1, io.d_qkv, top, shape.value_head(first_head), shape.head_dim);
 }
 
-template <int HeadDim, int SharedBytes>
-LaunchShape flash_launch(cudaStream_t stream, const AttentionShape& shape, int heads) {
-  static_assert(SharedBytes <= portable_shared_bytes);
-  using Tile = HeadTile<HeadDim>;
-  return {stream, dim3(ceil_div<Index>(shape.rows, Tile::rows) * heads), dim3(Tile::threads), SharedBytes};
-}
-
-template <int HeadDim>
-void flash_attention(cudaStream_t stream, const AttentionShape& shape, View<const bf16> qkv, View<bf16> out,
+template <int HeadDim, Floating T>
+void flash_attention(cudaStream_t stream, const AttentionShape& shape, View<const T> qkv, View<T> out,
                      View<float> log_sums) {
-  constexpr int bytes = 5 * HeadTile<HeadDim>::bytes;
-  launch_kernel(flash_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, qkv, out,
-                log_sums);
+  launch_kernel(flash_kernel<T, HeadDim>, FlashTiles<T, HeadDim, 1>::launch(stream, shape, shape.heads), shape, qkv,
+                out, log_sums);
 }
 
-template <int HeadDim>
-void flash_attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<bf16>& io,
+template <int HeadDim, Floating T>
+void flash_attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<T>& io,
                               QueryStatistics statistics) {
-  constexpr int bytes = flash_backward_bytes<HeadDim>;
+  using Tiles = FlashTiles<T, HeadDim, 2>;
   query_statistics<HeadDim>(stream, shape, io, statistics);
-  launch_kernel(flash_dkv_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.kv_heads), shape, io,
-                statistics);
-  launch_kernel(flash_dq_kernel<HeadDim>, flash_launch<HeadDim, bytes>(stream, shape, shape.heads), shape, io,
-                statistics);
+  launch_kernel(flash_dkv_kernel<T, HeadDim>, Tiles::launch(stream, shape, shape.kv_heads, dkv_parts<HeadDim>), shape,
+                io, statistics);
+  launch_kernel(flash_dq_kernel<T, HeadDim>, Tiles::launch(stream, shape, shape.heads), shape, io, statistics);
 }
 
 }  // namespace laminate::detail::gpu

@@ -1,6 +1,6 @@
 #pragma once
 
-/// Chooses whose kernels run attention. docs/kernels.md gives the rule.
+/// Runs attention on the kernels that choice.cuh picks.
 
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/runtime/queue.cuh>

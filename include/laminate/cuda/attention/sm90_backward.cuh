@@ -1,5 +1,5 @@
 #pragma once
-/// Flash attention's backward pass on Hopper.
+/// Flash attention's backward pass on Hopper, for heads of up to 128.
 ///
 /// A task is a tile of 128 keys, for one query head. The producer thread loads K and V once, and streams Q, dO and the
 /// queries' statistics through a ring of stages. Each consumer warpgroup takes 64 of the keys. In each step it computes
@@ -13,43 +13,17 @@
 
 #include <cstdint>
 #include <laminate/core/math.hpp>
-#include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/fragment.cuh>
 #include <laminate/cuda/arch/mbarrier.cuh>
 #include <laminate/cuda/arch/pipeline.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
 #include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/arch/wgmma.cuh>
-#include <laminate/cuda/attention/sm90_common.cuh>
+#include <laminate/cuda/attention/sm90_backward_problem.cuh>
 #include <laminate/cuda/runtime/launch.cuh>
 #include <laminate/cuda/runtime/persistent.cuh>
-#include <laminate/cuda/runtime/tensor_map.cuh>
 
 namespace laminate::detail::sm90 {
-
-/// The fp32 sums of d_qkv in global memory, and the Source that reads them. They are stored in strips of 64 columns, so
-/// that a warp's 16 rows of a strip are contiguous and take one bulk reduction. Within a row, groups of eight columns
-/// keep the swizzle of the warp's staging memory.
-struct GradientSums {
-  using Element = float;
-  static constexpr int strip = 64;
-
-  float* data;
-  Index rows;    ///< rounded up to whole tiles
-  Index scaled;  ///< how many columns belong to dQ and dK, which have yet to be multiplied by `scale`
-  float scale;
-
-  LAMINATE_HD float* row_of(Index row, Index col) const { return data + (col / strip * rows + row) * strip; }
-  LAMINATE_HD static int swizzled_col(int row, int col) { return col ^ (row & 3) * 8; }
-
-  template <int W>
-  LAMINATE_HD Pack<float, W> operator()(Cell<W> at) const {
-    const View<const float> row{row_of(at.row, at.col), 1, strip, strip};
-    const auto sums =
-        load(row, Cell<W>{0, swizzled_col(static_cast<int>(at.row), static_cast<int>(at.col) & (strip - 1))});
-    return lanes<W>([&](int i) { return sums[i] * (at.col < scaled ? scale : 1); });
-  }
-};
 
 template <int HeadDim>
 class FlashBackward {
@@ -75,15 +49,7 @@ private:
 public:
   static constexpr int shared_bytes = task_at + sizeof(FlashTask);
 
-  struct Problem {
-    CUtensorMap keys;
-    CUtensorMap queries;
-    CUtensorMap d_out;
-    AttentionShape shape;
-    gpu::QueryStatistics statistics;
-    GradientSums sums;
-    FlashScheduler scheduler;
-  };
+  using Problem = BackwardProblem;
 
   __device__ explicit FlashBackward(const Problem& problem)
       : problem_(problem), shared_(shared_address(block_memory())) {}
@@ -102,28 +68,19 @@ public:
     problem_.scheduler.each(false, [&](int top, int head) {
       const int end = static_cast<int>(shape.query_end(math::min<Index>(top + flash_rows, shape.rows) - 1));
       fetch_step(state, top, head);
-      kv_barriers().empty().wait(tasks.phase ^ 1U);
-      task() = {top, head, ceil_div(end - top, step_rows)};
-      const Mbarrier full = kv_barriers().full();
-      full.arrive_expect_tx(2 * kv_bytes);
-      load_head<flash_rows, HeadDim>(shared_, problem_.keys, top, shape.key_col(head / shape.group()), full);
-      load_head<flash_rows, HeadDim>(shared_ + kv_bytes, problem_.keys, top, shape.value_col(head / shape.group()),
-                                     full);
-      tasks.advance();
+      const Mbarrier full =
+          begin_task(kv_barriers(), tasks, task(), {top, head, ceil_div(end - top, step_rows)}, 2 * kv_bytes);
+      load_head<flash_rows, HeadDim>(shared_, problem_.keys, top, shape.key_head(head), full);
+      load_head<flash_rows, HeadDim>(shared_ + kv_bytes, problem_.keys, top, shape.value_head(head), full);
       for (int query = top + step_rows; query < end; query += step_rows) fetch_step(state, query, head);
     });
-    kv_barriers().empty().wait(tasks.phase ^ 1U);
-    task() = {};
-    kv_barriers().full().arrive();
+    begin_task(kv_barriers(), tasks, task(), {}, 0);
   }
 
   /// The work of one of the eight consumer warps.
   __device__ void consume(int warp) const {
     PipelineStates states;
-    for (PipelineState<1> tasks;; tasks.advance()) {
-      kv_barriers().full().wait(tasks.phase);
-      const FlashTask work = task().for_warp();
-      if (work.steps == 0) break;
+    each_task(kv_barriers(), task(), [&](FlashTask work) {
       const auto mask = gpu::Mask::of_keys(problem_.shape, work.top + 16 * warp);
       float dk[HeadDim / 2] = {};
       float dv[HeadDim / 2] = {};
@@ -136,13 +93,12 @@ public:
       wgmma_wait<0>();
       kv_barriers().empty().arrive();
       finish_dq(dq, work.top + (work.steps - 1) * step_rows, work.head, warp, states.read);
-      const int kv_head = work.head / problem_.shape.group();
 #pragma unroll
       for (int col = 0; col < HeadDim; col += GradientSums::strip) {
-        add_to_sums(dk + col / 2, work.top + 16 * warp, problem_.shape.key_col(kv_head) + col, warp);
-        add_to_sums(dv + col / 2, work.top + 16 * warp, problem_.shape.value_col(kv_head) + col, warp);
+        add_to_sums(dk + col / 2, work.top + 16 * warp, problem_.shape.key_head(work.head), col, warp);
+        add_to_sums(dv + col / 2, work.top + 16 * warp, problem_.shape.value_head(work.head), col, warp);
       }
-    }
+    });
   }
 
 private:
@@ -167,11 +123,8 @@ private:
 
   __device__ void fetch_step(PipelineState<stages>& state, int query, int head) const {
     const Mbarrier full = stage_barriers(state.stage).producer_acquire(state.phase, 2 * (step_bytes + statistic_bytes));
-    const std::uint32_t statistics = shared_address(statistics_in(state.stage));
-    load_head<step_rows, HeadDim>(queries_in(state.stage), problem_.queries, query, head * HeadDim, full);
-    load_head<step_rows, HeadDim>(queries_in(state.stage) + step_bytes, problem_.d_out, query, head * HeadDim, full);
-    bulk_load(statistics, problem_.statistics.log_sums(head) + query, statistic_bytes, full);
-    bulk_load(statistics + statistic_bytes, problem_.statistics.deltas(head) + query, statistic_bytes, full);
+    problem_.load_queries<step_rows, HeadDim>(queries_in(state.stage), query, head, full);
+    problem_.load_statistics<step_rows>(shared_address(statistics_in(state.stage)), query, head, full);
     state.advance();
   }
 
@@ -192,7 +145,7 @@ private:
     wgmma_wait<1>();
     fence_operand(scores);
     mask.apply(scores, query);
-    gpu::to_probabilities(scores, statistics_in(stage), log2_scale);
+    gpu::to_probabilities(scores, statistics_in(stage), problem_.log2_scale);
     fence_operand(scores);
     wgmma_wait<0>();
     fence_operand(gradient);
@@ -223,7 +176,7 @@ private:
   /// Writes this warp's rows of dSᵀ to shared memory, for the dQ of both warpgroups.
   __device__ void store_ds(const std::uint32_t (&ds)[step_rows / 4], int warp, PipelineState<2>& at) const {
     ds_barriers(at.stage).empty().wait(at.phase ^ 1U);
-    write_operand<flash_rows>(ds_in(at.stage) + 16 * warp * box_row_bytes, ds);
+    write_operand<flash_rows, step_rows>(ds_in(at.stage) + 16 * warp * box_row_bytes, ds);
     fence_async_shared();
     ds_barriers(at.stage).full().arrive_as_warp();
     at.advance();
@@ -243,11 +196,11 @@ private:
     fence_operand(dq);
     ds_barriers(at.stage).empty().arrive_as_warp();
     at.advance();
-    add_to_sums(dq, query + dq_tile(warp).x * 64 + warp % 4 * 16, head * HeadDim + dq_tile(warp).y * 64, warp);
+    add_to_sums(dq, query + dq_tile(warp).x * 64 + warp % 4 * 16, head, dq_tile(warp).y * 64, warp);
   }
 
-  /// Adds a warp's fragment of 16 × 64 to the sums in global memory, at (top, col).
-  __device__ void add_to_sums(const float* fragment, int top, int col, int warp) const {
+  /// Adds a warp's fragment of 16 × 64 to the sums in global memory, from row `top` and column `col` of a head.
+  __device__ void add_to_sums(const float* fragment, int top, int head, int col, int warp) const {
     auto* staging = reinterpret_cast<float*>(block_memory() + staging_at + warp * staging_bytes);
     const auto fill = [&] {
 #pragma unroll
@@ -258,27 +211,23 @@ private:
         *reinterpret_cast<float2*>(to) = {fragment[i], fragment[i + 1]};
       }
     };
-    staged_store(fill,
-                 [&] { bulk_reduce_add(problem_.sums.row_of(top, col), shared_address(staging), staging_bytes); });
+    staged_store(
+        fill, [&] { bulk_reduce_add(problem_.sums.row_of(top, head, col), shared_address(staging), staging_bytes); });
   }
-
-  static constexpr float log2_scale = gpu::log2_e * (HeadDim == 64 ? 0.125F : 0.08838834764831845F);  // 1 / √HeadDim
 
   const Problem& problem_;
   std::uint32_t shared_;
 };
 
 template <int HeadDim>
+  requires(HeadDim <= 128)
 void flash_attention_backward(const gpu::PersistentLaunch& where, const AttentionShape& shape,
                               const AttentionGradient<bf16>& io, gpu::QueryStatistics statistics,
                               const GradientSums& sums) {
   using Block = FlashBackward<HeadDim>;
   const FlashScheduler scheduler(shape, HeadDim * (2 * sizeof(bf16) + sizeof(float)), where.counter);
-  gpu::query_statistics<HeadDim>(where.stream, shape, io, statistics, {sums.data, sums.rows, io.qkv.cols, io.qkv.cols});
-  const TmaBox step{.rows = Block::step_rows};
   gpu::launch_kernel(flash_kernel<Block>, scheduler.launch(where, Block::shared_bytes),
-                     {tensor_map(io.qkv, {.rows = flash_rows}), tensor_map(io.qkv, step), tensor_map(io.d_out, step),
-                      shape, statistics, sums, scheduler});
+                     BackwardProblem(shape, io, statistics, sums, scheduler, flash_rows, Block::step_rows));
 }
 
 }  // namespace laminate::detail::sm90

@@ -1,8 +1,10 @@
 #pragma once
-/// What Hopper's two flash attention kernels share: the tile scheduler, the TMA loads and stores, and the warps' roles.
+/// What Hopper's flash attention kernels share: the tile scheduler, the TMA loads and stores, and the warps' roles.
 ///
 ///   warp 0       producer    one thread takes tasks from the scheduler, and loads their tiles by TMA
-///   warps 4-11   consumers   two warpgroups, each with 64 of the task's 128 rows
+///   warps 4-11   consumers   two warpgroups, which mostly have 64 of the task's 128 rows each
+///
+/// A kernel's HeadDim is 64, 128 or 256. It serves any narrower head too, which TMA pads with zeros.
 
 #include <algorithm>
 #include <concepts>
@@ -10,6 +12,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/arch/ldmatrix.cuh>
 #include <laminate/cuda/arch/mbarrier.cuh>
+#include <laminate/cuda/arch/pipeline.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
 #include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/arch/warpgroup.cuh>
@@ -33,18 +36,55 @@ struct FlashTask {
   __device__ FlashTask for_warp() const { return {uniform(top), uniform(head), uniform(steps)}; }
 };
 
+/// For the producer: waits until the consumers have released the last task's tiles, and puts the next task in `slot`.
+/// Returns the barrier for the loads of its own tiles, which have `bytes` in all.
+__device__ inline Mbarrier begin_task(StageBarriers barriers, PipelineState<1>& tasks, FlashTask& slot, FlashTask task,
+                                      int bytes) {
+  barriers.empty().wait(tasks.phase ^ 1U);
+  slot = task;
+  barriers.full().arrive_expect_tx(bytes);
+  tasks.advance();
+  return barriers.full();
+}
+
+/// For a consumer: calls `work` on each task, once its tiles have arrived. Every consumer thread reads `slot`, so every
+/// one must arrive on the empty barrier.
+template <std::invocable<FlashTask> Work>
+__device__ void each_task(StageBarriers barriers, const FlashTask& slot, const Work& work) {
+  for (PipelineState<1> tasks;; tasks.advance()) {
+    barriers.full().wait(tasks.phase);
+    const FlashTask task = slot.for_warp();
+    if (task.steps == 0) return;
+    work(task);
+  }
+}
+
+/// A task of queries takes tiles of `Rows` keys from the diagonal backwards. This is where that of `step` starts.
+template <int Rows>
+__device__ int first_key(int top, int step) {
+  return top + flash_rows - (step + 1) * Rows;
+}
+
+/// How many such tiles the task's queries see.
+template <int Rows>
+__device__ int key_steps(const AttentionShape& shape, int top) {
+  return first_key<Rows>(top, 0) / Rows - static_cast<int>(shape.first_key(top)) / Rows + 1;
+}
+
 /// A dynamic tile scheduler: persistent blocks take tasks from a global counter. The heads are divided into sections
 /// whose data fits L2. Within a section the longest tasks come first, so that the blocks finish together.
 class FlashScheduler {
 public:
   /// `head_row_bytes` is how many bytes of L2 one row of one head occupies.
-  FlashScheduler(const AttentionShape& shape, Index head_row_bytes, gpu::TaskCounter counter)
-      : tiles_(static_cast<int>(shape.length % flash_rows == 0 ? shape.length / flash_rows
-                                                               : ceil_div<Index>(shape.rows, flash_rows))),
+  FlashScheduler(const AttentionShape& shape, Index head_row_bytes, gpu::TaskCounter counter,
+                 int task_rows = flash_rows)
+      : task_rows_(task_rows),
+        tiles_(static_cast<int>(shape.length % task_rows == 0 ? shape.length / task_rows
+                                                              : ceil_div<Index>(shape.rows, task_rows))),
         heads_(shape.heads),
-        batch_heads_(static_cast<int>(ceil_div<Index>(shape.rows, flash_rows)) / tiles_ * heads_),
+        batch_heads_(static_cast<int>(ceil_div<Index>(shape.rows, task_rows)) / tiles_ * heads_),
         section_(static_cast<int>(
-            std::clamp<Index>(section_bytes / (Index{tiles_} * flash_rows * head_row_bytes), 1, batch_heads_))),
+            std::clamp<Index>(section_bytes / (Index{tiles_} * task_rows * head_row_bytes), 1, batch_heads_))),
         counter_(counter) {}
 
   gpu::LaunchShape launch(const gpu::PersistentLaunch& where, int shared_bytes) const {
@@ -61,7 +101,7 @@ public:
       const int size = batch_heads_ - first < 2 * section_ ? batch_heads_ - first : section_;
       const int rank = (index - first * tiles_) / size;
       const int batch_head = first + (index - first * tiles_) % size;
-      work((batch_head / heads_ * tiles_ + (last_tile_first ? tiles_ - 1 - rank : rank)) * flash_rows,
+      work((batch_head / heads_ * tiles_ + (last_tile_first ? tiles_ - 1 - rank : rank)) * task_rows_,
            batch_head % heads_);
     }
   }
@@ -69,6 +109,7 @@ public:
 private:
   static constexpr Index section_bytes = 16 << 20;
 
+  int task_rows_;
   int tiles_;  // in one head of one sequence, or of the whole batch if tiles straddle sequences
   int heads_;
   int batch_heads_;  // heads × sequences, or only heads if tiles straddle sequences
@@ -76,20 +117,20 @@ private:
   gpu::TaskCounter counter_;
 };
 
-/// Starts loading `Rows` rows of a head. The boxes of `map` must have `Rows` rows.
+/// Starts loading `Rows` rows of a head. The boxes of the head_map must have `Rows` rows.
 template <int Rows, int HeadDim>
-__device__ void load_head(std::uint32_t to, const CUtensorMap& map, int top, int col, Mbarrier barrier) {
+__device__ void load_head(std::uint32_t to, const CUtensorMap& map, int top, int head, Mbarrier barrier) {
 #pragma unroll
   for (int box = 0; box < HeadDim / 64; ++box)
-    tma_load(to + box * Rows * box_row_bytes, map, top, col + 64 * box, barrier);
+    tma_load(to + box * Rows * box_row_bytes, map, top, head, 64 * box, barrier);
 }
 
-/// Writes a warp's fragment of 16 rows, as bf16 pairs, into a matrix of `Rows` rows in shared memory. `to` is the
+/// Writes a warp's fragment of 16 × `Cols`, as bf16 pairs, into a matrix of `Rows` rows in shared memory. `to` is the
 /// address of the first of the 16.
-template <int Rows, int Pairs>
-__device__ void write_operand(std::uint32_t to, const std::uint32_t (&pairs)[Pairs]) {
+template <int Rows, int Cols>
+__device__ void write_operand(std::uint32_t to, const std::uint32_t* pairs) {
 #pragma unroll
-  for (int i = 0; i < Pairs / 4; ++i) gpu::stmatrix(to + gpu::ldmatrix_offset<Rows>(i), pairs + 4 * i);
+  for (int i = 0; i < Cols / 16; ++i) gpu::stmatrix(to + gpu::ldmatrix_offset<Rows>(i), pairs + 4 * i);
 }
 
 /// A warp's store through shared memory. Once its previous TMA store has read the staging memory, all lanes `fill` that
@@ -107,7 +148,7 @@ __device__ void staged_store(const Fill& fill, const Send& send) {
   }
 }
 
-/// FlashForward or FlashBackward: the work of one producer thread and two consumer warpgroups.
+/// A flash attention kernel: the work of one producer thread and two consumer warpgroups.
 template <class B>
 concept FlashBlock = Functor<typename B::Problem> && (B::shared_bytes <= most_shared_bytes);
 

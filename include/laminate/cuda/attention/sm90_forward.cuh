@@ -1,7 +1,7 @@
 #pragma once
 /// Flash attention's forward pass on Hopper, scheduled as in FlashAttention-3 (Shah et al., 2024).
 ///
-/// A task is a tile of 128 queries of one head. The producer thread loads Q once, and streams tiles of 128 keys and
+/// A task is a tile of 128 queries of one head. The producer thread loads Q once, and streams tiles of keys and
 /// values through two rings of stages, from the diagonal backwards. Each consumer warpgroup takes 64 of the queries. In
 /// step j, its softmax overlaps the previous step's second GEMM:
 ///
@@ -27,15 +27,26 @@ namespace laminate::detail::sm90 {
 
 template <int HeadDim>
 class FlashForward {
-  static constexpr int stages = 256 / HeadDim;
-  static constexpr int tile_bytes = flash_rows * HeadDim * sizeof(bf16);
-  static constexpr int tiles_bytes = (2 + 2 * stages) * tile_bytes;  // queries, outputs, keys, values
+public:
+  /// The keys in each step. The widest heads leave neither registers nor shared memory for more.
+  static constexpr int key_rows = HeadDim == 256 ? 64 : 128;
+
+private:
+  static constexpr int stages = HeadDim == 64 ? 4 : 2;
+  static constexpr int query_bytes = flash_rows * HeadDim * sizeof(bf16);
+  static constexpr int tile_bytes = key_rows * HeadDim * sizeof(bf16);  // of a stage's K, and again of its V
+  static constexpr int staged_cols = std::min(HeadDim, 128);            // of O, at a time
+  static constexpr int staging_bytes = 16 * staged_cols * sizeof(bf16);
+
+  static constexpr int stages_at = query_bytes + 8 * staging_bytes;
+  static constexpr int barriers_at = stages_at + 2 * stages * tile_bytes;
 
 public:
-  static constexpr int shared_bytes = tiles_bytes + 1024;
+  static constexpr int shared_bytes = barriers_at + 1024;
 
   struct Problem {
-    CUtensorMap qkv;
+    CUtensorMap queries;
+    CUtensorMap keys;
     CUtensorMap out;
     AttentionShape shape;
     View<float> log_sums;
@@ -46,7 +57,7 @@ public:
       : problem_(problem), shared_(shared_address(block_memory())) {}
 
   __device__ void init() const {
-    query_barriers().init(2 * warpgroup_size);  // every consumer thread reads the task, so every one arrives
+    query_barriers().init(2 * warpgroup_size);
     for (int i = 1; i <= 2 * stages; ++i) query_barriers()[i].init(8);
   }
 
@@ -57,66 +68,56 @@ public:
     problem_.scheduler.each(true, [&](int top, int head) {
       const auto fetch = [&](Operand operand, int step) {
         auto& state = states[operand];
-        const int col = operand == keys ? shape.key_col(head / shape.group()) : shape.value_col(head / shape.group());
+        const int from = operand == keys ? shape.key_head(head) : shape.value_head(head);
         const Mbarrier full = barriers(operand, state).producer_acquire(state.phase, tile_bytes);
-        load_head<flash_rows, HeadDim>(tile(operand, state), problem_.qkv, top - step * flash_rows, col, full);
+        load_head<key_rows, HeadDim>(tile(operand, state), problem_.keys, first_key<key_rows>(top, step), from, full);
         state.advance();
       };
-      const int steps = top / flash_rows - static_cast<int>(shape.first_key(top)) / flash_rows + 1;
+      const int steps = key_steps<key_rows>(shape, top);
       fetch(keys, 0);
-      query_barriers().empty().wait(tasks.phase ^ 1U);
-      task() = {top, head, steps};
-      query_barriers().full().arrive_expect_tx(tile_bytes);
-      load_head<flash_rows, HeadDim>(shared_, problem_.qkv, top, shape.query_col(head), query_barriers().full());
-      tasks.advance();
+      const Mbarrier full = begin_task(query_barriers(), tasks, task(), {top, head, steps}, query_bytes);
+      load_head<flash_rows, HeadDim>(shared_, problem_.queries, top, head, full);
       for (int step = 1; step < steps; ++step) {
         fetch(keys, step);
         fetch(values, step - 1);
       }
       fetch(values, steps - 1);
     });
-    query_barriers().empty().wait(tasks.phase ^ 1U);
-    task() = {};
-    query_barriers().full().arrive();
+    begin_task(query_barriers(), tasks, task(), {}, 0);
   }
 
   /// The work of one of the eight consumer warps.
   __device__ void consume(int warp) const {
     if (warp >= 4) PingPong<1>::pass(1);
     PipelineState<stages> state;
-    for (PipelineState<1> tasks;; tasks.advance()) {
-      query_barriers().full().wait(tasks.phase);
-      const FlashTask work = task().for_warp();
-      if (work.steps == 0) break;
-      attend(work, warp, state);
-    }
+    each_task(query_barriers(), task(), [&](FlashTask work) { attend(work, warp, state); });
     if (warp < 4) PingPong<1>::wait(0);  // takes the last pass, so that the named barrier ends with no arrival pending
   }
 
 private:
   enum Operand : std::uint8_t { keys, values };
 
-  __device__ FlashTask& task() const { return *reinterpret_cast<FlashTask*>(block_memory() + tiles_bytes + 512); }
-  __device__ StageBarriers query_barriers() const { return {shared_ + tiles_bytes}; }
+  __device__ FlashTask& task() const { return *reinterpret_cast<FlashTask*>(block_memory() + barriers_at + 512); }
+  __device__ StageBarriers query_barriers() const { return {shared_ + barriers_at}; }
   __device__ StageBarriers barriers(Operand operand, PipelineState<stages> at) const {
     return query_barriers()[1 + operand * stages + at.stage];
   }
   __device__ std::uint32_t tile(Operand operand, PipelineState<stages> at) const {
-    return shared_ + (2 + operand * stages + at.stage) * tile_bytes;
+    return shared_ + stages_at + (operand * stages + at.stage) * tile_bytes;
   }
 
   __device__ void attend(FlashTask work, int warp, PipelineState<stages>& state) const {
     const int group = warp / 4;
     const SharedTile<Major::k, flash_rows> queries{shared_ + group * box_bytes};
-    float scores[flash_rows / 2] = {};
+    float scores[key_rows / 2] = {};
     float acc_o[HeadDim / 2] = {};
-    std::uint32_t p[flash_rows / 4];
+    std::uint32_t p[key_rows / 4];
     const auto start_qk = [&](PipelineState<stages> at) {
-      start_gemm<HeadDim>(scores, queries, SharedTile<Major::k, flash_rows>{tile(keys, at)}, false);
+      start_gemm<HeadDim>(scores, queries, SharedTile<Major::k, key_rows>{tile(keys, at)}, false);
     };
     const auto start_pv = [&](PipelineState<stages> at) {
       barriers(values, at).full().wait(at.phase);
-      start_gemm<flash_rows>(acc_o, p, SharedTile<Major::mn, flash_rows>{tile(values, at)}, true);
+      start_gemm<key_rows>(acc_o, p, SharedTile<Major::mn, key_rows>{tile(values, at)}, true);
     };
     const auto finish_pv = [&](PipelineState<stages> at) {
       wgmma_wait<0>();
@@ -132,7 +133,7 @@ private:
       fence_operand(scores);
       barriers(keys, state).empty().arrive_as_warp();
       if (step == work.steps - 1) query_barriers().empty().arrive();
-      mask.apply(scores, work.top - step * flash_rows);
+      mask.apply(scores, first_key<key_rows>(work.top, step));
       softmax.update(scores);
     };
     wgmma_wait<0>();
@@ -162,16 +163,19 @@ private:
   }
 
   __device__ void write(const float (&acc_o)[HeadDim / 2], FlashTask work, int warp) const {
-    const std::uint32_t staging = shared_ + tile_bytes + warp * (tile_bytes / 8);
+    const std::uint32_t staging = shared_ + query_bytes + warp * staging_bytes;
     std::uint32_t pairs[HeadDim / 4];
     gpu::to_operand(acc_o, pairs);
-    staged_store([&] { write_operand<16>(staging, pairs); },
-                 [&] {
-                   for (int box = 0; box < HeadDim / 64; ++box) {
-                     tma_store(problem_.out, work.top + 16 * warp, work.head * HeadDim + 64 * box,
-                               staging + box * 16 * box_row_bytes);
-                   }
-                 });
+#pragma unroll
+    for (int col = 0; col < HeadDim; col += staged_cols) {
+      staged_store([&] { write_operand<16, staged_cols>(staging, pairs + col / 4); },
+                   [&] {
+                     for (int box = 0; box < staged_cols / 64; ++box) {
+                       tma_store(problem_.out, work.top + 16 * warp, work.head, col + 64 * box,
+                                 staging + box * 16 * box_row_bytes);
+                     }
+                   });
+    }
   }
 
   const Problem& problem_;
@@ -183,9 +187,9 @@ void flash_attention(const gpu::PersistentLaunch& where, const AttentionShape& s
                      View<bf16> out, View<float> log_sums) {
   using Block = FlashForward<HeadDim>;
   const FlashScheduler scheduler(shape, ceil_div<Index>(2 * HeadDim * sizeof(bf16), shape.group()), where.counter);
-  gpu::launch_kernel(
-      flash_kernel<Block>, scheduler.launch(where, Block::shared_bytes),
-      {tensor_map(qkv, {.rows = flash_rows}), tensor_map<bf16>(out, {.rows = 16}), shape, log_sums, scheduler});
+  gpu::launch_kernel(flash_kernel<Block>, scheduler.launch(where, Block::shared_bytes),
+                     {head_map(qkv, shape.head_dim, flash_rows), head_map(qkv, shape.head_dim, Block::key_rows),
+                      head_map<bf16>(out, shape.head_dim, 16), shape, log_sums, scheduler});
 }
 
 }  // namespace laminate::detail::sm90

@@ -41,6 +41,10 @@ inline void launch_blas(const CudaQueue& queue, cudaStream_t stream, const BlasG
   // Cᵀ = Bᵀ Aᵀ, so our b is their first operand.
   transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.form == Form::abt);
   transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.form == Form::atb);
+  if (const std::int32_t target = queue.multiprocessors(); queue.aside() > 0) {
+    check(cublasLtMatmulDescSetAttribute(operation.get(), CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, &target, sizeof target),
+          "describing a GEMM to cuBLASLt");
+  }
 
   const float alpha = 1;
   const float beta = gemm.addend.rows > 0 ? 1 : 0;

@@ -15,6 +15,21 @@ bool is_ragged(const Gemm<F, T>& gemm) {
   return F == Form::atb && gemm.k() >= 256 && (gemm.rows() | gemm.cols()) % row_padding != 0;
 }
 
+/// Where the block of an `extent` that starts at `first` ends. Blocks have at most `most`, a multiple of row_padding or
+/// the whole extent. With `whole_cells`, what is left beyond the last whole cell is a block of its own.
+inline Index block_end(Index first, Index extent, Index most, bool whole_cells) {
+  const Index even = whole_cells ? extent / row_padding * row_padding : extent;
+  return first < even ? std::min(even, first + most) : extent;
+}
+
+/// In the other forms, cuBLASLt is several times slower unless the result's columns and K are whole cells. Where that
+/// would cost more than a launch, the remainder is split off.
+template <Form F, Floating T>
+bool has_slow_remainder(const Gemm<F, T>& gemm) {
+  return F != Form::atb && (gemm.cols() | gemm.k()) % row_padding != 0 &&
+         static_cast<double>(gemm.rows() * gemm.cols()) * static_cast<double>(gemm.k()) >= 0x1p28;
+}
+
 /// The terms, split along K wherever an operand would have too many rows for cuBLASLt.
 template <Form F, Floating T>
 std::vector<Factors<T>> blas_terms(const Gemm<F, T>& gemm) {
@@ -22,10 +37,8 @@ std::vector<Factors<T>> blas_terms(const Gemm<F, T>& gemm) {
   std::vector<Factors<T>> parts;
   for (const auto& [a, b] : gemm.terms) {
     const Index most = most_blas_rows(std::max(b.stride, F == Form::atb ? a.stride : 0));
-    for (Index first = 0; first < b.rows; first += most) {
-      const Index k = std::min(most, b.rows - first);
-      parts.push_back({F == Form::atb ? a.slice_rows(first, k) : a.slice_cols(first, k), b.slice_rows(first, k)});
-    }
+    for (Index first = 0; first < b.rows; first += most)
+      parts.push_back(gemm.slice_k({a, b}, first, std::min(most, b.rows - first)));
   }
   return parts;
 }
@@ -36,19 +49,29 @@ void gemm_on_blas(CudaQueue& queue, std::string_view name, Path path, const Gemm
                   View<const Out> addend) {
   const std::size_t bytes = blas_workspace_bytes(out.rows, out.cols);
   const Allocation workspace = queue.allocate_bytes(bytes);
-  for (const auto& term : blas_terms(gemm)) {
+  const bool splits = has_slow_remainder(gemm);
+  const auto add_term = [&](const Factors<T>& term) {
     const Index height = most_blas_rows(std::max(out.stride, F == Form::atb ? 0 : term.a.stride));
     const Index width = F == Form::abt ? most_blas_rows(term.b.stride) : out.cols;
     for (Index row = 0; row < out.rows; row += height) {
-      for (Index col = 0; col < out.cols; col += width) {
+      for (Index col = 0, end = 0; col < out.cols; col = end) {
+        end = block_end(col, out.cols, width, splits);
         const Index rows = std::min(height, out.rows - row);
-        const Index cols = std::min(width, out.cols - col);
-        const auto block = [&](auto view) { return view ? view.slice_rows(row, rows).slice_cols(col, cols) : view; };
-        const auto [a, b] = gemm.block_of(term, row, rows, col, cols);
+        const auto block = [&](auto view) {
+          return view ? view.slice_rows(row, rows).slice_cols(col, end - col) : view;
+        };
+        const auto [a, b] = gemm.block_of(term, row, rows, col, end - col);
         blas_gemm(queue, name, path, {F, a, b, block(out), block(addend)}, {workspace.get(), bytes});
       }
     }
     addend = out;
+  };
+  for (const auto& term : blas_terms(gemm)) {
+    // K's remainder goes first. It is a small part of the result, so rounding it on the way loses next to nothing.
+    const Index k = gemm.k_of(term);
+    const Index even = block_end(0, k, k, splits);
+    if (even < k) add_term(gemm.slice_k(term, even, k - even));
+    add_term(gemm.slice_k(term, 0, even));
   }
 }
 

@@ -7,6 +7,7 @@
 #include <laminate/cuda/elementwise/transpose.cuh>
 #include <laminate/cuda/gemm/fallback.cuh>
 #include <laminate/cuda/gemm/sm90_launch.cuh>
+#include <laminate/cuda/reduce/add_up.cuh>
 #include <laminate/ops/gram.hpp>
 
 namespace laminate::detail::gpu {
@@ -16,14 +17,39 @@ inline bool has_sm90_gemm(const Cuda& device) {
   return traits.wgmma && traits.tma && traits.clusters && traits.large_shared_memory;
 }
 
+template <Floating T>
+bool suits_sm90_gemm(const Cuda& device, Index rows, Index cols, Index k) {
+  if (!has_sm90_gemm(device) || !(MmaTraits<T>::mma_exact || device.options().tf32)) return false;
+  // A few tiles with a large K would leave much of the card idle for long, where cuBLASLt splits K.
+  const auto tiles = static_cast<double>(ceil_div<Index>(rows, 128) * ceil_div<Index>(cols, 128));
+  const double filled = tiles / device.card().multiprocessors;
+  return filled >= 1 || k <= (filled >= 0.5 ? 12288 : 4096);
+}
+
 template <Form F, Floating T>
 bool suits_sm90_gemm(const Cuda& device, const Gemm<F, T>& gemm) {
-  const bool may_round = MmaTraits<T>::mma_exact || device.options().tf32;
-  if (!has_sm90_gemm(device) || !may_round || gemm.terms.size() > sm90::most_terms) return false;
-  // A few tiles with a large K would leave most of the card idle, where cuBLASLt splits K. And with a very large K,
-  // cuBLASLt's larger tiles save more time than the fallback's pass over the result costs.
-  const Index tiles = ceil_div<Index>(gemm.rows(), 128) * ceil_div<Index>(gemm.cols(), 128);
-  return gemm.k() <= (2 * tiles >= device.card().multiprocessors ? 12288 : 4096);
+  return gemm.terms.size() <= sm90::most_terms && suits_sm90_gemm<T>(device, gemm.rows(), gemm.cols(), gemm.k());
+}
+
+/// For a GEMM with an epilogue that takes the fallback: says so if the card could have done much better.
+template <Floating T>
+void note_slow_gemm(CudaQueue& queue) {
+  const Cuda& device = queue.device();
+  if (!MmaTraits<T>::mma_exact && !device.options().tf32) {
+    queue.log().note_slow_path("GEMMs run without tensor cores, since they are in fp32 and TF32 is off");
+  } else if (device.card().capability == 90 && !has_sm90_gemm(device)) {
+    queue.log().note_slow_path(
+        device.card().runs_hopper_kernels
+            ? "epilogues run apart from their GEMMs, since the portable kernels were asked for"
+            : "epilogues run apart from their GEMMs, since this program was not built for sm_90a");
+  }
+}
+
+/// The tiling decides how a SummingEpilogue's numbers are grouped, so for that it depends on the shape alone.
+template <Epilogue E, Form F, Floating T>
+bool takes_wide_tiles(CudaQueue& queue, const Gemm<F, T>& gemm) {
+  const bool counts_waves = queue.streams().current() == Stream::main && !SummingEpilogue<E>;
+  return sm90::takes_wide_tiles<E>(gemm, counts_waves ? queue.multiprocessors() : 0);
 }
 
 /// Where wgmma takes only K-major operands, those of a weight gradient are transposed first.
@@ -40,14 +66,46 @@ void gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gem
     for (const auto& term : gemm.terms) terms.push_back({transposed(term.a), transposed(term.b)});
     gemm_on_sm90(queue, name, Gemm<Form::abt, T>{terms}, epilogue);
   } else {
-    queue.run_persistent(name, [&](const PersistentLaunch& where) { sm90::fused_gemm(where, gemm, epilogue); });
+    const bool wide = takes_wide_tiles<E>(queue, gemm);
+    queue.run_persistent(name, [&](const PersistentLaunch& where) { sm90::fused_gemm(where, gemm, epilogue, wide); });
   }
+}
+
+/// Each consumer warp keeps one sum for each tile, so their order does not depend on which block took it.
+template <Form F, Floating T, SummingEpilogue E>
+void summed_gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue,
+                         double* total) {
+  const auto [down, across] = sm90::warp_sums_shape(gemm, takes_wide_tiles<E>(queue, gemm));
+  const auto memory = total != nullptr ? queue.allocate<float>(1, down * across) : Tensor<float>{};
+  const View<float> sums{memory.view().data, memory ? down : 0, across, across};
+  gemm_on_sm90(queue, name, gemm, sm90::WithWarpSums<E>{epilogue, sums});
+  if (sums)
+    queue.launch("gradient norm",
+                 [&](cudaStream_t stream) { add_up(stream, sums.data, sums.rows * sums.cols, total); });
+}
+
+template <Form F, Floating T, Epilogue E>
+void gemm_on_fallback(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue) {
+  note_slow_gemm<T>(queue);
+  gemm_through_scratch(queue, name, gemm, [&](cudaStream_t stream, View<const float> block, Index row, Index col) {
+    map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col});
+  });
 }
 
 template <Form F, Floating T, Epilogue E>
 void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue) {
   using Out = typename E::Element;
   if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
+    if constexpr (std::same_as<T, bf16> && std::same_as<Out, bf16> && F != Form::atb) {
+      if (has_slow_remainder(gemm) && suits_sm90_gemm(queue.device(), gemm)) {
+        // A forward GEMM shares the kernel of those with a bias.
+        if constexpr (F == Form::abt) {
+          return gemm_on_sm90(queue, name, gemm, AddBias<E>{{}, epilogue});
+        } else {
+          return gemm_on_sm90(queue, name, gemm, epilogue);
+        }
+      }
+    }
     // cuBLASLt sums several terms in the output, which would round a narrow one more than once.
     if (!(ElementTraits<Out>::is_narrow && blas_terms(gemm).size() > 1) && !is_ragged(gemm)) {
       View<const Out> addend;
@@ -58,9 +116,7 @@ void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, c
     // Transposing dY and X is cheap beside the update that follows, but transposing W for an input gradient is not.
     if (suits_sm90_gemm(queue.device(), gemm)) return gemm_on_sm90(queue, name, gemm, epilogue);
   }
-  gemm_through_scratch(queue, name, gemm, [&](cudaStream_t stream, View<const float> block, Index row, Index col) {
-    map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col});
-  });
+  gemm_on_fallback(queue, name, gemm, epilogue);
 }
 
 template <Floating T>

@@ -1,5 +1,5 @@
 #pragma once
-/// The Hopper GEMM: a persistent, warp-specialized kernel with a ping-pong schedule.
+/// The Hopper GEMM: a persistent, warp-specialized kernel, here with its ping-pong schedule.
 ///
 ///   warp 0       producer           one thread loads A and B by TMA, and takes tiles from the scheduler
 ///   warp 1       epilogue producer  one thread moves the epilogue's tensors, if it is a TmaEpilogue
@@ -10,6 +10,8 @@
 /// runs its epilogue. The operands pass through a ring of shared-memory stages, each with a full and an empty mbarrier.
 /// A stage holds one K tile: 128 bytes of K, of both A and B. In a cluster of two blocks, each loads half of the
 /// operand that they share, and multicasts it.
+///
+/// In the cooperative schedule, the warpgroups instead take the upper and lower half of every tile of 128 × 256.
 
 #include <algorithm>
 #include <cstdint>
@@ -101,7 +103,8 @@ public:
   __device__ void init() const {
     scheduler.init();
     for (int stage = 0; stage < Tile::stages; ++stage) {
-      barriers_[stage].init(4 * Tile::cluster);  // one arrival from each consumer warp that reads the stage
+      barriers_[stage].init(4 * Tile::sharers *
+                            Tile::cluster);  // one arrival from each consumer warp that reads the stage
     }
   }
 
@@ -130,19 +133,22 @@ public:
     }
   }
 
-  /// The work of consumer warpgroup `group`, 0 or 1, which takes every other tile.
+  /// The work of consumer warpgroup `group`, 0 or 1, which takes every other tile or half of each.
   template <CollectiveEpilogue Collective>
   __device__ void consume(int group, Collective& collective) const {
+    constexpr bool takes_turns = Tile::sharers == 1;
+    const int first_box = takes_turns ? 0 : group * Tile::m_atoms;  // of A
     PipelineState<Tile::stages> state;
     for (int iteration = 0, tile = uniform(scheduler[0]); tile != scheduler.end; ++iteration) {
       const int k_tiles = problem_.k_tiles(tile);
-      if (iteration % 2 != group) {
+      if (takes_turns && iteration % 2 != group) {
         state.skip(k_tiles);
         tile = uniform(scheduler[iteration + 1]);
         continue;
       }
       const TileCoord coord = problem_.order.coord(tile);
-      collective.begin_tile({problem_.order.result_row(coord), coord.col}, problem_.order.end_row(coord));
+      collective.begin_tile({problem_.order.result_row(coord) + first_box * box_rows, coord.col},
+                            problem_.order.end_row(coord));
 #if __CUDACC_VER_MAJOR__ < 13  // whose ptxas serialises every wgmma if the accumulators start undefined
       float acc[Tile::m_atoms][Tile::cols / 2]{};
 #else
@@ -150,10 +156,10 @@ public:
 #endif
       // A phase bit tells only consecutive phases of an mbarrier apart. A warpgroup therefore may not wait on its
       // stages until the other warpgroup has passed all the earlier ones.
-      if (iteration > 0) PingPong<1>::wait(group);
-      const std::uint32_t last = mainloop(acc, k_tiles, state);
+      if (takes_turns && iteration > 0) PingPong<1>::wait(group);
+      const std::uint32_t last = mainloop(acc, first_box, k_tiles, state);
       tile = uniform(scheduler[iteration + 1]);
-      if (tile != scheduler.end) PingPong<1>::pass(group);
+      if (takes_turns && tile != scheduler.end) PingPong<1>::pass(group);
       wgmma_wait<0>();
       release(last);
 #pragma unroll
@@ -204,7 +210,7 @@ private:
 
   /// Issues all of a tile's wgmma instructions. Returns the last stage, which they are still reading, for the caller to
   /// release.
-  __device__ std::uint32_t mainloop(float (&acc)[Tile::m_atoms][Tile::cols / 2], int k_tiles,
+  __device__ std::uint32_t mainloop(float (&acc)[Tile::m_atoms][Tile::cols / 2], int first_box, int k_tiles,
                                     PipelineState<Tile::stages>& state) const {
     std::uint32_t previous = 0;
 #pragma unroll 1
@@ -217,7 +223,7 @@ private:
       for (int step = 0; step < k_steps_per_box; ++step) {
 #pragma unroll
         for (int i = 0; i < Tile::m_atoms; ++i) {
-          wgmma<T>(acc[i], SharedTile<a_major>{stage + i * box_bytes}, b, step, k_tile > 0 || step > 0);
+          wgmma<T>(acc[i], SharedTile<a_major>{stage + (first_box + i) * box_bytes}, b, step, k_tile > 0 || step > 0);
         }
       }
       wgmma_commit();

@@ -10,17 +10,54 @@
 
 namespace laminate::detail::sm90 {
 
+/// Ping-pong: each warpgroup has a tile of 128 × 128, and runs its epilogue while the other multiplies.
 template <int Stages, int Cluster>
 struct SquareTiling {
-  static constexpr int m_atoms = 2, cols = 128, cluster = Cluster, stages = Stages;
+  static constexpr int m_atoms = 2, cols = 128, cluster = Cluster, stages = Stages, sharers = 1;
+};
+
+/// Cooperative: the warpgroups share a tile of 128 × 256. It loads a third less from L2, but hides no epilogue.
+struct WideTiling {
+  static constexpr int m_atoms = 1, cols = 256, cluster = 2, stages = 4, sharers = 2;
 };
 
 /// A TmaEpilogue has room for eight boxes, and needs at least two stages with a box of each plane.
 template <class E>
 concept SuitsTmaEpilogue = InPlaceEpilogue<E> && E::planes <= 4;
 
+template <Floating T, Epilogue E>
+inline constexpr bool has_wide_tiles = gpu::MmaTraits<T>::mma_exact && !SuitsTmaEpilogue<E>;
+
+/// Whether WideTiling is the faster. `multiprocessors` is 0 if other kernels will fill what the last wave leaves idle.
+template <Epilogue E, Form F, Floating T>
+bool takes_wide_tiles(const Gemm<F, T>& problem, int multiprocessors) {
+  if (!has_wide_tiles<T, E>) return false;
+  const auto waves = [&](Index cols) {
+    const Index tiles = ceil_div<Index>(problem.rows(), 256) * 2 * ceil_div(problem.cols(), cols);
+    return static_cast<double>(multiprocessors > 0 ? ceil_div<Index>(tiles, multiprocessors) : tiles);
+  };
+  // TMA takes twice as long over a row that straddles two cache lines, and square tiles then wait for their operands.
+  const bool aligned = std::ranges::all_of(
+      problem.terms, [](const Factors<T>& term) { return (term.a.stride | term.b.stride) % box_cols<T> == 0; });
+  // Times are in steps of K. A card at its power limit runs the wide mainloop about 6% faster.
+  constexpr std::size_t fetched = sizeof(std::declval<E>().fetch(Cell<row_padding>{}));
+  constexpr double epilogue = fetched <= 16 ? 180 : 20.0 * fetched;
+  const auto k = static_cast<double>(problem.k());
+  return 2 * waves(256) * (0.94 * k + epilogue) < waves(128) * (aligned ? k : 1.4 * k);
+}
+
+/// The rows and columns of a WithWarpSums' sums.
+template <Form F, Floating T>
+std::pair<Index, Index> warp_sums_shape(const Gemm<F, T>& problem, bool wide) {
+  return {ceil_div<Index>(problem.rows(), 256) * (wide ? 16 : 8), ceil_div<Index>(problem.cols(), wide ? 256 : 128)};
+}
+
 template <Form F, Floating T, Epilogue E>
-void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, const E& epilogue) {
+void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, const E& epilogue,
+                [[maybe_unused]] bool wide) {
+  if constexpr (has_wide_tiles<T, E>) {
+    if (wide) return gemm<WideTiling, SharedEpilogue<E, WideTiling>>(where, problem, epilogue);
+  }
   if constexpr (SuitsTmaEpilogue<E>) {
     constexpr int stages = std::min(4, 8 / E::planes);
     gemm<SquareTiling<5, 2>, TmaEpilogue<E, SquareTiling<5, 2>, stages>>(where, problem, epilogue);

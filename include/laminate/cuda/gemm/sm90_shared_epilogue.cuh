@@ -13,9 +13,22 @@
 #include <laminate/cuda/arch/sizes.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
 #include <laminate/cuda/gemm/sm90_tiles.cuh>
+#include <laminate/cuda/reduce/warp.cuh>
+#include <laminate/ops/summing.hpp>
 #include <utility>
 
 namespace laminate::detail::sm90 {
+
+/// A SummingEpilogue, and where each warp leaves the sum of its cells of each tile. `sums` may be empty.
+template <SummingEpilogue E>
+struct WithWarpSums : E {
+  View<float> sums;
+};
+
+template <class>
+inline constexpr bool adds_bias = false;
+template <Epilogue Next>
+inline constexpr bool adds_bias<AddBias<Next>> = true;
 
 template <Epilogue E, Tiling Tile>
 class SharedEpilogue {
@@ -43,6 +56,11 @@ public:
     row_ = coord.row + static_cast<int>(threadIdx.x / 32 % 4) * 16 + lane() / 16;
     col_ = coord.col + lane() % 16 * width;
     interior_ = coord.row + Tile::m_atoms * box_rows <= end_row && coord.col + Tile::cols <= cols_;
+    sum_ = 0;
+    if constexpr (holds_bias) {
+      const bool present = epilogue_.bias && col_ < cols_;
+      bias_ = present ? load_stored(epilogue_.bias, Cell<width>{0, col_}) : Stored<typename E::Element, width>{};
+    }
     fetch<false>(0);
   }
 
@@ -59,6 +77,11 @@ public:
       interior_ ? finish_subtile<true>(subtile) : finish_subtile<false>(subtile);
       __syncwarp();
     }
+    if constexpr (SummingEpilogue<E>) {
+      const float sum = gpu::warp_sum(sum_);
+      const int row = row_ / (Tile::m_atoms * box_rows) * 4 + static_cast<int>(threadIdx.x / 32 % 4);
+      if (epilogue_.sums && lane() == 0) epilogue_.sums(row, col_ / Tile::cols) = sum;
+    }
   }
 
 private:
@@ -69,6 +92,9 @@ private:
   static constexpr int cells = 4;  // for each lane, in one subtile
   using Fetched = decltype(std::declval<E>().fetch(Cell<width>{}));
   static constexpr bool fetches_early = sizeof(Fetched) <= 32;  // there are registers for two subtiles' reads
+
+  /// Where all of a lane's cells lie in the same columns, their bias is read once for the tile.
+  static constexpr bool holds_bias = adds_bias<E> && across == 1;
 
   __device__ static int lane() { return gpu::lane_id(); }
 
@@ -96,9 +122,21 @@ private:
 #pragma unroll
     for (int i = 0; i < cells; ++i) ready[i] = fetched_[i];
     if (Interior && fetches_early && subtile + 1 < subtiles) fetch<Interior>(subtile + 1);
+    // The compiler will not move a read of the staging memory above the functor's stores, so it is made a cell ahead.
+    Pack<float, width> next = staged(0);
 #pragma unroll
     for (int i = 0; i < cells; ++i) {
-      if (const Cell<width> at = cell(subtile, i); inside<Interior>(at)) epilogue_.finish(at, staged(i), ready[i]);
+      const Cell<width> at = cell(subtile, i);
+      const Pack<float, width> values = next;
+      if (i + 1 < cells) next = staged(i + 1);
+      if (!inside<Interior>(at)) continue;
+      if constexpr (SummingEpilogue<E>) {
+        sum_ += epilogue_.finish(at, values, ready[i]);
+      } else if constexpr (holds_bias) {
+        epilogue_.next.finish(at, plus(values, widen(bias_)), ready[i]);
+      } else {
+        epilogue_.finish(at, values, ready[i]);
+      }
     }
     if (!(Interior && fetches_early) && subtile + 1 < subtiles) fetch<Interior>(subtile + 1);
   }
@@ -139,6 +177,8 @@ private:
   int row_ = 0;
   int col_ = 0;
   bool interior_ = false;
+  float sum_ = 0;  // of what a SummingEpilogue has returned in this tile
+  Stored<typename E::Element, width> bias_{};
   Fetched fetched_[cells];
 };
 

@@ -8,17 +8,18 @@
 
 namespace laminate::detail::sm90 {
 
-/// The shape of a block's work. A tile is what one consumer warpgroup accumulates in its registers.
-///   m_atoms  the tile's rows, in wgmma atoms of 64
+/// The shape of a block's work. A tile is what its consumer warpgroups accumulate in their registers.
+///   m_atoms  one warpgroup's rows of the tile, in wgmma atoms of 64
 ///   cols     the tile's columns
 ///   cluster  1 block, or 2 that share one operand by TMA multicast
 ///   stages   the length of the operand pipeline
+///   sharers  the warpgroups that work on each tile: 1 if the two take turns, or 2
 template <class T>
 concept Tiling =
     (T::m_atoms * T::cols == 256) && (T::cluster == 1 || T::cluster == 2) && (T::stages >= 2) && (T::stages <= 8);
 
 template <Tiling Tile>
-inline constexpr int tile_rows = Tile::m_atoms * box_rows;
+inline constexpr int tile_rows = Tile::sharers * Tile::m_atoms * box_rows;
 
 template <Tiling Tile>
 __device__ int cluster_rank() {

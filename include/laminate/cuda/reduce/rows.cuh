@@ -16,9 +16,10 @@
 namespace laminate::detail::gpu {
 
 /// The threads of a team, which lie along x of a block: one warp among several, or the whole block.
-template <int Width>
+template <int Width, int Held = 1>
 struct RowThreads {
   static constexpr int width = Width;
+  static constexpr int held = Held;
   int thread;
   int count;
 
@@ -49,7 +50,7 @@ inline constexpr Index card_threads = Index{132} * 1024;
 /// This thread's team for a row. With `OneWarp`, the team's size is a compile-time constant.
 template <RowFunctor F, bool OneWarp = false>
 __device__ auto team_for(Index row, Index cols) {
-  using Group = RowThreads<pack_width<typename F::Element>>;
+  using Group = RowThreads<pack_width<typename F::Element>, OneWarp ? 1 : 2>;
   return Team<Group, float>({static_cast<int>(threadIdx.x), OneWarp ? warp_size : static_cast<int>(blockDim.x)}, row,
                             cols);
 }
@@ -60,12 +61,13 @@ __global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index col
   if (row < rows) functor(team_for<F>(row, cols));
 }
 
-/// The block for rows of `cols` elements. The threads along x share a row, and each takes about two cells of it.
+/// The block for rows of `cols` elements. The threads along x share a row, and each takes about two cells of it,
+/// or `most_for_a_warp` where that lets one warp take the row.
 template <Floating T>
-dim3 team_block(Index cols) {
+dim3 team_block(Index cols, Index most_for_a_warp = 4) {
   const auto packs = ceil_div<Index>(cols, pack_width<T>);
-  if (packs <= 4 * warp_size) return {warp_size, 4};
-  return {static_cast<unsigned>(std::min<Index>(round_up<Index>(packs / 2, warp_size), widest_team))};
+  if (packs <= most_for_a_warp * warp_size) return {warp_size, 4};
+  return {static_cast<unsigned>(std::min<Index>(round_up<Index>(ceil_div<Index>(packs, 2), warp_size), widest_team))};
 }
 
 template <RowFunctor F>
@@ -108,16 +110,17 @@ __global__ void __launch_bounds__(widest_team)
                     staged ? sums : View<float>{});
 }
 
-/// Enough blocks to fill the card, but so few that each team has about two rows or more.
+/// As many blocks as the card holds at once, but so few that each team has about two rows or more.
 template <Floating T>
 Index tally_blocks(Index rows, Index cols) {
-  const dim3 block = team_block<T>(cols);
-  return std::min<Index>(ceil_div<Index>(rows, 2 * block.y), card_threads / (block.x * block.y));
+  const dim3 block = team_block<T>(cols, 2);
+  const Index resident = card_threads / widest_team * (widest_team / (block.x * block.y));
+  return std::min<Index>(ceil_div<Index>(rows, 2 * block.y), resident);
 }
 
 template <RowFunctor F>
 void tallied_rows(cudaStream_t stream, Index rows, const F& functor, View<float> sums) {
-  const dim3 block = team_block<typename F::Element>(sums.cols);
+  const dim3 block = team_block<typename F::Element>(sums.cols, 2);
   const std::size_t bytes = block.y * sums.stride * sizeof(float);
   const bool staged = bytes + warp_size * sizeof(float) <= portable_shared_bytes / 2;
   launch_kernel(tallied_rows_kernel<F>, {stream, dim3(sums.rows), block, staged ? static_cast<int>(bytes) : 0}, rows,

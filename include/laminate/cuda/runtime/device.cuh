@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <laminate/cuda/runtime/current_card.cuh>
@@ -113,9 +115,21 @@ public:
   /// is treated as a whole GPU's memory, and so must cover the context too.
   LAMINATE_CUDA_INLINE std::size_t headroom() const;
 
-  /// For the planner: roughly the bf16 FLOPs that the GPU does in the time to copy one byte to the host and one back.
+  /// For the planner: roughly the bf16 FLOPs that the GPU does in the time to move one byte of its own memory. That
+  /// varies little between cards.
+  double flops_per_byte() const { return 220; }
+
+  /// The same, in the time to copy one byte to the host and one back.
   double flops_per_paged_byte() const {
     return card_.multiprocessors * (card_.capability / 10 == 8 ? 1.5e12 / 18e9 : 4.5e12 / 28e9);
+  }
+
+  /// How many multiprocessors move `bytes` in the time that the others take over `flops`: an even number, and at most a
+  /// third. One alone moves a byte in the time of about 88 FLOPs on Hopper, and of 40 on an older card.
+  int multiprocessors_to_move(double bytes, double flops) const {
+    const double moving = bytes * (card_.capability / 10 == 8 ? 40 : 88);
+    const double share = std::min(moving / (moving + flops), 1.0 / 3);
+    return 2 * std::max(1, static_cast<int>(std::lround(share * card_.multiprocessors / 2)));
   }
 
   void synchronize() const {

@@ -34,7 +34,7 @@ LAMINATE_CUDA_INLINE void CudaQueue::run_persistent(std::string_view name,
     // Each graph clears the counter for itself, since it may be replayed after other work has used that memory.
     if (std::exchange(cleared_in_capture_[index], cuda().captures()) != cuda().captures())
       check(cudaMemsetAsync(counter, 0, sizeof *counter, stream), name);
-    work({stream, device_.card().multiprocessors, {counter}});
+    work({stream, multiprocessors(), {counter}});
   });
 }
 

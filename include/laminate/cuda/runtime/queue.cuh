@@ -19,6 +19,9 @@ public:
 
   const Cuda& device() const { return device_; }
 
+  /// How many a GEMM should fill.
+  int multiprocessors() const { return device_.card().multiprocessors - aside(); }
+
   /// Runs `work`, or in a dry run logs it. `kernels` is how many it launches, or 0 if a vendor's library decides that.
   LAMINATE_CUDA_INLINE void run(std::string_view name, Path path, int kernels, Work work);
 

@@ -7,22 +7,21 @@ namespace laminate {
 
 namespace detail {
 
-/// Source: x̂ = (x − mean) × scale, from each row's saved statistics. Unless Centred, the mean is 0.
+/// x̂ = (x − mean) × scale, with each row's statistics. Unless Centred, the mean is 0.
 template <Floating T, bool Centred>
 struct Normalised {
-  using Element = T;
+  using R = RealOf<T>;
   View<const T> x;
-  View<RealOf<T>> statistics;  ///< [2, rows]: the scales, then the means
+  View<R> statistics;  ///< [2, rows]: the scales, then the means
 
   template <int W>
-  LAMINATE_HD auto operator()(Cell<W> at) const {
-    return with(at, Centred ? statistics(1, at.row) : 0, statistics(0, at.row));
+  LAMINATE_HD static Pack<R, W> of(const Pack<R, W>& values, R mean, R scale) {
+    return lanes<W>([&](int i) { return (Centred ? values[i] - mean : values[i]) * scale; });
   }
 
   template <int W>
-  LAMINATE_HD auto with(Cell<W> at, RealOf<T> mean, RealOf<T> scale) const {
-    const auto values = load(x, at);
-    return lanes<W>([&](int i) { return (Centred ? values[i] - mean : values[i]) * scale; });
+  LAMINATE_HD Pack<R, W> with(Cell<W> at, R mean, R scale) const {
+    return of(load(x, at), mean, scale);
   }
 };
 
@@ -73,26 +72,37 @@ struct NormGradientRows {
   View<const T> addend;     ///< to dx, unless it is empty
   AddBias<Store<T>> again;  ///< receives the norm's output once more, unless its view is empty
 
+  template <int W>
+  struct Inputs {
+    Stored<T, W> x, dy, weight, addend;
+  };
+
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team, const Tally<R>& weight_gradient = {}) const {
-    using At = Cell<Group::width>;
-    const auto weighted = [&](At at) { return scaled_by(weight, at, load(dy, at)); };
-    const R shift = Centred ? team.mean(weighted) : 0;
-    const R slope = team.mean([&](At at) {
-      const auto g = weighted(at);
-      const auto unit = input(at);
-      return times(g, unit);
-    });
+    constexpr int width = Group::width;
+    using At = Cell<width>;
+    using Values = Pack<R, width>;
     const R scale = input.statistics(0, team.row());
-    team.each([&](At at) {
-      const auto own = load(dy, at);
-      const auto g = scaled_by(weight, at, own);
-      const auto unit = input(at);
-      weight_gradient.add(at, times(own, unit));
-      const auto other = addend ? load(addend, at) : Pack<R, Group::width>{};
-      if (dx)
-        store(dx, at, lanes<Group::width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
-      if (again.next.out) again.finish(at, scaled_by(weight, at, unit), Nothing{});
+    const R mean = Centred ? input.statistics(1, team.row()) : 0;
+    const auto cells = team.hold([&](At at) {
+      return Inputs<width>{load_stored(input.x, at), load_stored(dy, at),
+                           weight ? load_stored(weight, At{0, at.col}) : Stored<T, width>{},
+                           addend ? load_stored(addend, at) : Stored<T, width>{}};
+    });
+    const auto weighted = [&](const Values& values, const Inputs<width>& cell) {
+      return weight ? times(values, widen(cell.weight)) : values;
+    };
+    const auto g_of = [&](const Inputs<width>& cell) { return weighted(widen(cell.dy), cell); };
+    const auto unit_of = [&](const Inputs<width>& cell) { return input.of(widen(cell.x), mean, scale); };
+    const R shift = Centred ? cells.mean(g_of) : 0;
+    const R slope = cells.mean([&](const Inputs<width>& cell) { return times(g_of(cell), unit_of(cell)); });
+    cells.each([&](At at, const Inputs<width>& cell) {
+      const Values g = g_of(cell);
+      const Values unit = unit_of(cell);
+      const Values other = widen(cell.addend);
+      if (dx) store(dx, at, lanes<width>([&](int i) { return other[i] + scale * (g[i] - shift - unit[i] * slope); }));
+      if (again.next.out) again.finish(at, weighted(unit, cell), Nothing{});
+      weight_gradient.add(at, times(widen(cell.dy), unit));
     });
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/layers/basic/linear.hpp>
+#include <laminate/layers/losses/head_cross_entropy.hpp>
 #include <laminate/layers/losses/loss.hpp>
 
 namespace laminate {
@@ -21,18 +22,16 @@ struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
     using T = typename C::Element;
     scored.expect_rows(x.rows());
     auto dx = ctx.wants_input_gradient() ? ctx.tensor(x.rows(), x.cols()) : Tensor<T>{};
-    const Index chunk = chunk_rows<T>(x.rows());
+    const bool fused = fuses_loss(ctx);
+    const Index chunk = chunk_rows<T>(x.rows(), fused);
     for (Index first = 0; first < x.rows(); first += chunk) {
       const Index count = std::min(chunk, x.rows() - first);
       const auto rows_of = [&](const auto& tensor) { return tensor ? tensor.slice_rows(first, count) : tensor; };
-      auto prediction = head.project(ctx, rows_of(x));
-      prediction.track(dx || ctx.learns(head.weight) || ctx.learns(head.bias));
-      auto trace =
-          ctx.forward(detail::Scored<L, Target>(scored.loss, rows_of(scored.target), count, 0), std::move(prediction))
-              .saved;
-      if (!trace.saved) continue;
-      if (dx) ctx.linear_input_gradient(head.weight, *trace.saved, Store(rows_of(dx).view()));
-      head.learn(ctx, rows_of(x), std::move(*trace.saved));
+      if constexpr (may_fuse_loss<T>) {
+        if (fused) detail::score_in_head(ctx, head.weight, rows_of(x), rows_of(scored.target), rows_of(dx));
+      }
+      if (!fused) score(ctx, rows_of(x), rows_of(scored.target), rows_of(dx));
+      if (chunk < x.rows()) ctx.sink().catch_up();
     }
     return Forward{Tensor<T>{}, std::move(dx)};
   }
@@ -43,11 +42,35 @@ struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
   }
 
 private:
+  static constexpr Index least_fused_classes = 1024;
+
+  template <Floating T>
+  static constexpr bool may_fuse_loss =
+      std::same_as<L, CrossEntropy> && ElementTraits<T>::is_narrow && (Out == dynamic || Out >= least_fused_classes);
+
+  /// Whether the loss goes into the head's GEMM, as head_cross_entropy.hpp describes.
+  template <LayerContext C>
+  bool fuses_loss(const C& ctx) const {
+    return may_fuse_loss<typename C::Element> && !head.bias && head.out() >= least_fused_classes &&
+           ctx.template fuses_epilogue<typename C::Element>(head.out(), head.in());
+  }
+
+  template <LayerContext C>
+  void score(C& ctx, const TensorOf<C>& x, const Tensor<Target>& target, const TensorOf<C>& dx) const {
+    auto prediction = head.project(ctx, x);
+    prediction.track(dx || ctx.learns(head.weight) || ctx.learns(head.bias));
+    auto trace = ctx.forward(detail::Scored<L, Target>(scored.loss, target, x.rows(), 0), std::move(prediction)).saved;
+    if (!trace.saved) return;
+    if (dx) ctx.linear_input_gradient(head.weight, *trace.saved, Store(dx.view()));
+    head.learn(ctx, x, std::move(*trace.saved));
+  }
+
   /// Chunks of nearly equal size, in whole tiles of 128 rows where the budget allows.
   template <Floating T>
-  Index chunk_rows(Index rows) const {
+  Index chunk_rows(Index rows, bool fused) const {
+    const auto stride = static_cast<std::size_t>(padded_stride<T>(head.out()));
     const std::size_t fit =
-        scored.prediction_budget / (static_cast<std::size_t>(padded_stride<T>(head.out())) * sizeof(T));
+        scored.prediction_budget / (stride * sizeof(T) + (fused ? stride / row_padding * sizeof(float) : 0));
     if (fit >= static_cast<std::size_t>(rows)) return rows;
     const Index tile = fit >= 128 ? 128 : 1;
     const Index most = std::max<Index>(1, static_cast<Index>(fit) / tile * tile);
