@@ -42,6 +42,7 @@ ROWS = [
     Row("decoder/cuda/7b/1x1024/ckpt", ("tuned", "transformers")),
     Row("decoder/cuda/7b/1x1024/adamw", ("hooks", "tuned", "transformers")),
     Row("decoder/cuda/7b/1x1024/clip", ("tuned", "transformers")),
+    Row("decoder/cuda/7b/1x1024/adamw8", ("flashoptim",)),
     Row("decoder/cuda/7b/1x4096/adamw", ("hooks", "transformers")),
     Row("decoder/cuda/7b/4x2048/offload", ("hooks",)),
     Row("decoder/cuda/1b/4x2048/adamw", ("tuned", "hooks", "transformers")),

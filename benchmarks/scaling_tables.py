@@ -10,6 +10,7 @@ from typing import Any
 MODES = {
     "AdamW": ["--clip=0"],
     "With clipping": ["--clip=1"],
+    "AdamW with 8-bit moments": ["--clip=0", "--moments=8bit"],
     "Every block recomputes": ["--clip=0", "--recompute={blocks}"],
     "And all moments are offloaded": ["--clip=0", "--recompute={blocks}", "--offload=1"],
     "The same, clipped by a second backward": ["--clip=1", "--recompute={blocks}", "--offload=1", "--memory-limit=1"],

@@ -5,6 +5,7 @@ A case is named as ours is, such as decoder/cuda/7b/1x1024/adamw. The variants:
   eager         a plain model with fused projections, and fused AdamW
   tuned         the same with torch.compile on each block and on the loss, and on a GPU cuDNN's attention
   hooks         tuned, with each weight updated as soon as its gradient exists (adamw and offload only)
+  flashoptim    hooks, with the 8-bit moments of the package flashoptim (adamw8 only)
 No variant fits the offload case's limit, so its baseline has none: it checkpoints every block, and keeps its moments.
 """
 
@@ -37,7 +38,7 @@ PRESETS = {
     "1b": Shape(16, 2048, 32, 8, 8192, 128256, True),
     "7b": Shape(32, 4096, 32, 8, 14336, 32768, False),
 }
-CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|clip|offload)"
+CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|adamw8|clip|offload)"
 LR = 1e-5
 
 
@@ -127,10 +128,14 @@ def measure(case: str, variant: str) -> None:
     _, device, preset, size, work = case.split("/")
     if variant == "hooks" and work not in ("adamw", "offload"):
         raise SystemExit(f"{case}: the variant hooks applies only to adamw and offload")
+    if (variant == "flashoptim") != (work == "adamw8"):
+        raise SystemExit(f"{case}: adamw8 and the variant flashoptim apply only to each other")
     torch.set_default_device(device)
     torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
     batch, length = map(int, size.split("x"))
-    shape, trains, compiled = PRESETS[preset], work in ("adamw", "clip", "offload"), variant in ("tuned", "hooks")
+    shape, trains = PRESETS[preset], work in ("adamw", "adamw8", "clip", "offload")
+    hooked = variant in ("hooks", "flashoptim")
+    compiled = hooked or variant == "tuned"
     recompute = work in ("ckpt", "offload")
     if variant == "transformers":
         model, embed, loss = transformers_decoder(shape, length, recompute=recompute)
@@ -138,9 +143,14 @@ def measure(case: str, variant: str) -> None:
         model, embed, loss = plain_decoder(shape, length, recompute=recompute, compiled=compiled)
     tokens, labels = torch.randint(shape.vocabulary, (2, batch, length))
     model.requires_grad_(trains)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True) if trains and variant != "hooks" else None
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True) if trains and not hooked else None
     if variant == "hooks":
         update_during_backward(model.parameters(), LR)
+    elif variant == "flashoptim":
+        import flashoptim
+
+        rule = flashoptim.FlashAdamW(model.parameters(), lr=LR, master_weight_bits=None, check_numerics=False)
+        flashoptim.enable_gradient_release(model, rule)
 
     def step() -> None:
         if work == "forward":
@@ -159,4 +169,4 @@ def measure(case: str, variant: str) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, CASES, ("transformers", "eager", "tuned", "hooks"), measure)
+    main(__doc__, CASES, ("transformers", "eager", "tuned", "hooks", "flashoptim"), measure)

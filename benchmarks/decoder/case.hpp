@@ -16,6 +16,8 @@ enum class Work : std::uint8_t {
   ckpt,          ///< the same, with every block run again in backward
   adamw,         ///< the full step
   clip,          ///< the full step, with exact global-norm clipping
+  adamw8,        ///< adamw, with the moments in 8 bits
+  clip8,         ///< and clip likewise
   offload,       ///< adamw within offload_limit, by whatever the planner chooses
   clip_offload,  ///< and clip likewise
 };
@@ -24,13 +26,14 @@ enum class Work : std::uint8_t {
 inline constexpr std::size_t offload_limit = std::size_t{22} << 30U;
 
 inline const char* name_of(Work work) {
-  return std::array{
-      "forward", "frozen", "ckpt", "adamw", "clip", "offload", "clip_offload"}[static_cast<std::size_t>(work)];
+  return std::array{"forward", "frozen", "ckpt", "adamw", "clip", "adamw8", "clip8", "offload", "clip_offload"}
+      [static_cast<std::size_t>(work)];
 }
 
 inline bool trains(Work work) { return work >= Work::adamw; }
+inline bool in_eight_bits(Work work) { return work == Work::adamw8 || work == Work::clip8; }
 inline bool offloads(Work work) { return work >= Work::offload; }
-inline bool clips(Work work) { return work == Work::clip || work == Work::clip_offload; }
+inline bool clips(Work work) { return work == Work::clip || work == Work::clip8 || work == Work::clip_offload; }
 
 struct DecoderModel {
   std::string name;

@@ -74,11 +74,12 @@ public:
 
   void add_standard_cases() {
     add_shape("7b", 1, 1024, on_gpu(), all_work());
+    add_shape("7b", 1, 1024, {"cuda", "portable"}, {Work::adamw8, Work::clip8});
     add_shape("7b", 1, 4096, on_gpu(), {Work::adamw});
     add_shape("7b", 4, 2048, {"cuda", "portable"}, {Work::offload, Work::clip_offload});
     add_shape("1b", 4, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 16, 2048, on_gpu(), {Work::adamw});
-    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::adamw, Work::clip});
+    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::adamw, Work::clip, Work::adamw8, Work::clip8});
     add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::clip}, 4);
     add_shape("qwen2.5-7b", 1, 1024, {"cuda"}, {Work::clip}, 8);
     add_shape("qwen2.5-7b", 4, 2048, {"cuda"}, {Work::offload});

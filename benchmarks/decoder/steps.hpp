@@ -40,7 +40,7 @@ struct DecoderFixture {
 };
 
 /// The work that trains.
-template <Floating T, Device D>
+template <Floating T, Device D, UpdateRule Rule>
 class TrainingStep : public DecoderFixture<T, D> {
 public:
   TrainingStep(D& device, const DecoderCase& task)
@@ -86,7 +86,7 @@ private:
     return report;
   }
 
-  Trainer<typename DecoderFixture<T, D>::M, CrossEntropy, AdamW> trainer_;
+  Trainer<typename DecoderFixture<T, D>::M, CrossEntropy, Rule> trainer_;
   BatchOptions options_;
 };
 
@@ -291,7 +291,10 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
 
 template <Floating T, Device D>
 Measurement run_decoder(benchmark::State& state, const DecoderCase& task, const typename D::Options& options) {
-  if (trains(task.work)) return run_step<TrainingStep<T, D>, D>(state, task, options);
+  if constexpr (!D::uses_host_memory) {
+    if (in_eight_bits(task.work)) return run_step<TrainingStep<T, D, EightBit<AdamW>>, D>(state, task, options);
+  }
+  if (trains(task.work)) return run_step<TrainingStep<T, D, AdamW>, D>(state, task, options);
   return run_step<FrozenStep<T, D>, D>(state, task, options);
 }
 

@@ -26,6 +26,7 @@
 #include <laminate/layers/transformer/attention.hpp>
 #include <laminate/layers/transformer/swiglu.hpp>
 #include <laminate/optim/adamw.hpp>
+#include <laminate/optim/eight_bit.hpp>
 #include <laminate/optim/sgd.hpp>
 #include <laminate/train/gradient_check.hpp>
 #include <laminate/train/gradients.hpp>

@@ -31,7 +31,11 @@ FAULTS = {
     ("gemm/sm90_tma_epilogue.cuh", "*FusedUpdate.*/Hopper"): [
         ("swapped", "tma_store(setup_.maps[p], at.row, at.col,", "tma_store(setup_.maps[p], at.row, FAULT && p == 1 && at.row == 1024 && at.col < 128 ? at.col ^ 64 : at.col,"),
         ("tail", "if (setup_.present[p]) tma_store", "if (setup_.present[p] && !(FAULT && at.row > 0 && at.row + box_rows > order_.rows)) tma_store"),
-        ("stale", "at = box(state_.stage, plane)", "at = box(FAULT && !Writes && plane == 1 && coord_.row == 640 ? 0 : state_.stage, plane)"),
+        ("stale", "shared_ + state_.stage * chunk_bytes, chunk", "shared_ + (FAULT && coord_.row == 640 ? 0 : state_.stage) * chunk_bytes, chunk"),
+    ],
+    ("gemm/sm90_coded_chunk.cuh", "*EightBitMoments.AreRightInsideTheGemm/Hopper"): [
+        ("swapped", "held_[half][k], chunk, 4)", "held_[half][k], chunk ^ (FAULT && corner.row == 640), 4)"),
+        ("tail", "row < rows && col < plane.cols;", "row < rows - (FAULT && rows > 1000) && col < plane.cols;"),
     ],
     ("gemm/sm90_tiles.cuh", "*GramMatrices*/Hopper"): [
         ("swapped", "col * Tile::cols, tile / triangle_}", "(FAULT && row == 0 && col == 2 ? 1 : col) * Tile::cols, tile / triangle_}"),

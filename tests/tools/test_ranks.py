@@ -89,6 +89,12 @@ class Ranks(Case):
         self.train(out=out, batch=6, steps=6, resume=True, **self.options)
         self.assert_same_run(out, self.train(batch=6, steps=6, **self.options))
 
+    def test_8_bit_moments_are_sharded_and_resume_on_another_number_of_ranks(self):
+        out = self.train_on(3, batch=2, steps=2, moments="8bit")
+        self.train_on(2, out=out, batch=3, steps=5, resume=True, moments="8bit")
+        # The noise is the same, but a sum in another order may still flip a code.
+        self.assert_same_run(out, self.train(batch=6, steps=5, moments="8bit", **self.options), 3e-4)
+
     def test_one_rank_takes_the_sharded_path_too(self):
         over = "over NCCL" if HAS_NCCL else "over MPI"
         for clip in (0.3, 0):

@@ -44,6 +44,21 @@ class Resume(Case):
         self.assertGreater(kills, 0)
         self.assert_same_run(self.train(out=out, **RUN | options), self.train(**RUN | {"steps": 400}))
 
+    def test_8_bit_moments_resume_exactly_and_may_change_their_kind(self):
+        for rule in ({}, {"optimizer": "sgd", "momentum": 0.9}, {"dtype": "fp32"}):
+            options = RUN | rule | {"schedule": "constant", "moments": "8bit"}
+            out = self.train(steps=3, **options)
+            self.assert_same_run(self.train(out=out, steps=6, resume=True, **options), self.train(steps=6, **options))
+        for steps, moments, dtype in ((8, None, "F32"), (10, "8bit", "I8")):
+            result = self.succeed("train", out=out, steps=steps, resume=True, **options | {"moments": moments})
+            self.assertIn("--moments was", result.stderr)
+            header = read_header(out / "checkpoint.safetensors")[0]
+            kinds = {e["dtype"] for name, e in header.items() if name.startswith("moment0/") and len(e["shape"]) == 2}
+            self.assertEqual(kinds, {dtype})
+        full = log_of(self.train(steps=10, **options | {"moments": None}))
+        self.assert_close([line["loss"] for line in log_of(out)], [line["loss"] for line in full], 0.02)
+        self.refuse(["--moments", "--momentum"], "train", out=self.folder / "no", optimizer="sgd", **options)
+
     def test_ctrl_c_saves_and_stops(self):
         out, endless = self.folder / "run", {"steps": 10**9, "schedule": "constant", "save_every": 0}
         process = self.start(out, **endless)

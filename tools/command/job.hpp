@@ -215,7 +215,10 @@ private:
   }
 
   void choose_rule(const Options& options) {
+    settings.eight_bit = options.moments == "8bit";
     if (options.optimizer == "sgd") {
+      require(!settings.eight_bit || options.momentum > 0,
+              "--moments 8bit needs --momentum, without which sgd has no moments");
       require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas",
               " applies only to --optimizer adamw");
       settings.rule = Sgd{.lr = options.lr.value_or(pretrained() ? 1e-3 : 0.5 * (1 - options.momentum)),

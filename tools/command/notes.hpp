@@ -35,6 +35,7 @@ inline Notes settings_of(const Options& options, const Job& job) {
               {"--min-lr", message(options.min_lr)},
               {"--clip", message(options.clip)},
               {"--momentum", message(options.momentum)},
+              {"--moments", options.moments},
               {"--sum-dtype", options.sum_dtype.empty() ? "not given" : options.sum_dtype},
               {"--reduce", trainer.exchange.narrow ? "bf16" : "fp32"},
               {"--sum-gradients", trainer.exchange.shard_sums ? "sharded" : "whole"},

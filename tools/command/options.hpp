@@ -35,6 +35,7 @@ struct Options {
   std::optional<Index> steps;
   std::optional<Index> epochs;
   std::string optimizer = "adamw";
+  std::string moments = "full";
   std::string schedule = "cosine";
   std::optional<Index> warmup;
   std::optional<Index> decay;

@@ -27,6 +27,7 @@ struct SessionSettings {
   std::size_t memory_limit = no_limit;
   std::uint64_t seed = 0;
   std::variant<AdamW, Sgd> rule{};
+  bool eight_bit = false;  ///< of the rule's moments
   TrainerOptions trainer{};
 };
 

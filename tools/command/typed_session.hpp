@@ -2,6 +2,7 @@
 
 #include <laminate/io/checkpoint.hpp>
 #include <laminate/models/hf/pretrained.hpp>
+#include <laminate/optim/eight_bit.hpp>
 
 #include "session.hpp"
 
@@ -79,7 +80,8 @@ std::unique_ptr<Session> open_typed_session(const typename D::Options& device, c
     if (settings.bf16) return std::make_unique<TypedSession<D, bf16, Rule>>(device, settings, rule);
     return std::make_unique<TypedSession<D, float, Rule>>(device, settings, rule);
   };
-  return std::visit(open, settings.rule);
+  return std::visit([&](const auto& rule) { return settings.eight_bit ? open(EightBit(rule)) : open(rule); },
+                    settings.rule);
 }
 
 }  // namespace laminate::cli

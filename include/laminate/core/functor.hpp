@@ -4,6 +4,7 @@
 
 #include <laminate/core/pack.hpp>
 #include <type_traits>
+#include <utility>
 
 namespace laminate {
 
@@ -153,8 +154,15 @@ struct Shifted {
   }
 
   template <int W, Functor Fetched>
-  LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<Element>, W>& values, const Fetched& fetched) const {
-    inner.finish(Cell<W>{at.row + row, at.col + col}, values, fetched);
+  LAMINATE_HD auto finish(Cell<W> at, const Pack<RealOf<Element>, W>& values, const Fetched& fetched) const {
+    return inner.finish(Cell<W>{at.row + row, at.col + col}, values, fetched);
+  }
+
+  /// Only if `Inner` is a GroupEpilogue.
+  template <int W, Functor... Rest, std::same_as<Inner> Own = Inner>
+  LAMINATE_HD auto commit(Cell<W> at, const Rest&... rest) const
+      -> decltype(std::declval<const Own&>().commit(at, rest...)) {
+    inner.commit(Cell<W>{at.row + row, at.col + col}, rest...);
   }
 };
 

@@ -4,7 +4,7 @@
 /// on the shape alone, so the thread count does not change the bits.
 
 #include <laminate/core/function_ref.hpp>
-#include <laminate/core/functor.hpp>
+#include <laminate/cpu/epilogue.hpp>
 #include <laminate/ops/gemm.hpp>
 
 namespace laminate::detail::cpu {
@@ -21,12 +21,8 @@ void gemm(const Gemm<F, T>& problem, E epilogue) {
   if (!epilogue.begin()) return;
   gemm_tiles(problem, [&](View<RealOf<T>> tile, Index row, Index col) {
     E own = epilogue;  // a local copy, which the compiler knows that no store changes
-    for (Index r = 0; r < tile.rows; ++r) {
-      for (Index c = 0; c < tile.cols; c += row_padding) {
-        const Cell<row_padding> at{row + r, col + c};
-        own.finish(at, load(tile, Cell<row_padding>{r, c}), own.fetch(at));
-      }
-    }
+    const auto values = [&](Cell<row_padding> at) { return load(tile, Cell<row_padding>{at.row - row, at.col - col}); };
+    for (Index r = 0; r < tile.rows; ++r) finish_row(own, row + r, col, col + tile.cols, values);
   });
 }
 

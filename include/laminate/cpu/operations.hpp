@@ -56,9 +56,8 @@ public:
   void map(std::string_view name, Index rows, Index cols, const S& source, E epilogue) {
     launch(name, [&] {
       if (!epilogue.begin()) return;
-      detail::cpu::for_each_row(rows, cols, [&](Index row) {
-        for (At at{row, 0}; at.col < cols; at.col += row_padding) epilogue.finish(at, source(at), epilogue.fetch(at));
-      });
+      detail::cpu::for_each_row(rows, cols,
+                                [&](Index row) { detail::cpu::finish_row(epilogue, row, 0, cols, source); });
     });
   }
 

@@ -36,13 +36,17 @@ public:
     launch(name, [&](cudaStream_t stream) { detail::gpu::map(stream, rows, cols, source, epilogue); });
   }
 
-  /// `map` from a tensor, on the multiprocessors that are set aside if there are any.
+  /// `map` from a tensor, on the multiprocessors that are set aside if there are any. A GroupEpilogue takes all.
   template <Floating T, Epilogue E>
   void map_aside(std::string_view name, View<const T> in, const E& epilogue) {
-    if (aside() == 0) return map(name, in.rows, in.cols, Read<T>{in}, epilogue);
-    launch(name, [&](cudaStream_t stream) {
-      detail::gpu::persistent_map(stream, aside(), device().traits().clusters, in, epilogue);
-    });
+    if constexpr (!detail::GroupEpilogue<E>) {
+      if (aside() > 0) {
+        return launch(name, [&](cudaStream_t stream) {
+          detail::gpu::persistent_map(stream, aside(), device().traits().clusters, in, epilogue);
+        });
+      }
+    }
+    map(name, in.rows, in.cols, Read<T>{in}, epilogue);
   }
 
   template <RowFunctor F>

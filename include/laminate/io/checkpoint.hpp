@@ -3,6 +3,7 @@
 /// docs/formats.md describes it.
 
 #include <laminate/io/checkpoint_folder.hpp>
+#include <laminate/io/saved_moments.hpp>
 #include <laminate/io/weights.hpp>
 #include <laminate/train/trainer.hpp>
 
@@ -19,12 +20,27 @@ inline std::map<int, std::vector<WeightInfo>> weights_by_slot(const ParameterTab
   return all;
 }
 
-template <Floating T>
-TrainerState::Piece state_piece(std::vector<WeightInfo> weights, const std::string& prefix, const T* data, Shard shard,
-                                Index cols) {
-  for (WeightInfo& weight : weights) weight.name.insert(0, prefix);
-  return {std::move(weights), dtype_name<T>(), reinterpret_cast<const std::byte*>(data),
-          shard.first,        shard.rows,      static_cast<std::size_t>(padded_stride<T>(cols)) * sizeof(T)};
+inline std::vector<TrainerState::Field> fields(const std::vector<WeightInfo>& weights, const std::string& prefix,
+                                               const std::string& dtype) {
+  std::vector<TrainerState::Field> result;
+  result.reserve(weights.size());
+  for (const WeightInfo& weight : weights)
+    result.emplace_back(TrainerState::Field{weight, dtype}).name.insert(0, prefix);
+  return result;
+}
+
+template <PrecisionPolicy P>
+std::vector<TrainerState::Field> moment_fields(const Moments<P>& moments, const std::vector<WeightInfo>& weights,
+                                               std::size_t k) {
+  if (!moments.coded(weights.front().slot))
+    return fields(weights, moment_name(k, ""), dtype_name<typename P::Moment>());
+  auto result = fields(weights, moment_name(k, ""), code_dtype(moments.coded_kinds()[k]));
+  for (TrainerState::Field& scales : fields(weights, scales_name(k, ""), dtype_name<bf16>())) {
+    scales.offset = static_cast<std::size_t>(CodedView::scales_offset(scales.shape[1]));
+    scales.shape = scales_shape(scales);
+    result.push_back(std::move(scales));
+  }
+  return result;
 }
 
 template <Device D, PrecisionPolicy P>
@@ -42,12 +58,14 @@ TrainerState state_of(const TrainerCore<D, P>& trainer, const std::map<std::stri
   for (const auto& [slot, weights] : weights_by_slot(model.weights())) {
     const Shard shard = moments.shard(slot);
     const auto values = model.weights().master(slot).slice_rows(shard.first, shard.rows);
-    state.pieces.push_back(state_piece(weights, weight_prefix, values.data, shard, values.cols));
+    state.pieces.push_back({fields(weights, weight_prefix, dtype_name<typename P::Master>()),
+                            reinterpret_cast<const std::byte*>(values.data), shard.first, shard.rows,
+                            static_cast<std::size_t>(values.stride) * sizeof *values.data});
     for (std::size_t k = 0; k < std::max(moments[slot].size(), trainer.optimizer().moments_needed(slot)); ++k) {
       const bool made = k < moments[slot].size();
+      const auto* data = made ? reinterpret_cast<const std::byte*>(moments[slot][k].view().data) : nullptr;
       (made ? state.pieces : state.coming)
-          .push_back(state_piece(weights, moment_name(k, ""), made ? moments[slot][k].view().data : nullptr, shard,
-                                 values.cols));
+          .push_back({moment_fields(moments, weights, k), data, shard.first, shard.rows, moments.row_bytes(slot)});
     }
   }
   return state;
@@ -63,17 +81,16 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
   std::map<int, std::size_t> stored_moments;  // by slot
   for (const WeightInfo& weight : model.weights().infos()) {
     if (!weight.tied_to.empty()) continue;
-    const auto expect = [&](const std::string& name) {
-      expect_tensor(file, *expected.insert(name).first, weight.shape);
-    };
-    expect(weight_prefix + weight.name);
+    expect_tensor(file, *expected.insert(weight_prefix + weight.name).first, weight.shape);
     // A weight that was frozen, or a trainer that never stepped, has no moments; any other has all.
     std::size_t& count = stored_moments[weight.slot];
     if (file.entries().contains(moment_name(0, weight.name)))
       count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
     while (count < trainer.optimizer().most_moments() && file.entries().contains(moment_name(count, weight.name)))
       ++count;
-    for (std::size_t k = 0; k < count; ++k) expect(moment_name(k, weight.name));
+    for (std::size_t k = 0; k < count; ++k) {
+      for (const std::string& name : SavedMoment(file, weight, k).tensors()) expected.insert(name);
+    }
   }
   for (const auto& entry : file.entries()) {
     require(expected.contains(entry.first), file.name(), " has the tensor ", printable(entry.first),
@@ -85,16 +102,24 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
     if (weight.tied_to.empty()) model.set(weight.name, file.read<typename P::Master>(weight_prefix + weight.name));
   }
   const auto parts = weights_by_slot(model.weights());
+  const Moments<P>& moments = trainer.optimizer().moments();
   for (const auto& [slot, count] : stored_moments) {
     using Moment = typename P::Moment;
     const auto stored = model.weights().master(slot);
+    const auto row_bytes = static_cast<Index>(moments.row_bytes(slot));
     for (std::size_t k = 0; k < count; ++k) {
-      std::vector<Moment> whole(static_cast<std::size_t>(stored.rows * stored.stride));
+      std::vector<Moment> whole(static_cast<std::size_t>(stored.rows * row_bytes) / sizeof(Moment));
       for (const WeightInfo& part : parts.at(slot)) {
-        const auto values = file.read<Moment>(moment_name(k, part.name));
-        insert(part, std::span(values), whole.data(), stored.stride);
+        const SavedMoment saved(file, part, k);
+        if (moments.coded(slot)) {
+          saved.insert(moments.coded_kinds()[k],
+                       {reinterpret_cast<std::uint8_t*>(whole.data()), stored.cols, row_bytes});
+        } else {
+          const auto values = saved.values<Moment>();
+          insert(part, std::span(values), whole.data(), stored.stride);
+        }
       }
-      trainer.optimizer().moments().write(model.device(), slot, k, std::move(whole));
+      moments.write(model.device(), slot, k, std::move(whole));
     }
   }
   return info;
@@ -118,7 +143,8 @@ void save_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::
 }
 
 /// Restores weights, moments, step counts and random state. The trainer's rules, groups and options stay as
-/// its maker set them. A checkpoint that is damaged or does not match changes nothing. The number of ranks may differ.
+/// its maker set them. A checkpoint that is damaged or does not match changes nothing. The number of ranks may differ,
+/// and so may whether the moments are in 8 bits.
 template <AnyModel M, Loss L, UpdateRule Rule>
 CheckpointInfo load_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesystem::path& path) {
   detail::require_no_pool(detail::engine_of(trainer.model()).weights());

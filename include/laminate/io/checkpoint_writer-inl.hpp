@@ -19,9 +19,9 @@ inline std::map<std::string, TensorEntry> lay_out(const std::vector<TrainerState
   std::map<std::string, TensorEntry> entries;
   std::size_t end = 0;
   for (const TrainerState::Piece& piece : pieces) {
-    for (const WeightInfo& tensor : piece.tensors) {
-      const std::size_t bytes = static_cast<std::size_t>(tensor.size()) * dtype_bytes(piece.dtype);
-      entries[tensor.name] = {piece.dtype, tensor.shape, std::exchange(end, end + bytes), bytes};
+    for (const TrainerState::Field& tensor : piece.tensors) {
+      const std::size_t bytes = static_cast<std::size_t>(tensor.size()) * dtype_bytes(tensor.dtype);
+      entries[tensor.name] = {tensor.dtype, tensor.shape, std::exchange(end, end + bytes), bytes};
     }
   }
   return entries;
@@ -62,12 +62,13 @@ bool all_finite(std::span<const std::byte> values, Bits exponent) {
 
 /// Calls `visit(index, row)` for each row of a named tensor that lies in the piece, whose `values` are on the host. A
 /// vector is one row. Throws at a row that is not finite, with `consequence` in the message.
-inline void for_each_row(const TrainerState::Piece& piece, const std::byte* values, const WeightInfo& tensor,
+inline void for_each_row(const TrainerState::Piece& piece, const std::byte* values, const TrainerState::Field& tensor,
                          const char* consequence, FunctionRef<void(std::size_t, std::span<const std::byte>)> visit) {
-  const std::size_t unit = dtype_bytes(piece.dtype);
+  const std::size_t unit = dtype_bytes(tensor.dtype);
   const auto stored = [&](Index own) { return tensor.place ? tensor.place(own) : own; };
   const auto checked = [&](Index index, std::span<const std::byte> row) {
-    const bool finite = unit == 2   ? all_finite<std::uint16_t>(row, 0x7f80U)
+    const bool finite = unit == 1   ? true  // a code
+                        : unit == 2 ? all_finite<std::uint16_t>(row, 0x7f80U)
                         : unit == 4 ? all_finite<std::uint32_t>(row, 0x7f800000U)
                                     : all_finite<std::uint64_t>(row, 0x7ff0000000000000U);
     require(finite, tensor.name, " has values that are not finite, so ", consequence);
@@ -81,7 +82,7 @@ inline void for_each_row(const TrainerState::Piece& piece, const std::byte* valu
   }
   for (Index row = 0; row < tensor.shape[0]; ++row) {
     if (const Index at = stored(row) - piece.first_row; at >= 0 && at < piece.rows)
-      checked(row, {values + at * piece.row_bytes, tensor.shape[1] * unit});
+      checked(row, {values + at * piece.row_bytes + tensor.offset, tensor.shape[1] * unit});
   }
 }
 
@@ -106,7 +107,7 @@ LAMINATE_INLINE std::size_t rehearse_checkpoint(TrainerState state, const fs::pa
     for (const TrainerState::Piece& piece : state.pieces) {
       if (!piece.tensors.front().name.starts_with(weight_prefix)) continue;
       const std::byte* values = fetch(state, piece, {}, spare);
-      for (const WeightInfo& tensor : piece.tensors)
+      for (const TrainerState::Field& tensor : piece.tensors)
         for_each_row(piece, values, tensor, "no checkpoint could be saved", [](std::size_t, auto) {});
     }
   });
@@ -173,7 +174,7 @@ LAMINATE_INLINE void CheckpointWriter::write(const TrainerState::Piece& piece, c
     file_.file().write_at(run_start, run.data(), run.size());
     run.clear();
   };
-  for (const WeightInfo& tensor : piece.tensors) {
+  for (const TrainerState::Field& tensor : piece.tensors) {
     const std::size_t start = header_bytes_ + entries_.at(tensor.name).offset;
     std::uint64_t& checksum = checksums_.at(tensor.name);
     for_each_row(piece, values, tensor, "nothing was saved", [&](std::size_t index, std::span<const std::byte> row) {

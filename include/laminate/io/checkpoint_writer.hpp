@@ -13,11 +13,16 @@ namespace laminate {
 /// Where a trainer keeps all that a checkpoint holds. `trainer_state` makes it, and the trainer's next step outdates
 /// it.
 struct TrainerState {
+  /// A tensor of the file, under its name there.
+  struct Field : WeightInfo {
+    std::string dtype;
+    std::size_t offset = 0;  ///< where its values start in a row of the piece
+  };
+
   /// This rank's rows of a parameter, or of one of its moments.
   struct Piece {
-    std::vector<WeightInfo> tensors;  ///< the parameter's weights, under their names in the file
-    std::string dtype;
-    const std::byte* data;  ///< on the device
+    std::vector<Field> tensors;  ///< one for each of the parameter's weights, or two for a moment in 8 bits
+    const std::byte* data;       ///< on the device
     Index first_row;
     Index rows;
     std::size_t row_bytes;  ///< with padding

@@ -12,6 +12,11 @@ inline std::string moment_name(std::size_t moment, const std::string& weight) {
   return message("moment", moment, '/', weight);
 }
 
+/// Of a moment in 8 bits.
+inline std::string scales_name(std::size_t moment, const std::string& weight) {
+  return message("scales", moment, '/', weight);
+}
+
 /// Counting on from a saved number of steps must not overflow.
 inline constexpr Index most_steps = Index{1} << 60;
 

@@ -5,11 +5,16 @@
 
 namespace laminate::detail {
 
-LAMINATE_INLINE void expect_tensor(const SafetensorsReader& file, const std::string& name,
-                                   const std::vector<Index>& shape) {
+LAMINATE_INLINE void expect_shape(const SafetensorsReader& file, const std::string& name,
+                                  const std::vector<Index>& shape) {
   const TensorEntry& entry = file.entry(name);
   require(entry.shape == shape, file.name(), ": ", name, " is ", shape_text(entry.shape),
           " in the file, but the model expects ", shape_text(shape));
+}
+
+LAMINATE_INLINE void expect_tensor(const SafetensorsReader& file, const std::string& name,
+                                   const std::vector<Index>& shape) {
+  expect_shape(file, name, shape);
   file.expect_readable<float>(name);
 }
 

@@ -12,7 +12,11 @@ namespace laminate {
 
 namespace detail {
 
-/// Throws unless the file has this tensor, in this shape and in a type that can be read.
+/// Throws unless the file has this tensor, in this shape.
+LAMINATE_INLINE void expect_shape(const SafetensorsReader& file, const std::string& name,
+                                  const std::vector<Index>& shape);
+
+/// The same, and that it can be read as floating-point numbers.
 LAMINATE_INLINE void expect_tensor(const SafetensorsReader& file, const std::string& name,
                                    const std::vector<Index>& shape);
 

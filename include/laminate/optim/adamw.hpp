@@ -9,6 +9,7 @@ namespace laminate {
 /// Adam with decoupled weight decay (Loshchilov and Hutter), with the formula and defaults of PyTorch's.
 struct AdamW {
   static constexpr int moments = 2;
+  static constexpr MomentKind moment_kinds[] = {MomentKind::mean, MomentKind::square};
 
   double lr = 1e-3;
   double beta1 = 0.9;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstring>
+#include <laminate/ops/grouping.hpp>
+#include <laminate/optim/rule.hpp>
 #include <laminate/params/shard.hpp>
 #include <laminate/params/table.hpp>
 #include <laminate/runtime/device.hpp>
@@ -19,7 +21,8 @@ struct StagedMoments {
   Index first_row = 0;
 };
 
-/// The optimizer's moments, for this rank's shard of each weight. Each lives on the device or on the host.
+/// The optimizer's moments, for this rank's shard of each weight. Each lives on the device or on the host. A
+/// moment is a tensor shaped like the shard. If it is `coded`, that tensor's rows only hold the bytes of a CodedView's.
 template <PrecisionPolicy P>
 class Moments {
 public:
@@ -28,15 +31,23 @@ public:
   /// How many moments each slot should have. One that exists is never dropped.
   using Counts = std::vector<std::size_t>;
 
-  Moments(const ParameterTable& weights, int rank, int ranks)
-      : weights_(weights), rank_(rank), ranks_(ranks), tensors_(static_cast<std::size_t>(weights.size())) {}
+  /// `coded_kinds` is empty, or has the kind of each moment if those of matrices are in 8 bits.
+  Moments(const ParameterTable& weights, int rank, int ranks, std::vector<MomentKind> coded_kinds)
+      : weights_(weights),
+        rank_(rank),
+        ranks_(ranks),
+        coded_kinds_(std::move(coded_kinds)),
+        tensors_(static_cast<std::size_t>(weights.size())) {}
+
+  bool coded(int slot) const { return !coded_kinds_.empty() && !weights_[slot].parameter.is_vector(); }
+  const std::vector<MomentKind>& coded_kinds() const { return coded_kinds_; }
 
   Shard shard(int slot) const { return {weights_[slot].parameter.rows(), rank_, ranks_}; }
   const std::vector<Tensor<Moment>>& operator[](int slot) const { return tensors_[static_cast<std::size_t>(slot)]; }
   const Offloaded& offloaded() const { return offloaded_; }
 
   /// The size of one moment tensor of this rank's shard.
-  std::size_t bytes(int slot) const { return tensor_bytes<Moment>(shard(slot).rows, weights_[slot].parameter.cols()); }
+  std::size_t bytes(int slot) const { return tensor_bytes<Moment>(shard(slot).rows, cols(slot)); }
 
   std::size_t row_bytes(int slot) const { return padded_stride<Moment>(cols(slot)) * sizeof(Moment); }
 
@@ -111,7 +122,7 @@ public:
     }
   }
 
-  /// Stores this rank's shard of a moment that is laid out like the whole parameter, padding included.
+  /// Stores this rank's shard of a moment that is given for the whole parameter, in rows of `row_bytes`.
   template <Device D>
   void write(const D& device, int slot, std::size_t k, std::vector<Moment> whole) const {
     const View<Moment> own = (*this)[slot][k].view();
@@ -119,7 +130,11 @@ public:
   }
 
 private:
-  Index cols(int slot) const { return weights_[slot].parameter.cols(); }
+  Index cols(int slot) const {
+    const Index own = weights_[slot].parameter.cols();
+    return coded(slot) ? CodedView::least_stride(own) / Index{sizeof(Moment)} : own;
+  }
+
   std::vector<Tensor<Moment>>& tensors(int slot) { return tensors_[static_cast<std::size_t>(slot)]; }
 
   std::size_t count(const Counts& counts, int slot) const {
@@ -149,6 +164,7 @@ private:
   const ParameterTable& weights_;
   int rank_;
   int ranks_;
+  std::vector<MomentKind> coded_kinds_;
   std::vector<std::vector<Tensor<Moment>>> tensors_;
   Offloaded offloaded_;
 };

@@ -99,10 +99,11 @@ public:
   virtual void send_rules(Ops& ops) const = 0;
 
 protected:
-  /// The state on the device takes `state_bytes`, and starts with the StepReport.
-  Optimizer(const Weights<P>& weights, int rank, int ranks, std::size_t state_bytes, std::size_t most_moments)
+  /// The state on the device takes `state_bytes`, and starts with the StepReport. See Moments for `coded_kinds`.
+  Optimizer(const Weights<P>& weights, int rank, int ranks, std::size_t state_bytes, std::size_t most_moments,
+            std::vector<MomentKind> coded_kinds)
       : weights_(weights),
-        moments_(weights, rank, ranks),
+        moments_(weights, rank, ranks, std::move(coded_kinds)),
         slots_(static_cast<std::size_t>(weights.size())),
         state_bytes_(round_up(state_bytes, memory_alignment)),
         most_moments_(most_moments) {}

@@ -12,11 +12,18 @@ struct Step {
   double lr;           ///< the rule's own learning rate, scaled by the schedule
 };
 
+/// What a moment holds, which decides how EightBit stores it.
+enum class MomentKind : std::uint8_t {
+  mean,    ///< of either sign, such as a momentum
+  square,  ///< never negative, and the step is divided by its root, as by that of Adam's second moment
+};
+
 /// An optimizer rule, as a functor that kernels inline. It has:
 ///   moments    how many values it keeps for each weight; they start at zero
 ///   lr         its learning rate
 ///   at(step)   runs once a step, on the device, and returns the functor that updates one weight:
 ///              `update(weight&, gradient, moments[])`, in float (double for a double model)
+/// For EightBit it also has `moment_kinds`, an array with the MomentKind of each moment.
 template <class R>
 concept UpdateRule =
     Functor<R> && (R::moments >= 0) && requires(const R rule, Step step, float weight, float* moments) {

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <laminate/ops/megakernel.hpp>
+#include <laminate/optim/coded_update.hpp>
+#include <laminate/optim/eight_bit.hpp>
 #include <laminate/optim/optimizer.hpp>
-#include <laminate/optim/update.hpp>
 
 namespace laminate::detail {
 
@@ -104,18 +105,25 @@ private:
 
   void apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const override;
 
-  Update epilogue_for(int slot, Index rows, StagedMoments staged) const {
+  static std::vector<MomentKind> coded_kinds() {
+    if constexpr (is_eight_bit<Rule>) return {std::begin(Rule::moment_kinds), std::end(Rule::moment_kinds)};
+    return {};
+  }
+
+  /// E is Update or a CodedUpdateEpilogue, and `rest` is what its constructor takes after the moments.
+  template <Epilogue E, std::integral... Rest>
+  E epilogue_for(int slot, Index rows, StagedMoments staged, Rest... rest) const {
     const Moments<P>& moments = this->moments();
     const Index first = moments.shard(slot).first + staged.first_row;
     const auto own = [&](auto view) { return view.slice_rows(first, rows); };
     const auto& dense = this->weights().handle(slot).dense;
-    typename Update::Tensors tensors{own(dense.master.view()), own(dense.compute.view()).data, {}};
+    std::byte* data[Update::slots]{};
     for (std::size_t k = 0; k < std::min(moments[slot].size(), this->moments_needed(slot)); ++k) {
-      tensors.moments[k] = staged.data != nullptr
-                               ? reinterpret_cast<typename P::Moment*>(staged.data + k * staged.spacing)
-                               : moments[slot][k].view().data;
+      data[k] = staged.data != nullptr ? staged.data + k * staged.spacing
+                                       : reinterpret_cast<std::byte*>(moments[slot][k].view().data);
     }
-    return {tensors, &device_state()->groups[this->group_of(slot)], slot, first};
+    const GroupStep<Rule>* step = &device_state()->groups[this->group_of(slot)];
+    return {{own(dense.master.view()), own(dense.compute.view()).data, step, slot, first}, data, rest...};
   }
 
   std::vector<Rule> rules_;
@@ -123,7 +131,7 @@ private:
 
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
 RuleOptimizer<D, P, Rule>::RuleOptimizer(const Weights<P>& weights, const Rule& rule, int rank, int ranks)
-    : Optimizer<D, P>(weights, rank, ranks, sizeof(OptimizerState<Rule>), Rule::moments) {
+    : Optimizer<D, P>(weights, rank, ranks, sizeof(OptimizerState<Rule>), Rule::moments, coded_kinds()) {
   add_group({}, rule);
 }
 
@@ -177,11 +185,11 @@ void RuleOptimizer<D, P, Rule>::end(Ops& ops) const {
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
 void RuleOptimizer<D, P, Rule>::update_all([[maybe_unused]] Ops& ops,
                                            [[maybe_unused]] const std::map<int, Gradient>& gradients) const {
-  if constexpr (Ops::has_megakernel) {
+  if constexpr (Ops::has_megakernel && !is_eight_bit<Rule>) {
     std::vector<Reduction<typename P::Compute, Update>> jobs;
     std::vector<std::string> names;
     for (const auto& [slot, gradient] : gradients) {
-      jobs.push_back({{}, gradient.dense, epilogue_for(slot, gradient.rows, {})});
+      jobs.push_back({{}, gradient.dense, epilogue_for<Update>(slot, gradient.rows, {})});
       if (!gradient.dense) jobs.back().term = {gradient.pairs.front().dy, gradient.pairs.front().x};
       names.push_back(this->weights()[slot].name);
     }
@@ -196,8 +204,22 @@ std::size_t RuleOptimizer<D, P, Rule>::moments_used(int group) const {
 
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
 void RuleOptimizer<D, P, Rule>::apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const {
-  gradient.into(ops, gradient.pairs.empty() ? "update" : "weight gradient + update",
-                epilogue_for(slot, gradient.rows, staged));
+  const char* name = gradient.pairs.empty() ? "update" : "weight gradient + update";
+  if constexpr (!is_eight_bit<Rule>) {
+    gradient.into(ops, name, epilogue_for<Update>(slot, gradient.rows, staged));
+  } else if (this->moments().coded(slot)) {
+    const auto row_bytes = static_cast<Index>(this->moments().row_bytes(slot));
+    gradient.into(ops, name, epilogue_for<CodedUpdateEpilogue<Rule, P>>(slot, gradient.rows, staged, row_bytes));
+  } else {
+    // A vector's gradient is nearly always dense, so no other kernel is compiled for it.
+    auto dense = gradient.dense;
+    if (!dense) {
+      dense = ops.template allocate<typename P::Real>(gradient.rows, gradient.cols);
+      gradient.add_to(ops, dense.view(), /*replace=*/true);
+    }
+    ops.map("update", gradient.rows, gradient.cols, Read<typename P::Real>{dense},
+            epilogue_for<Update>(slot, gradient.rows, staged));
+  }
 }
 
 }  // namespace laminate::detail

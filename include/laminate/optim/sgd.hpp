@@ -8,6 +8,7 @@ namespace laminate {
 /// momentum. Without momentum it keeps no state.
 struct Sgd {
   static constexpr int moments = 1;
+  static constexpr MomentKind moment_kinds[] = {MomentKind::mean};
 
   double lr = 1e-3;
   double momentum = 0;

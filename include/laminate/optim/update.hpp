@@ -16,30 +16,20 @@ struct GroupStep {
   bool skip;
 };
 
+/// The part of an update's epilogue that does not depend on how the moments are stored.
 template <UpdateRule Rule, PrecisionPolicy P>
-class UpdateEpilogue {
+class WeightUpdate {
 public:
   using Element = typename P::Master;
-  using Moment = typename P::Moment;
   using R = typename P::Real;
   static constexpr int slots = Rule::moments > 0 ? Rule::moments : 1;  // an array cannot be empty
 
-  /// All share one shape. Unused moments are null, as is `copy` unless the precision keeps one.
-  struct Tensors {
-    View<Element> weight;
-    typename P::Compute* copy;
-    Moment* moments[slots];
-  };
-
-  template <int W>
-  struct Fetched {
-    Stored<Element, W> weight;
-    Stored<Moment, W> moments[slots];
-  };
-
-  /// `identity` seeds this weight's stochastic rounding. `tensors` is the shard that starts at row `first_row`.
-  UpdateEpilogue(const Tensors& tensors, const GroupStep<Rule>* step, int identity, Index first_row = 0)
-      : tensors_(tensors),
+  /// `weight` is the shard that starts at row `first_row`, and `copy` is null unless the precision keeps one.
+  /// `identity` seeds this weight's stochastic rounding.
+  WeightUpdate(View<Element> weight, typename P::Compute* copy, const GroupStep<Rule>* step, int identity,
+               Index first_row)
+      : weight_(weight),
+        copy_(copy),
         source_(step),
         key_(static_cast<std::uint32_t>(RandomKey(identity).bits())),
         first_row_(static_cast<int>(first_row)) {}
@@ -50,12 +40,79 @@ public:
     return !step_.skip;
   }
 
+protected:
+  LAMINATE_HD View<Element> weight() const { return weight_; }
+
+  template <Floating T>
+  LAMINATE_HD View<T> like_weight(T* data) const {
+    return {data, weight_.rows, weight_.cols, weight_.stride};
+  }
+
+  /// The noise of each lane of a cell.
+  template <int W>
+  LAMINATE_HD auto noise(Cell<W> at) const {
+    return [row = RoundingNoise(step_.noise_key, at.row), col = at.col](int lane) { return row(col + lane); };
+  }
+
+  /// Runs the rule on a cell. Changes the moments, and returns the new weights.
+  template <int W>
+  LAMINATE_HD Stored<Element, W> apply(Cell<W> at, const Pack<R, W>& gradient, const Stored<Element, W>& stored,
+                                       Pack<R, W> (&moments)[slots]) const {
+    Pack<R, W> weights = widen(stored);
+    LAMINATE_UNROLL
+    for (int i = 0; i < W; ++i) {
+      R state[slots];
+      LAMINATE_UNROLL
+      for (int k = 0; k < slots; ++k) state[k] = moments[k][i];
+      step_.update(weights[i], gradient[i] * step_.gradient_scale, state);
+      LAMINATE_UNROLL
+      for (int k = 0; k < slots; ++k) moments[k][i] = state[k];
+    }
+    return narrow_stochastically<Element>(weights, noise(at));
+  }
+
+  template <int W>
+  LAMINATE_HD void store_weight(Cell<W> at, const Stored<Element, W>& stored) const {
+    store_stored(weight_, at, stored);
+    if constexpr (P::keeps_copy) store(like_weight(copy_), at, widen(stored));
+  }
+
+private:
+  View<Element> weight_;
+  typename P::Compute* copy_;
+  const GroupStep<Rule>* source_;
+  std::uint32_t key_;
+  int first_row_;
+  GroupStep<Rule> step_{};
+};
+
+/// For moments that are stored as they are, in tensors shaped like the weight.
+template <UpdateRule Rule, PrecisionPolicy P>
+class UpdateEpilogue : public WeightUpdate<Rule, P> {
+public:
+  using Element = typename P::Master;
+  using Moment = typename P::Moment;
+  using R = typename P::Real;
+  static constexpr int slots = WeightUpdate<Rule, P>::slots;
+
+  template <int W>
+  struct Fetched {
+    Stored<Element, W> weight;
+    Stored<Moment, W> moments[slots];
+  };
+
+  /// Unused moments are null.
+  UpdateEpilogue(const WeightUpdate<Rule, P>& update, std::byte* const (&moments)[slots])
+      : WeightUpdate<Rule, P>(update) {
+    for (int k = 0; k < slots; ++k) moments_[k] = reinterpret_cast<Moment*>(moments[k]);
+  }
+
   template <int W>
   LAMINATE_HD Fetched<W> fetch(Cell<W> at) const {
-    Fetched<W> fetched{load_stored(tensors_.weight, at), {}};
+    Fetched<W> fetched{load_stored(this->weight(), at), {}};
     LAMINATE_UNROLL
     for (int k = 0; k < Rule::moments; ++k) {
-      if (tensors_.moments[k] != nullptr) fetched.moments[k] = load_stored(like_weight(tensors_.moments[k]), at);
+      if (moments_[k] != nullptr) fetched.moments[k] = load_stored(this->like_weight(moments_[k]), at);
     }
     return fetched;
   }
@@ -63,11 +120,10 @@ public:
   template <int W>
   LAMINATE_HD void finish(Cell<W> at, const Pack<R, W>& gradient, const Fetched<W>& fetched) const {
     const Fetched<W> next = updated(at, gradient, fetched);
-    store_stored(tensors_.weight, at, next.weight);
-    if constexpr (P::keeps_copy) store(like_weight(tensors_.copy), at, widen(next.weight));
+    this->store_weight(at, next.weight);
     LAMINATE_UNROLL
     for (int k = 0; k < Rule::moments; ++k) {
-      if (tensors_.moments[k] != nullptr) store_stored(like_weight(tensors_.moments[k]), at, next.moments[k]);
+      if (moments_[k] != nullptr) store_stored(this->like_weight(moments_[k]), at, next.moments[k]);
     }
   }
 
@@ -75,8 +131,8 @@ public:
   static constexpr int planes = std::same_as<Element, Moment> && !P::keeps_copy ? 1 + Rule::moments : 0;
 
   View<Element> plane(int k) const {
-    if (k == 0) return tensors_.weight;
-    return tensors_.moments[k - 1] != nullptr ? like_weight(tensors_.moments[k - 1]) : View<Element>{};
+    if (k == 0) return this->weight();
+    return moments_[k - 1] != nullptr ? this->like_weight(moments_[k - 1]) : View<Element>{};
   }
 
   template <int W>
@@ -94,38 +150,16 @@ public:
 private:
   template <int W>
   LAMINATE_HD Fetched<W> updated(Cell<W> at, const Pack<R, W>& gradient, const Fetched<W>& fetched) const {
-    Pack<R, W> weight = widen(fetched.weight);
     Pack<R, W> moments[slots];
     LAMINATE_UNROLL
     for (int k = 0; k < slots; ++k) moments[k] = widen(fetched.moments[k]);
+    Fetched<W> next{this->apply(at, gradient, fetched.weight, moments), {}};
     LAMINATE_UNROLL
-    for (int i = 0; i < W; ++i) {
-      R state[slots];
-      LAMINATE_UNROLL
-      for (int k = 0; k < slots; ++k) state[k] = moments[k][i];
-      step_.update(weight[i], gradient[i] * step_.gradient_scale, state);
-      LAMINATE_UNROLL
-      for (int k = 0; k < slots; ++k) moments[k][i] = state[k];
-    }
-
-    const RoundingNoise row_noise(step_.noise_key, at.row);
-    const auto noise = [&](int lane) { return row_noise(at.col + lane); };
-    Fetched<W> next{narrow_stochastically<Element>(weight, noise), {}};
-    LAMINATE_UNROLL
-    for (int k = 0; k < slots; ++k) next.moments[k] = narrow_stochastically<Moment>(moments[k], noise);
+    for (int k = 0; k < slots; ++k) next.moments[k] = narrow_stochastically<Moment>(moments[k], this->noise(at));
     return next;
   }
 
-  template <Floating T>
-  LAMINATE_HD View<T> like_weight(T* data) const {
-    return {data, tensors_.weight.rows, tensors_.weight.cols, tensors_.weight.stride};
-  }
-
-  Tensors tensors_;
-  const GroupStep<Rule>* source_;
-  std::uint32_t key_;
-  int first_row_;
-  GroupStep<Rule> step_{};
+  Moment* moments_[slots]{};
 };
 
 }  // namespace laminate::detail

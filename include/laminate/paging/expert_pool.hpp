@@ -30,6 +30,8 @@ struct PoolCounts {
 /// The slots start as experts 0, 1, …; the others start from the model's seed. Add the trainer's groups first.
 template <AnyModel M, Loss L, UpdateRule Rule>
 class ExpertPool {
+  static_assert(!detail::is_eight_bit<Rule>, "an ExpertPool cannot page EightBit moments");
+
 public:
   /// `layer` is the model's own, from model.net(). The trainer must outlive the pool.
   template <Index Width, Index Hidden>

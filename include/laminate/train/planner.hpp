@@ -83,6 +83,8 @@ private:
   bool may_lag(const UseCounts& uses) const {
     const Lag asked = step_.options.lag;
     if (asked == Lag::never || (asked == Lag::automatic && D::uses_host_memory)) return false;
+    // An update of 8-bit moments is bound by its arithmetic, which a few multiprocessors cannot do in time.
+    if (!step_.optimizer.moments().coded_kinds().empty()) return false;
     for (int slot = 0; slot < weights().size(); ++slot) {
       if (weights().handle(slot).residency) return false;
     }

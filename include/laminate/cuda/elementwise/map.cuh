@@ -4,6 +4,7 @@
 
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/arch/sizes.cuh>
+#include <laminate/cuda/elementwise/group.cuh>
 
 namespace laminate::detail::gpu {
 
@@ -36,9 +37,15 @@ __global__ void __launch_bounds__(block_size)
     map_kernel(Index rows, Index cols, unsigned across, S source, E epilogue) {
   constexpr int width = pack_width<typename E::Element>;
   const Cell<width> at{thread_row(across), thread_item(across) * width};
-  if (at.row >= rows || at.col >= cols) return;
-  const auto values = source(at);
-  if (epilogue.begin()) epilogue.finish(at, values, epilogue.fetch(at));
+  if constexpr (GroupEpilogue<E>) {
+    if (at.row >= rows || !epilogue.begin()) return;
+    finish_in_group(epilogue, at, static_cast<int>(cols - at.col),
+                    [&] { return epilogue.finish(at, source(at), epilogue.fetch(at)); });
+  } else {
+    if (at.row >= rows || at.col >= cols) return;
+    const auto values = source(at);
+    if (epilogue.begin()) epilogue.finish(at, values, epilogue.fetch(at));
+  }
 }
 
 template <Functor F>
@@ -51,7 +58,7 @@ void each(cudaStream_t stream, Index rows, Index cols, const F& functor) {
 template <Source S, Epilogue E>
 void map(cudaStream_t stream, Index rows, Index cols, const S& source, const E& epilogue) {
   if (rows == 0 || cols == 0) return;
-  const ElementwiseGrid shape(rows, ceil_div<Index>(cols, pack_width<typename E::Element>));
+  const ElementwiseGrid shape(rows, cells_across<E>(cols));
   map_kernel<<<shape.grid, shape.block, 0, stream>>>(rows, cols, shape.across, source, epilogue);
 }
 

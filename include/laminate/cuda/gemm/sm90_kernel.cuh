@@ -2,7 +2,7 @@
 /// The Hopper GEMM: a persistent, warp-specialized kernel, here with its ping-pong schedule.
 ///
 ///   warp 0       producer           one thread loads A and B by TMA, and takes tiles from the scheduler
-///   warp 1       epilogue producer  one thread moves the epilogue's tensors, if it is a TmaEpilogue
+///   warps 1-2    epilogue producer  one thread moves the epilogue's tensors, if it is a TmaEpilogue
 ///   warps 4-7    consumer 0         | mainloop 0 | epilogue 0 | mainloop 2 | epilogue 2 |
 ///   warps 8-11   consumer 1                      | mainloop 1 | epilogue 1 | mainloop 3 |
 ///
@@ -33,7 +33,7 @@ namespace laminate::detail::sm90 {
 /// Passes a tile's accumulators to an epilogue functor, its `Function`. It is a SharedEpilogue or a TmaEpilogue.
 ///   Setup                              what the host prepares from the functor
 ///   init()                             run by one thread, before the warps take up their roles
-///   produce(scheduler)                 the work of the epilogue's producer thread
+///   produce(scheduler)                 the work of one thread in each of its `producers` warps
 ///   begin_tile(coord, end_row)         run by a consumer warpgroup before a tile's mainloop
 ///   finish_tile(acc, iteration, last)  run by that warpgroup after the mainloop
 template <class Collective>
@@ -260,7 +260,7 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
   if (warp < 4) {
     warpgroup_reg_dealloc<40>();
     if (warp == 0 && elect_one()) block.produce();
-    if (warp == 1 && elect_one()) collective.produce(block.scheduler);
+    if (warp >= 1 && warp <= Collective::producers && elect_one()) collective.produce(block.scheduler);
     __syncwarp();
   } else {
     warpgroup_reg_alloc<232>();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <laminate/core/functor.hpp>
+#include <laminate/cuda/gemm/sm90_coded_chunk.cuh>
 #include <laminate/cuda/gemm/sm90_kernel.cuh>
 #include <laminate/cuda/gemm/sm90_shared_epilogue.cuh>
 #include <laminate/cuda/gemm/sm90_tma_epilogue.cuh>
@@ -21,12 +22,15 @@ struct WideTiling {
   static constexpr int m_atoms = 1, cols = 256, cluster = 2, stages = 4, sharers = 2;
 };
 
-/// A TmaEpilogue has room for eight boxes, and needs at least two stages with a box of each plane.
+/// A TmaEpilogue has room for eight boxes, and needs at least two stages with a box of each plane. A
+/// CodedChunk has registers for two quantised planes.
 template <class E>
-concept SuitsTmaEpilogue = InPlaceEpilogue<E> && E::planes <= 4;
+concept SuitsPlainChunks = InPlaceEpilogue<E> && E::planes <= 4;
+template <class E>
+concept SuitsCodedChunks = InPlaceGroupEpilogue<E> && std::same_as<typename E::Element, bf16> && E::coded_planes <= 2;
 
 template <Floating T, Epilogue E>
-inline constexpr bool has_wide_tiles = gpu::MmaTraits<T>::mma_exact && !SuitsTmaEpilogue<E>;
+inline constexpr bool has_wide_tiles = gpu::MmaTraits<T>::mma_exact && !SuitsPlainChunks<E> && !GroupEpilogue<E>;
 
 /// Whether WideTiling is the faster. `multiprocessors` is 0 if other kernels will fill what the last wave leaves idle.
 template <Epilogue E, Form F, Floating T>
@@ -58,9 +62,11 @@ void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, c
   if constexpr (has_wide_tiles<T, E>) {
     if (wide) return gemm<WideTiling, SharedEpilogue<E, WideTiling>>(where, problem, epilogue);
   }
-  if constexpr (SuitsTmaEpilogue<E>) {
+  if constexpr (SuitsPlainChunks<E>) {
     constexpr int stages = std::min(4, 8 / E::planes);
-    gemm<SquareTiling<5, 2>, TmaEpilogue<E, SquareTiling<5, 2>, stages>>(where, problem, epilogue);
+    gemm<SquareTiling<5, 2>, TmaEpilogue<PlainChunk<E>, SquareTiling<5, 2>, stages, 1>>(where, problem, epilogue);
+  } else if constexpr (SuitsCodedChunks<E>) {
+    gemm<SquareTiling<5, 2>, TmaEpilogue<CodedChunk<E>, SquareTiling<5, 2>, 2, 2>>(where, problem, epilogue);
   } else {
     gemm<SquareTiling<6, 2>, SharedEpilogue<E, SquareTiling<6, 2>>>(where, problem, epilogue);
   }

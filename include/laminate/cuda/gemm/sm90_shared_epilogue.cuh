@@ -12,6 +12,7 @@
 #include <laminate/cuda/arch/fragment.cuh>
 #include <laminate/cuda/arch/sizes.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
+#include <laminate/cuda/elementwise/group.cuh>
 #include <laminate/cuda/gemm/sm90_tiles.cuh>
 #include <laminate/cuda/reduce/warp.cuh>
 #include <laminate/ops/summing.hpp>
@@ -37,6 +38,7 @@ class SharedEpilogue {
 public:
   using Function = E;
   static constexpr int shared_bytes = 8 * warp_bytes;
+  static constexpr int producers = 0;
 
   struct Setup {
     explicit Setup(const E& /*epilogue*/) {}
@@ -129,8 +131,11 @@ private:
       const Cell<width> at = cell(subtile, i);
       const Pack<float, width> values = next;
       if (i + 1 < cells) next = staged(i + 1);
-      if (!inside<Interior>(at)) continue;
-      if constexpr (SummingEpilogue<E>) {
+      if (!GroupEpilogue<E> && !inside<Interior>(at)) continue;
+      if constexpr (GroupEpilogue<E>) {
+        const int elements = Interior ? width : inside<false>(at) ? cols_ - static_cast<int>(at.col) : 0;
+        gpu::finish_in_group(epilogue_, at, elements, [&] { return epilogue_.finish(at, values, ready[i]); });
+      } else if constexpr (SummingEpilogue<E>) {
         sum_ += epilogue_.finish(at, values, ready[i]);
       } else if constexpr (holds_bias) {
         epilogue_.next.finish(at, plus(values, widen(bias_)), ready[i]);

@@ -1,21 +1,21 @@
 #pragma once
-/// The Hopper GEMM's TMA epilogue, for an InPlaceEpilogue such as the optimizer's update.
+/// The Hopper GEMM's TMA epilogue, for a functor that works in place, such as the optimizer's update.
 ///
 /// The functor rewrites a few tensors shaped like the result, its planes. They pass through a ring of shared-memory
-/// stages. A stage holds one chunk of a tile: a box of 64 rows × 128 bytes from every plane.
+/// stages. A stage holds one chunk of a tile: a box of 64 rows from every plane.
 ///
 ///   epilogue producer   TMA load --full--+                     +--empty--> TMA store, then the next load
 ///   consumer warpgroup                   +-> rewrite in place -+
 ///
 /// Memory therefore stays busy whatever the consumers are doing, and they need neither global addresses nor bounds
 /// checks.
+///
+/// With one ring, the two consumer warpgroups take turns. A long functor keeps a warpgroup for longer than a mainloop
+/// does, so for that each has a ring and a producer of its own, and their epilogues overlap.
 
 #include <cstddef>
 #include <cstdint>
 #include <laminate/core/functor.hpp>
-#include <laminate/cuda/arch/element.cuh>
-#include <laminate/cuda/arch/fragment.cuh>
-#include <laminate/cuda/arch/ldmatrix.cuh>
 #include <laminate/cuda/arch/mbarrier.cuh>
 #include <laminate/cuda/arch/pipeline.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
@@ -25,24 +25,34 @@
 
 namespace laminate::detail::sm90 {
 
-template <InPlaceEpilogue E, Tiling Tile, int Stages>
-  requires(Stages <= 4)
+/// Runs an epilogue functor, its `Function`, on a chunk in shared memory. It is a PlainChunk or a CodedChunk.
+///   offset(plane)                                  of a plane's box in a stage; `offset(planes)` is the stage's size
+///   present(epilogue, plane), map(epilogue, plane)  an absent plane has the map of some matrix with as many rows
+///   begin_tile, end_tile(epilogue, corner, rows)   before a tile's mainloop, and after its last chunk
+///   rewrite(epilogue, stage, chunk, corner, acc)   changes a chunk, in the layout of the accumulators
+template <class C>
+concept ChunkRewriter = Epilogue<typename C::Function> && (C::offset(C::planes) > 0);
+
+template <ChunkRewriter Chunk, Tiling Tile, int Stages, int Rings>
 class TmaEpilogue {
+  using E = typename Chunk::Function;
   using T = typename E::Element;
-  static constexpr int chunk_bytes = E::planes * box_bytes;
+  static constexpr int planes = Chunk::planes;
+  static constexpr int chunk_bytes = Chunk::offset(planes);
 
 public:
   using Function = E;
-  static constexpr int shared_bytes = Stages * (chunk_bytes + 16);
+  static constexpr int shared_bytes = Rings * Stages * (chunk_bytes + 16);
+  static constexpr int producers = Rings;
 
   struct Setup {
-    CUtensorMap maps[E::planes]{};
-    bool present[E::planes]{};
+    CUtensorMap maps[planes]{};
+    bool present[planes]{};
 
     explicit Setup(const E& epilogue) {
-      for (int p = 0; p < E::planes; ++p) {
-        present[p] = static_cast<bool>(epilogue.plane(p));
-        maps[p] = tensor_map<T>(epilogue.plane(present[p] ? p : 0));
+      for (int p = 0; p < planes; ++p) {
+        present[p] = Chunk::present(epilogue, p);
+        maps[p] = Chunk::map(epilogue, p);
       }
     }
   };
@@ -51,23 +61,24 @@ public:
       : setup_(setup),
         epilogue_(epilogue),
         order_(order),
-        shared_(shared),
-        barriers_{shared_address(shared) + Stages * chunk_bytes} {}
+        ring_(Rings == 1 ? 0 : ring_of(uniform_warp())),
+        shared_(shared + ring_ * Stages * chunk_bytes),
+        barriers_{shared_address(shared) + Rings * Stages * chunk_bytes + ring_ * Stages * 16} {}
 
   __device__ void init() const {
-    for (int stage = 0; stage < Stages; ++stage) barriers_[stage].init(4);
+    for (int stage = 0; stage < Rings * Stages; ++stage) barriers_[stage].init(4);
   }
 
-  /// The work of the epilogue's producer thread.
+  /// The work of a ring's producer thread.
   __device__ void produce(const TileScheduler<Tile>& scheduler) const {
-    ChunkIterator loads{scheduler, order_};
-    ChunkIterator stores{scheduler, order_};
+    ChunkIterator loads{scheduler, order_, ring_};
+    ChunkIterator stores{scheduler, order_, ring_};
     for (int stage = 0; stage < Stages; ++stage) load_chunk(loads, stage);
     for (PipelineState<Stages> state; stores.next(); state.advance()) {
       const TileCoord at = stores.coord();
       barriers_[state.stage].empty().wait(state.phase);
 #pragma unroll
-      for (int p = 0; p < E::planes; ++p) {
+      for (int p = 0; p < planes; ++p) {
         if (setup_.present[p]) tma_store(setup_.maps[p], at.row, at.col, box(state.stage, p));
       }
       tma_store_commit();
@@ -76,10 +87,13 @@ public:
     }
   }
 
-  __device__ void begin_tile(TileCoord coord, int /*end_row*/) { coord_ = coord; }
+  __device__ void begin_tile(TileCoord coord, int /*end_row*/) {
+    coord_ = coord;
+    chunk_.begin_tile(epilogue_, coord, order_.rows);
+  }
 
   __device__ void finish_tile(float (&acc)[Tile::m_atoms][Tile::cols / 2], int iteration, bool last) {
-    if (iteration > 0) {
+    if (Rings == 1 && iteration > 0) {
       PingPong<3>::wait(iteration % 2);
       state_.skip(chunks);
     }
@@ -99,29 +113,37 @@ public:
 #pragma unroll
       for (int i = 0; i < 64; ++i) flat(i) = flat(i + 64);
     }
-    if (!last) PingPong<3>::pass(iteration % 2);
+    if (Rings == 1 && !last) PingPong<3>::pass(iteration % 2);
+    chunk_.end_tile(epilogue_, coord_, order_.rows);
   }
 
 private:
   static constexpr int across = Tile::cols / box_cols<T>;
   static constexpr int chunks = Tile::m_atoms * across;  // in a tile
 
+  /// Warp 2 produces for the second consumer warpgroup.
+  __device__ static int ring_of(int warp) { return warp == 2 || warp >= 8 ? 1 : 0; }
+
   __device__ static TileCoord chunk_coord(TileCoord tile, unsigned chunk) {
     return {tile.row + static_cast<int>(chunk / across) * box_rows,
             tile.col + static_cast<int>(chunk % across) * box_cols<T>};
   }
 
-  /// Iterates over the chunks of all of this block's tiles.
+  /// Iterates over the chunks that pass through a ring.
   struct ChunkIterator {
     const TileScheduler<Tile>& scheduler;
     const TileOrder<Tile>& order;
+    int ring;
     int chunk = -1;
     bool done = false;
     TileCoord tile{};
 
     __device__ bool next() {
       if (!done && ++chunk % chunks == 0) {
-        const int index = scheduler[chunk / chunks];
+        const int iteration = chunk / chunks * Rings + ring;
+        // Nothing is published after the end, which may fall to the other ring.
+        const bool ended = Rings > 1 && iteration > 0 && scheduler[iteration - 1] == scheduler.end;
+        const int index = ended ? scheduler.end : scheduler[iteration];
         done = index == scheduler.end;
         if (!done) tile = order.coord(index);
       }
@@ -132,7 +154,7 @@ private:
   };
 
   __device__ std::uint32_t box(std::uint32_t stage, int plane) const {
-    return shared_address(shared_) + stage * chunk_bytes + plane * box_bytes;
+    return shared_address(shared_) + stage * chunk_bytes + Chunk::offset(plane);
   }
 
   __device__ void load_chunk(ChunkIterator& iterator, std::uint32_t stage) const {
@@ -140,67 +162,15 @@ private:
     const TileCoord at = iterator.coord();
     const Mbarrier full = barriers_[stage].full();
     full.arrive_expect_tx(chunk_bytes);
-    // For an absent plane, the load points below the last row of plane 0, where TMA fills the box with zeros.
+    // For an absent plane, the load points below the last row, where TMA fills the box with zeros.
 #pragma unroll
-    for (int p = 0; p < E::planes; ++p)
+    for (int p = 0; p < planes; ++p)
       tma_load(box(stage, p), setup_.maps[p], setup_.present[p] ? at.row : order_.rows, at.col, full);
   }
 
-  /// A lane's eight elements of a 16 × 16 block of a plane, in the layout of the accumulators.
-  using Pairs = Stored<T, 2>[4];
-
-  /// Reads, or with `Writes` writes, the `index`-th 16 × 16 block of this warp's rows of a plane in the current stage.
-  template <bool Writes>
-  __device__ void transfer(Pairs& pairs, int plane, int index) const {
-    const int top = static_cast<int>(threadIdx.x / 32 % 4) * 16 * box_row_bytes;
-    if constexpr (gpu::MmaTraits<T>::has_ldmatrix) {
-      const std::uint32_t at = box(state_.stage, plane) + top + gpu::ldmatrix_offset<box_rows>(index);
-      auto words = lanes<4>([&](int i) { return Writes ? pairs[i][0] : 0U; });
-      Writes ? gpu::stmatrix(at, words.values) : gpu::ldmatrix(at, words.values);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i][0] = words[i];
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const unsigned byte = (gpu::fragment_col() + 16 * index + gpu::fragment_col_offset(2 * i)) * sizeof(T);
-        const int offset = top + i % 2 * 8 * box_row_bytes + gpu::swizzled(gpu::fragment_row(0), byte / 16) + byte % 16;
-        auto& cell =
-            *reinterpret_cast<Stored<T, 2>*>(shared_ + state_.stage * chunk_bytes + plane * box_bytes + offset);
-        Writes ? cell = pairs[i] : pairs[i] = cell;
-      }
-    }
-  }
-
-  /// Runs the functor on one chunk, in the layout of the accumulators.
   __device__ void rewrite(int chunk, const float* acc) {
-    constexpr int matrices = box_cols<T> / 16;
-    const TileCoord at = chunk_coord(coord_, chunk);
-    const int top = at.row + static_cast<int>(threadIdx.x / 32 % 4) * 16;
-    Pairs planes[matrices][E::planes];
-    const auto read = [&](int matrix) {
-#pragma unroll
-      for (int p = 0; p < E::planes; ++p) transfer<false>(planes[matrix][p], p, matrix);
-    };
     barriers_[state_.stage].full().wait(state_.phase);
-    read(0);
-#pragma unroll
-    for (int matrix = 0; matrix < matrices; ++matrix) {
-      if (matrix + 1 < matrices) read(matrix + 1);
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        const int first = 8 * matrix + 2 * pair;
-        Stored<T, 2> cells[E::planes];
-#pragma unroll
-        for (int p = 0; p < E::planes; ++p) cells[p] = planes[matrix][p][pair];
-        const Cell<2> where{top + gpu::fragment_row(gpu::half_of(first)),
-                            at.col + gpu::fragment_col() + gpu::fragment_col_offset(first)};
-        epilogue_.rewrite(where, Pack<float, 2>{acc[first], acc[first + 1]}, cells);
-#pragma unroll
-        for (int p = 0; p < E::planes; ++p) planes[matrix][p][pair] = cells[p];
-      }
-#pragma unroll
-      for (int p = 0; p < E::planes; ++p) transfer<true>(planes[matrix][p], p, matrix);
-    }
+    chunk_.rewrite(epilogue_, shared_ + state_.stage * chunk_bytes, chunk, chunk_coord(coord_, chunk), acc);
     fence_async_shared();
     barriers_[state_.stage].empty().arrive_as_warp();
     state_.advance();
@@ -209,10 +179,12 @@ private:
   const Setup& setup_;
   const E& epilogue_;
   const TileOrder<Tile>& order_;
+  int ring_;
   std::byte* shared_;
   StageBarriers barriers_;
   PipelineState<Stages> state_;
   TileCoord coord_{};
+  Chunk chunk_;
 };
 
 }  // namespace laminate::detail::sm90

@@ -20,7 +20,8 @@ struct TmaBox {
 /// A tensor map with one of `extents` and of `box` for each dimension, innermost first. `strides` are in bytes, and
 /// leave out the innermost. Boxes are swizzled, and elements outside the extents load as zeros and are never stored.
 inline CUtensorMap encode_tensor_map(CUtensorMapDataType type, const void* data, const std::vector<Index>& extents,
-                                     const std::vector<Index>& strides, const std::vector<int>& box) {
+                                     const std::vector<Index>& strides, const std::vector<int>& box,
+                                     CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
   // The driver's function is looked up through the runtime, so that programs need not link the driver, and can start on
   // machines without one.
   static const auto encode = [] {
@@ -32,11 +33,10 @@ inline CUtensorMap encode_tensor_map(CUtensorMapDataType type, const void* data,
   }();
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map{};
-  const CUresult status =
-      encode(&map, type, extents.size(), const_cast<void*>(data), reinterpret_cast<const cuuint64_t*>(extents.data()),
-             reinterpret_cast<const cuuint64_t*>(strides.data()), reinterpret_cast<const cuuint32_t*>(box.data()),
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, type, extents.size(), const_cast<void*>(data), reinterpret_cast<const cuuint64_t*>(extents.data()),
+      reinterpret_cast<const cuuint64_t*>(strides.data()), reinterpret_cast<const cuuint32_t*>(box.data()), steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "TMA refused ", extents.back(), " rows that lie ", strides.back(),
           " bytes apart (driver error ", static_cast<int>(status), ")");
   return map;
