@@ -1,4 +1,4 @@
-/// The step engine on the CPU, in bf16 and Mixed.
+/// The step engine on the CPU, in bf16, Mixed and FP8.
 
 #include <laminate/compiled/cpu.hpp>
 
@@ -7,5 +7,6 @@ namespace laminate {
 LAMINATE_SINK(, Cpu, bf16)
 LAMINATE_ENGINE(, Cpu, Precision<bf16>)
 LAMINATE_ENGINE(, Cpu, Mixed)
+LAMINATE_ENGINE(, Cpu, Fp8<>)
 
 }  // namespace laminate

@@ -21,7 +21,7 @@ endfunction()
 # These are compiled twice, for the CPU and for the GPU. Each list is one unit, since its tests expand the same templates.
 set(of_training train/reference_test.cpp train/trainer_test.cpp train/capture_test.cpp train/planner_test.cpp
                 train/gradients_test.cpp train/sums_test.cpp train/lag_test.cpp train/eight_bit_test.cpp
-                io/io_test.cpp layers/long_stack_test.cpp)
+                train/fp8_test.cpp io/io_test.cpp layers/long_stack_test.cpp)
 set(of_layers layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp layers/routing_test.cpp paging/experts_test.cpp
               models/flash_decoder_test.cpp)
 

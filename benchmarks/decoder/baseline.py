@@ -6,6 +6,7 @@ A case is named as ours is, such as decoder/cuda/7b/1x1024/adamw. The variants:
   tuned         the same with torch.compile on each block and on the loss, and on a GPU cuDNN's attention
   hooks         tuned, with each weight updated as soon as its gradient exists (adamw and offload only)
   flashoptim    hooks, with the 8-bit moments of the package flashoptim (adamw8 only)
+  torchao       hooks, with the blocks' GEMMs in that package's float8, scaled by tensor (fp8 only)
 No variant fits the offload case's limit, so its baseline has none: it checkpoints every block, and keeps its moments.
 """
 
@@ -38,7 +39,9 @@ PRESETS = {
     "1b": Shape(16, 2048, 32, 8, 8192, 128256, True),
     "7b": Shape(32, 4096, 32, 8, 14336, 32768, False),
 }
-CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|adamw8|clip|offload)"
+CASES = (
+    rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|adamw8|fp8|clip|offload)"
+)
 LR = 1e-5
 
 
@@ -128,13 +131,14 @@ def measure(case: str, variant: str) -> None:
     _, device, preset, size, work = case.split("/")
     if variant == "hooks" and work not in ("adamw", "offload"):
         raise SystemExit(f"{case}: the variant hooks applies only to adamw and offload")
-    if (variant == "flashoptim") != (work == "adamw8"):
-        raise SystemExit(f"{case}: adamw8 and the variant flashoptim apply only to each other")
+    for own_work, package in (("adamw8", "flashoptim"), ("fp8", "torchao")):
+        if (variant == package) != (work == own_work):
+            raise SystemExit(f"{case}: {own_work} and the variant {package} apply only to each other")
     torch.set_default_device(device)
     torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
     batch, length = map(int, size.split("x"))
-    shape, trains = PRESETS[preset], work in ("adamw", "adamw8", "clip", "offload")
-    hooked = variant in ("hooks", "flashoptim")
+    shape, trains = PRESETS[preset], work in ("adamw", "adamw8", "fp8", "clip", "offload")
+    hooked = variant in ("hooks", "flashoptim", "torchao")
     compiled = hooked or variant == "tuned"
     recompute = work in ("ckpt", "offload")
     if variant == "transformers":
@@ -144,7 +148,12 @@ def measure(case: str, variant: str) -> None:
     tokens, labels = torch.randint(shape.vocabulary, (2, batch, length))
     model.requires_grad_(trains)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True) if trains and not hooked else None
-    if variant == "hooks":
+    if variant == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        for block in model[2:-1]:
+            convert_to_float8_training(block)
+    if variant in ("hooks", "torchao"):
         update_during_backward(model.parameters(), LR)
     elif variant == "flashoptim":
         import flashoptim
@@ -169,4 +178,4 @@ def measure(case: str, variant: str) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, CASES, ("transformers", "eager", "tuned", "hooks", "flashoptim"), measure)
+    main(__doc__, CASES, ("transformers", "eager", "tuned", "hooks", "flashoptim", "torchao"), measure)

@@ -18,6 +18,8 @@ enum class Work : std::uint8_t {
   clip,          ///< the full step, with exact global-norm clipping
   adamw8,        ///< adamw, with the moments in 8 bits
   clip8,         ///< and clip likewise
+  fp8,           ///< adamw, with the blocks' GEMMs in FP8
+  fp8_clip,      ///< and clip likewise
   offload,       ///< adamw within offload_limit, by whatever the planner chooses
   clip_offload,  ///< and clip likewise
 };
@@ -26,14 +28,17 @@ enum class Work : std::uint8_t {
 inline constexpr std::size_t offload_limit = std::size_t{22} << 30U;
 
 inline const char* name_of(Work work) {
-  return std::array{"forward", "frozen", "ckpt", "adamw", "clip", "adamw8", "clip8", "offload", "clip_offload"}
-      [static_cast<std::size_t>(work)];
+  return std::array{"forward", "frozen", "ckpt",     "adamw",   "clip",        "adamw8",
+                    "clip8",   "fp8",    "fp8_clip", "offload", "clip_offload"}[static_cast<std::size_t>(work)];
 }
 
 inline bool trains(Work work) { return work >= Work::adamw; }
 inline bool in_eight_bits(Work work) { return work == Work::adamw8 || work == Work::clip8; }
+inline bool in_fp8(Work work) { return work == Work::fp8 || work == Work::fp8_clip; }
 inline bool offloads(Work work) { return work >= Work::offload; }
-inline bool clips(Work work) { return work == Work::clip || work == Work::clip8 || work == Work::clip_offload; }
+inline bool clips(Work work) {
+  return work == Work::clip || work == Work::clip8 || work == Work::fp8_clip || work == Work::clip_offload;
+}
 
 struct DecoderModel {
   std::string name;

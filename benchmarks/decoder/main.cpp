@@ -76,14 +76,17 @@ public:
     add_shape("7b", 1, 1024, on_gpu(), all_work());
     add_shape("7b", 1, 1024, {"cuda", "portable"}, {Work::adamw8, Work::clip8});
     add_shape("7b", 1, 4096, on_gpu(), {Work::adamw});
+    add_shape("7b", 1, 4096, {"cuda", "portable"}, {Work::fp8});
+    add_shape("7b", 1, 1024, {"cuda"}, {Work::fp8});
+    add_shape("1b", 4, 2048, {"cuda"}, {Work::fp8});
     add_shape("7b", 4, 2048, {"cuda", "portable"}, {Work::offload, Work::clip_offload});
     add_shape("1b", 4, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 16, 2048, on_gpu(), {Work::adamw});
-    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::adamw, Work::clip, Work::adamw8, Work::clip8});
-    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::clip}, 4);
+    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::adamw, Work::clip, Work::adamw8, Work::clip8, Work::fp8_clip});
+    add_shape("qwen2.5-7b", 4, 1024, {"cuda"}, {Work::clip, Work::fp8_clip}, 4);
     add_shape("qwen2.5-7b", 1, 1024, {"cuda"}, {Work::clip}, 8);
     add_shape("qwen2.5-7b", 4, 2048, {"cuda"}, {Work::offload});
-    add_shape("qwen2.5-1.5b", 16, 1024, {"cuda"}, {Work::adamw, Work::clip});
+    add_shape("qwen2.5-1.5b", 16, 1024, {"cuda"}, {Work::adamw, Work::clip, Work::fp8_clip});
     add_shape("135m", 1, 256, {"cpu"}, {Work::adamw});
     add_shape("tiny", 2, 48, {"cpu"}, all_work());
     for (const DecoderCase& task : sweep_.cases()) {

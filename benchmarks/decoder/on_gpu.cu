@@ -30,7 +30,7 @@ Measurement run_decoder_on_cuda(benchmark::State& state, const DecoderCase& task
   if (task.variant == "portable") options.kernels = Kernels::portable;
   if (task.variant != "cuda")
     options.attention = task.variant == "cudnn" ? AttentionBackEnd::cudnn : AttentionBackEnd::own;
-  const Measurement measured = run_decoder<bf16, Cuda>(state, task, options);
+  const Measurement measured = run_decoder<Fp8<>, Cuda>(state, task, options);
   if (offloads(task.work)) state.counters["link_bytes_per_s"] = host_link_rate();
   return measured;
 }

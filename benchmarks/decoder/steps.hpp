@@ -9,14 +9,18 @@
 namespace laminate::bench {
 
 /// A decoder, and one batch of random tokens and labels.
-template <Floating T, Device D>
+template <PrecisionName T, Device D>
 struct DecoderFixture {
   using M = Model<Decoder<>, T, D>;
 
   DecoderFixture(D& device, const DecoderCase& task)
       : model(device, net(task)),
         tokens(random_tensor<Token>(device, task.rows(), task.length, 1, task.model.config.shape.vocabulary)),
-        labels(random_tensor<Token>(device, task.rows(), task.length, 2, task.model.config.shape.vocabulary)) {}
+        labels(random_tensor<Token>(device, task.rows(), task.length, 2, task.model.config.shape.vocabulary)) {
+    if constexpr (Fp8Policy<T>) {
+      if (!in_fp8(task.work)) model.use_bf16("*");
+    }
+  }
 
   static Decoder<> net(const DecoderCase& task) {
     DecoderConfig config = task.model.config;
@@ -26,7 +30,7 @@ struct DecoderFixture {
 
   /// Throws unless a step's loss is that of plain evaluation, up to rounding.
   void check_loss(double loss, double evaluated) const {
-    require(std::abs(loss - evaluated) <= (ElementTraits<T>::is_narrow ? 5e-3 : 1e-5) * evaluated,
+    require(std::abs(loss - evaluated) <= (ElementTraits<typename M::Element>::is_narrow ? 5e-3 : 1e-5) * evaluated,
             "the step is wrong: its loss is ", loss, ", but evaluation gives ", evaluated);
   }
 
@@ -40,7 +44,7 @@ struct DecoderFixture {
 };
 
 /// The work that trains.
-template <Floating T, Device D, UpdateRule Rule>
+template <PrecisionName T, Device D, UpdateRule Rule>
 class TrainingStep : public DecoderFixture<T, D> {
 public:
   TrainingStep(D& device, const DecoderCase& task)
@@ -144,7 +148,7 @@ private:
 };
 
 /// Work::forward, Work::frozen and Work::ckpt, replayed as a Trainer's step is.
-template <Floating T, Device D>
+template <PrecisionName T, Device D>
 class FrozenStep : public DecoderFixture<T, D> {
 public:
   FrozenStep(D& device, const DecoderCase& task)
@@ -209,13 +213,14 @@ private:
     engine().run_once(buffers_, [&](Run& run, Staged& batch) {
       const bool dry_run = run.ops().dry_run();
       FromEmbeddings<M> moved(this->model);
-      const Tensor<T> dx = moved.direction = pass(run, batch, Mode::train, objective_).front();
-      run.ops().sum("squared norm", dx.rows(), dx.cols(), detail::Squares<Read<T>>{{dx}}, &run.totals()->squared_norm);
+      const auto dx = moved.direction = pass(run, batch, Mode::train, objective_).front();
+      run.ops().sum("squared norm", dx.rows(), dx.cols(), detail::Squares<Read<typename M::Element>>{{dx}},
+                    &run.totals()->squared_norm);
       const double squared_norm = totals(run).squared_norm;
       require(dry_run || (squared_norm > 0 && std::isfinite(squared_norm)),
               "the step is wrong: the input gradient's squared norm is ", squared_norm);
       const auto loss_at = [&](double offset) {
-        moved.distance = static_cast<RealOf<T>>(dry_run ? 0 : offset / squared_norm);
+        moved.distance = static_cast<typename M::Real>(dry_run ? 0 : offset / squared_norm);
         pass(run, batch, Mode::infer, moved);
         return totals(run).loss;
       };
@@ -230,7 +235,7 @@ private:
     std::string ratios;
     for (const double change : {0.05, 0.01, 0.002}) {
       slope_ = slope_ratio(change);
-      if (std::abs(slope_ - 1) < (ElementTraits<T>::is_narrow ? 0.05 : 0.01)) return;
+      if (std::abs(slope_ - 1) < (ElementTraits<typename M::Element>::is_narrow ? 0.05 : 0.01)) return;
       ratios += message(' ', slope_);
     }
     throw Error("the step is wrong: the loss changed by these multiples of what the input gradient predicts:" + ratios);
@@ -280,6 +285,8 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
     if (step.slope() != 0) state.counters["slope"] = step.slope();
   }
   if constexpr (requires { step.plan(); }) {
+    if (in_fp8(task.work))
+      state.counters["fp8_matrices"] = static_cast<double>(std::ranges::count_if(step.plan().fp8, &Fp8Plan::runs));
     if (offloads(task.work)) {
       state.counters["host_bytes"] = static_cast<double>(step.plan().host_bytes);
       state.counters["recomputed"] = static_cast<double>(step.plan().recomputed);
@@ -289,7 +296,7 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
   return {ms, bench.device.memory().peak_bytes()};
 }
 
-template <Floating T, Device D>
+template <PrecisionName T, Device D>
 Measurement run_decoder(benchmark::State& state, const DecoderCase& task, const typename D::Options& options) {
   if constexpr (!D::uses_host_memory) {
     if (in_eight_bits(task.work)) return run_step<TrainingStep<T, D, EightBit<AdamW>>, D>(state, task, options);

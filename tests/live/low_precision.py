@@ -1,8 +1,8 @@
-"""On a GPU: the held-out loss of a byte model with 8-bit moments, against the same runs with bf16 moments.
+"""On a GPU: the held-out loss of a byte model in FP8, and with 8-bit moments, against the same runs in bf16.
 
 usage: low_precision.py LAMINATE TEXT OTHER_TEXT      The texts should have at least 20 MB and 5 MB.
 
-Each seed pretrains on TEXT both ways. The bf16 result is then fine-tuned on OTHER_TEXT both ways.
+Each seed pretrains on TEXT in each way. The bf16 result is then fine-tuned on OTHER_TEXT in each way.
 """
 
 import json
@@ -15,7 +15,7 @@ from statistics import mean
 
 SEEDS, BLOCK = (1, 2, 3), 1 << 14
 SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 8}
-WAYS = {"bf16": [], "8-bit moments": ["--moments=8bit"]}
+WAYS = {"bf16": [], "FP8": ["--fp8-weights=*"], "8-bit moments": ["--moments=8bit"]}
 
 # Each stage's options, and how much worse than bf16 its mean may be.
 STAGES = {"pretraining": (["--steps=1000"], 0.01), "fine-tuning": (["--steps=250", "--lr=2e-5"], 0.003)}
@@ -36,6 +36,7 @@ def held_out_loss(program, model, out, options):
     words = [program, "train", f"--model={model}", f"--out={out}", *common, *options]
     result = subprocess.run(words, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+    assert ("FP8: 16 matrices" in result.stderr) == (WAYS["FP8"][0] in options), result.stderr
     return json.loads((out / "log.jsonl").read_text().splitlines()[-1])["eval_loss"]
 
 

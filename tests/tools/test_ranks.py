@@ -95,6 +95,14 @@ class Ranks(Case):
         # The noise is the same, but a sum in another order may still flip a code.
         self.assert_same_run(out, self.train(batch=6, steps=5, moments="8bit", **self.options), 3e-4)
 
+    def test_fp8_gradients_are_summed_over_ranks(self):
+        # The second step has two rows, which leaves a rank with none.
+        options = {"model": "tiny", "dtype": "bf16", "fp8_weights": "*", "epochs": 1}
+        shared = log_of(self.train_on(3, batch=4, accumulate=2, says="FP8: 16 matrices", **options))
+        alone = log_of(self.train(batch=24, **self.options | options))
+        for key in ("loss", "grad_norm"):
+            self.assert_close([a[key] / b[key] for a, b in zip(shared, alone, strict=True)], [1] * 2, 0.02)
+
     def test_one_rank_takes_the_sharded_path_too(self):
         over = "over NCCL" if HAS_NCCL else "over MPI"
         for clip in (0.3, 0):

@@ -13,7 +13,7 @@ using LaggingModel = Model<Stack<Linear<>, Linear<>, Linear<>, Linear<>>, bf16, 
 struct LaggingRun {
   static constexpr Index width = 70;
   LaggingModel model;
-  std::optional<Trainer<LaggingModel, MeanSquaredError, AdamW>> trainer;
+  std::unique_ptr<Trainer<LaggingModel, MeanSquaredError, AdamW>> trainer;
   std::vector<double> seen;
   int steps = 0;
   bool finishes_each_step = false;
@@ -21,7 +21,7 @@ struct LaggingRun {
   /// On a GPU, a middle weight has more cells than the multiprocessors that are set aside have threads.
   LaggingRun(TestDevice& device, Lag lag, double clip, Index hidden = TestDevice::uses_host_memory ? 50 : 1203)
       : model(device, Stack(linear(width, hidden), linear(hidden, hidden), linear(hidden, 90), linear(90, width))) {
-    trainer.emplace(
+    trainer = std::make_unique<Trainer<LaggingModel, MeanSquaredError, AdamW>>(
         model, MeanSquaredError{}, AdamW{.lr = 1e-3},
         TrainerOptions{.clip = clip, .sink = SinkMode::materialise, .sums = SumPrecision::bf16, .lag = lag});
   }
@@ -36,7 +36,9 @@ struct LaggingRun {
     }
   }
 
-  Plan plan() { return trainer->plan(random_matrix(60, width, 0), random_matrix(60, width, 0), {.micro_batches = 2}); }
+  Plan plan() const {
+    return trainer->plan(random_matrix(60, width, 0), random_matrix(60, width, 0), {.micro_batches = 2});
+  }
 };
 
 using Lagging = BackEnd;
@@ -51,7 +53,7 @@ TEST_P(Lagging, ChangesNoBitWhateverComesBetweenSteps) {
       run.train(2);
       action();
     };
-    const auto x = random_matrix(500, run.width, 0);
+    const auto x = random_matrix(500, LaggingRun::width, 0);
     between([&] { run.seen.push_back(run.model.get("1.weight").back()); });
     between([&] { run.seen.push_back(run.model.evaluate(MeanSquaredError{}, x, x).loss); });  // the arena grows
     between([&] { run.train(2, 90); });
@@ -115,7 +117,9 @@ TEST_P(Lagging, AppliesAnUpdateOnceThoughTheNextStepThrows) {
     const auto x = random_matrix(8, 70, 1);
     trainer.step(x);
     armed = true;
-    if (trips) EXPECT_TRUE(throws([&] { trainer.trace(x); }, {"tripped"}));  // a trace has no graph
+    if (trips) {
+      EXPECT_TRUE(throws([&] { trainer.trace(x); }, {"tripped"}));  // a trace has no graph
+    }
     return all_weights(model);
   };
   EXPECT_TRUE(weights(true) == weights(false));

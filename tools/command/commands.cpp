@@ -54,6 +54,8 @@ detail::Json plan_json(const Job& job, const Forecast& forecast, const Capacity&
           {"narrow_sums", std::ranges::count(plan.weights, true, &WeightPlan::narrow)},
           {"lagged_updates", std::ranges::count(plan.weights, true, &WeightPlan::lags)},
           {"slow_paths", plan.slow_paths},
+          {"fp8_matrices", std::ranges::count_if(plan.fp8, &Fp8Plan::runs)},
+          {"not_fp8", reasons_against_fp8(plan)},
           {"gradients",
            {{"apply", in_mode(SinkMode::apply)},
             {"defer", in_mode(SinkMode::defer)},
@@ -99,6 +101,7 @@ int plan(const Options& options, const World& world) {
     std::cout << json << '\n';
   } else {
     print_table(json);
+    std::cout << fp8_summary(found.plan);
   }
   // Without a limit to hold it against, a plan is information: it may be meant for another machine.
   if (!found.fits()) std::cerr << "laminate: " << too_large(job, found, capacity, true) << '\n';

@@ -117,4 +117,24 @@ inline std::string too_large(const Job& job, const Forecast& smallest, const Cap
   return message(needs, "; no smaller batch fits either", limit.empty() ? "" : ", but it would with ", limit);
 }
 
+/// How many matrices each reason keeps in bf16.
+inline std::map<std::string, int> reasons_against_fp8(const Plan& plan) {
+  std::map<std::string, int> counts;
+  for (const Fp8Plan& weight : plan.fp8) {
+    if (!weight.runs()) ++counts[weight.why_not];
+  }
+  return counts;
+}
+
+/// A line, and one for each reason that keeps matrices in bf16; or nothing without --fp8.
+inline std::string fp8_summary(const Plan& plan) {
+  if (plan.fp8.empty()) return {};
+  std::string text = message("FP8: ", std::ranges::count_if(plan.fp8, &Fp8Plan::runs), " matrices\n");
+  for (const auto& [reason, count] : reasons_against_fp8(plan)) {
+    text += message("not in FP8: ", std::ranges::find(plan.fp8, reason, &Fp8Plan::why_not)->name, ", since ", reason,
+                    count > 1 ? message("; likewise ", count - 1, " more\n") : "\n");
+  }
+  return text;
+}
+
 }  // namespace laminate::cli

@@ -136,6 +136,9 @@ struct Job {
     settings.trainer.recompute = options.recompute;
     settings.trainer.offload = options.offload;
     settings.trainer.lag = Lag::automatic;
+    settings.fp8 = options.fp8 || !options.fp8_weights.empty();
+    settings.fp8_weights = options.fp8_weights;
+    require(!settings.fp8 || settings.bf16, options.fp8 ? "--fp8" : "--fp8-weights", " applies only to --dtype bf16");
     require(options.sum_dtype != "bf16" || settings.bf16, "--sum-dtype bf16 applies only to --dtype bf16");
     if (!options.sum_dtype.empty())
       settings.trainer.sums = options.sum_dtype == "bf16" ? SumPrecision::bf16 : SumPrecision::fp32;

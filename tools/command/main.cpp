@@ -110,6 +110,9 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   command.add_option("--moments", o.moments, "The optimizer's state: in the weights' type, or in 8 bits")
       ->check(CLI::IsMember({"full", "8bit"}))
       ->capture_default_str();
+  command.add_flag("--fp8", o.fp8, "Run the blocks' GEMMs in FP8, where they are large enough to gain");
+  command.add_option("--fp8-weights", o.fp8_weights,
+                     "Patterns of weights to run in FP8 whatever their size; implies --fp8");
   command.add_option("--lr", o.lr, "The peak learning rate; the default suits fresh or pretrained weights")
       ->check(non_negative());
   command.add_option("--schedule", o.schedule)

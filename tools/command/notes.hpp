@@ -36,6 +36,8 @@ inline Notes settings_of(const Options& options, const Job& job) {
               {"--clip", message(options.clip)},
               {"--momentum", message(options.momentum)},
               {"--moments", options.moments},
+              {"--fp8", given(job.settings.fp8)},
+              {"--fp8-weights", detail::Json(options.fp8_weights).dump()},
               {"--sum-dtype", options.sum_dtype.empty() ? "not given" : options.sum_dtype},
               {"--reduce", trainer.exchange.narrow ? "bf16" : "fp32"},
               {"--sum-gradients", trainer.exchange.shard_sums ? "sharded" : "whole"},

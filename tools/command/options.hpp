@@ -36,6 +36,8 @@ struct Options {
   std::optional<Index> epochs;
   std::string optimizer = "adamw";
   std::string moments = "full";
+  bool fp8 = false;
+  std::vector<std::string> fp8_weights;
   std::string schedule = "cosine";
   std::optional<Index> warmup;
   std::optional<Index> decay;

@@ -27,7 +27,9 @@ struct SessionSettings {
   std::size_t memory_limit = no_limit;
   std::uint64_t seed = 0;
   std::variant<AdamW, Sgd> rule{};
-  bool eight_bit = false;  ///< of the rule's moments
+  bool fp8 = false;
+  std::vector<std::string> fp8_weights{};  ///< patterns of weights that take FP8 at any size
+  bool eight_bit = false;                  ///< of the rule's moments
   TrainerOptions trainer{};
 };
 

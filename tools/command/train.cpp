@@ -163,6 +163,7 @@ private:
                 << " of moments live on the host\n";
     }
     if (found.plan.backward_passes == 2) std::cerr << "to save memory, clipping runs each batch twice\n";
+    std::cerr << fp8_summary(found.plan);
     for (const std::string& reason : found.plan.slow_paths) std::cerr << "slow path: " << reason << '\n';
   }
 

@@ -14,7 +14,7 @@ std::unique_ptr<Ranks> device_ranks(D& /*device*/, Ranks& /*host*/) {
   throw Error("this program was built without NCCL");
 }
 
-template <Device D, Floating T, UpdateRule Rule>
+template <Device D, PrecisionName T, UpdateRule Rule>
 class TypedSession final : public Session {
 public:
   TypedSession(const typename D::Options& device, const SessionSettings& settings, const Rule& rule)
@@ -26,6 +26,10 @@ public:
     Rule undecayed = rule;
     undecayed.weight_decay = 0;
     trainer_.add_group(Selector::vectors(), undecayed);
+    if constexpr (Fp8Policy<T>) {
+      if (!settings.fp8) model_.use_bf16("*");
+      for (const std::string& pattern : settings.fp8_weights) model_.use_fp8(pattern);
+    }
   }
 
   Index parameter_count() const override { return model_.parameter_count(); }
@@ -77,7 +81,7 @@ private:
 template <Device D>
 std::unique_ptr<Session> open_typed_session(const typename D::Options& device, const SessionSettings& settings) {
   const auto open = [&]<UpdateRule Rule>(const Rule& rule) -> std::unique_ptr<Session> {
-    if (settings.bf16) return std::make_unique<TypedSession<D, bf16, Rule>>(device, settings, rule);
+    if (settings.bf16) return std::make_unique<TypedSession<D, Fp8<>, Rule>>(device, settings, rule);
     return std::make_unique<TypedSession<D, float, Rule>>(device, settings, rule);
   };
   return std::visit([&](const auto& rule) { return settings.eight_bit ? open(EightBit(rule)) : open(rule); },

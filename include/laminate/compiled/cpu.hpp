@@ -16,6 +16,7 @@ LAMINATE_ENGINE(extern, Cpu, Precision<float>)
 LAMINATE_ENGINE(extern, Cpu, Precision<bf16>)
 LAMINATE_ENGINE(extern, Cpu, Precision<double>)
 LAMINATE_ENGINE(extern, Cpu, Mixed)
+LAMINATE_ENGINE(extern, Cpu, Fp8<>)
 
 }  // namespace laminate
 

@@ -42,6 +42,21 @@
   LAMINATE_GROUPED_GEMM(EXTERN, ab, T, Store<T>)            \
   LAMINATE_GROUPED_GEMM(EXTERN, ab, T, detail::GateGradient<T>)
 
+#define LAMINATE_FP8_GEMM(EXTERN, ...)                                                                           \
+  EXTERN template void detail::gpu::run_fp8_gemm(CudaOperations&, std::string_view, const detail::gpu::Fp8Gemm&, \
+                                                 const __VA_ARGS__&, double*);
+
+#define LAMINATE_LAYER_FP8_GEMMS(EXTERN)                   \
+  LAMINATE_FP8_GEMM(EXTERN, Store<bf16>)                   \
+  LAMINATE_FP8_GEMM(EXTERN, StoreSum<bf16>)                \
+  LAMINATE_FP8_GEMM(EXTERN, AddBias<Store<bf16>>)          \
+  LAMINATE_FP8_GEMM(EXTERN, AddBias<StoreSum<bf16>>)       \
+  LAMINATE_FP8_GEMM(EXTERN, AddBias<detail::Rotate<bf16>>) \
+  LAMINATE_FP8_GEMM(EXTERN, AddBias<detail::Gate<bf16>>)   \
+  LAMINATE_FP8_GEMM(EXTERN, detail::GateGradient<bf16>)    \
+  LAMINATE_FP8_GEMM(EXTERN, detail::Accumulate<float>)     \
+  LAMINATE_FP8_GEMM(EXTERN, detail::NarrowSum<float>)
+
 #define LAMINATE_LAYER_SCANS(EXTERN, T)              \
   LAMINATE_SCAN(EXTERN, detail::RgLruCell<float>, T) \
   LAMINATE_SCAN(EXTERN, detail::SamuCell<float>, T)
@@ -55,6 +70,8 @@ LAMINATE_SINK(extern, Cuda, bf16)
 LAMINATE_ENGINE(extern, Cuda, Precision<float>)
 LAMINATE_ENGINE(extern, Cuda, Precision<bf16>)
 LAMINATE_ENGINE(extern, Cuda, Mixed)
+LAMINATE_ENGINE(extern, Cuda, Fp8<>)
+LAMINATE_LAYER_FP8_GEMMS(extern)
 LAMINATE_LAYER_GEMMS(extern, float)
 LAMINATE_LAYER_GEMMS(extern, bf16)
 LAMINATE_LAYER_SCANS(extern, float)

@@ -133,4 +133,17 @@ template <PrecisionName P>
 struct PolicyOf<P> : std::type_identity<Precision<P>> {};
 
 }  // namespace detail
+
+/// A precision that computes in bf16, except that in training the GEMMs of wide linear maps run in FP8. Model::use_fp8
+/// says which.
+template <PrecisionName Base = bf16>
+struct Fp8 : detail::PolicyOf<Base>::type {
+  static constexpr bool has_fp8 = true;
+  static_assert(std::same_as<typename detail::PolicyOf<Base>::type::Compute, bf16>,
+                "Fp8 needs a precision that computes in bf16");
+};
+
+template <class P>
+concept Fp8Policy = PrecisionPolicy<P> && P::has_fp8;
+
 }  // namespace laminate

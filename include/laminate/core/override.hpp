@@ -10,10 +10,11 @@ namespace laminate::detail {
 template <std::copyable T>
 class [[nodiscard]] Override {
 public:
-  Override(T& variable, std::type_identity_t<T> value) : variable_(variable), outer_(std::exchange(variable, value)) {}
+  Override(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), outer_(std::exchange(variable, std::move(value))) {}
   Override(const Override&) = delete;
   Override& operator=(const Override&) = delete;
-  ~Override() { variable_ = outer_; }
+  ~Override() { variable_ = std::move(outer_); }
 
 private:
   T& variable_;

@@ -5,6 +5,7 @@
 #include <laminate/core/team.hpp>
 #include <laminate/cpu/attention.hpp>
 #include <laminate/cpu/device.hpp>
+#include <laminate/cpu/fp8.hpp>
 #include <laminate/cpu/gemm.hpp>
 #include <laminate/cpu/groups.hpp>
 #include <laminate/cpu/scan.hpp>
@@ -147,6 +148,25 @@ public:
     const detail::Gemm<F, T> problem{terms};
     detail::sum_through_cells(*this, name, problem.rows(), problem.cols(), epilogue, total,
                               [&](const auto& keeping) { product<F, T>(name, terms, keeping); });
+  }
+
+  template <Form F, Epilogue E>
+  void fp8_product(std::string_view name, std::span<const Factors<bf16>> terms, const E& epilogue,
+                   [[maybe_unused]] double* total = nullptr) {
+    std::vector<Tensor<bf16>> copies;
+    const auto rounded = [&](View<const bf16> operand) {
+      const View<bf16> copy = copies.emplace_back(allocate<bf16>(operand.rows, operand.cols)).view();
+      launch("cast to fp8", [&] { detail::cpu::round_to_fp8(operand, copy); });
+      return copy;
+    };
+    std::vector<Factors<bf16>> own;
+    own.reserve(terms.size());
+    for (const auto& term : terms) own.push_back({rounded(term.a), rounded(term.b)});
+    if constexpr (detail::SummingEpilogue<E>) {
+      summed_product<F, bf16>(message("fp8 ", name), own, epilogue, total);
+    } else {
+      product<F, bf16>(message("fp8 ", name), own, epilogue);
+    }
   }
 
   template <Form F, Floating T>

@@ -4,6 +4,7 @@
 #include <laminate/cuda/attention/runner.cuh>
 #include <laminate/cuda/elementwise/persistent_map.cuh>
 #include <laminate/cuda/gemm/block_diagonal.cuh>
+#include <laminate/cuda/gemm/fp8.cuh>
 #include <laminate/cuda/gemm/grouped.cuh>
 #include <laminate/cuda/gemm/runner.cuh>
 #include <laminate/cuda/megakernel/recorder.cuh>
@@ -36,7 +37,8 @@ public:
     launch(name, [&](cudaStream_t stream) { detail::gpu::map(stream, rows, cols, source, epilogue); });
   }
 
-  /// `map` from a tensor, on the multiprocessors that are set aside if there are any. A GroupEpilogue takes all.
+  /// `map` from a tensor, on the multiprocessors that are set aside if there are any. A GroupEpilogue runs on all of
+  /// them.
   template <Floating T, Epilogue E>
   void map_aside(std::string_view name, View<const T> in, const E& epilogue) {
     if constexpr (!detail::GroupEpilogue<E>) {
@@ -125,6 +127,15 @@ public:
     detail::sum_through_cells(*this, name, problem.rows(), problem.cols(), epilogue, total, [&](const auto& keeping) {
       detail::gpu::gemm_on_fallback(*this, name, problem, keeping);
     });
+  }
+
+  template <Form F, Epilogue E>
+  void fp8_product(std::string_view name, std::span<const Factors<bf16>> terms, const E& epilogue,
+                   double* total = nullptr) {
+    const detail::Gemm<F, bf16> problem{terms};
+    problem.check();
+    log().count_gemm(problem.rows(), problem.cols(), problem.k());
+    detail::gpu::run_fp8_gemm(*this, message("fp8 ", name), detail::gpu::Fp8Gemm(*this, problem), epilogue, total);
   }
 
   template <Form F, Floating T>

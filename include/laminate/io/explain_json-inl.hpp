@@ -37,6 +37,10 @@ LAMINATE_INLINE std::string to_json(const Explanation& explanation) {
     const auto reason = work ? detail::Json(detail::reason_for(*work)) : detail::Json();
     segments.push_back({{"launches", launches}, {"break", reason}});
   }
+  auto not_fp8 = detail::Json::object();
+  for (const Fp8Plan& weight : explanation.fp8) {
+    if (!weight.runs()) not_fp8[weight.name] = weight.why_not;
+  }
   const CaptureCounts& counts = explanation.counts;
   return detail::Json{{"graphs", explanation.graphs()},
                       {"breaks", explanation.segments.size() - 1},
@@ -45,7 +49,8 @@ LAMINATE_INLINE std::string to_json(const Explanation& explanation) {
                       {"updates", counts.updates},
                       {"replays", counts.replays},
                       {"unlisted_launches", explanation.unlisted_launches},
-                      {"slow_paths", explanation.slow_paths}}
+                      {"slow_paths", explanation.slow_paths},
+                      {"not_fp8", not_fp8}}
       .dump();
 }
 

@@ -20,6 +20,7 @@ public:
   Ops& ops() { return ops_; }
   Context<D, P>& context() { return context_; }
   GradientRouter<Ops, typename P::Compute>& router() { return state_.router; }
+  const std::map<int, std::string>& fp8() const { return state_.fp8; }
   UpdatesInFlight& updates() { return state_.updates; }
 
   /// In device memory.

@@ -17,28 +17,35 @@ public:
   /// Passes x Wᵀ to `epilogue`, with x [rows, in] and W [out, in].
   template <Epilogue E>
   void linear(const Parameter& weight, View<const T> x, const E& epilogue, std::string_view name = "linear") {
-    const Factors<T> term{x, handle(weight).dense.compute};
-    ops_.template product<Form::abt, T>(name, {&term, 1}, epilogue);
+    multiply_by<Form::abt>(name, x, weight, epilogue);
   }
 
   /// Passes dx = dy W to `epilogue`.
   template <Epilogue E>
   void linear_input_gradient(const Parameter& weight, View<const T> dy, const E& epilogue,
                              std::string_view name = "input gradient") {
-    const Factors<T> term{dy, handle(weight).dense.compute};
-    ops_.template product<Form::ab, T>(name, {&term, 1}, epilogue);
+    multiply_by<Form::ab>(name, dy, weight, epilogue);
   }
 
   /// Hands dW += dyᵀ x to the sink. That may update W, so dx comes first. It may also keep both tensors until backward
   /// ends, so do not write to them again. `x` may be empty unless the weight `learns`.
   void linear_weight_gradient(const Parameter& weight, Tensor<T> dy, Tensor<T> x) {
-    state_.sink.add_product(weight, std::move(dy), std::move(x));
+    const Fp8Products<T>* fp8 = nullptr;
+    if constexpr (Fp8Policy<P>) fp8 = runs_in_fp8(weight, dy.rows()) ? fp8_products<Ops>() : nullptr;
+    state_.sink.add_product(weight, std::move(dy), std::move(x), fp8);
   }
+
+  /// While the result lives, linear maps stay out of FP8. `why` is for the plan: "it is the head".
+  [[nodiscard]] Override<const char*> without_fp8(const char* why) { return {state_.why_not_fp8, why}; }
 
   /// The same three for rows that `dispatch` has sorted into groups. W has a block of [out, in] for each group.
   template <Epilogue E>
   void grouped_linear(const Parameter& weight, View<const T> x, const Dispatch& dispatch, const E& epilogue,
                       std::string_view name = "grouped linear") {
+    if constexpr (Fp8Policy<P>) {
+      const auto scope = without_fp8("grouped GEMMs have no FP8 kernel");
+      runs_in_fp8(weight, x.rows);  // for the plan to say so
+    }
     ops_.template grouped_product<Form::abt, T>(name, {x, handle(weight).dense.compute}, dispatch.groups(), epilogue);
   }
 
@@ -81,6 +88,26 @@ public:
   }
 
 private:
+  template <Form F, Epilogue E>
+  void multiply_by(std::string_view name, View<const T> rows, const Parameter& weight, const E& epilogue) {
+    const Factors<T> term{rows, handle(weight).dense.compute};
+    if constexpr (Fp8Policy<P>) {
+      if (runs_in_fp8(weight, rows.rows)) return ops_.template fp8_product<F>(name, {&term, 1}, epilogue);
+    }
+    ops_.template product<F, T>(name, {&term, 1}, epilogue);
+  }
+
+  /// A scale ties each row to its neighbours, later tokens among them, so only training takes FP8.
+  [[gnu::noinline]] bool runs_in_fp8(const Parameter& weight, Index rows) {
+    if (state_.mode == Mode::infer) return false;
+    const Fp8Choice choice = state_.weights.handle(weight.slot()).fp8;
+    if (choice == Fp8Choice::never) return false;
+    const std::string why_not =
+        state_.why_not_fp8 != nullptr ? state_.why_not_fp8 : why_not_fp8(choice, rows, weight.rows(), weight.cols());
+    if (why_not.empty() || !state_.fp8.contains(weight.slot())) state_.fp8[weight.slot()] = why_not;
+    return why_not.empty();
+  }
+
   [[gnu::noinline]] const WeightHandle<P>& handle(const Parameter& parameter) {
     require(!state_.router.finished_with(parameter), state_.weights[parameter.slot()].name,
             " is read after its gradient went to the sink, which may have updated it; compute dx first");

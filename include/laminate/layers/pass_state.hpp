@@ -37,8 +37,10 @@ struct PassState {
   std::set<const void*> awaited{};               ///< the pools whose weights the stream has waited for
   UpdatesInFlight updates{};
   Pass pass{};
-  Index recomputed = 0;    ///< how many of the Checkpoints that leave it to the plan are to recompute
-  Index recomputable = 0;  ///< how many of those this micro-batch has met so far
+  const char* why_not_fp8 = nullptr;  ///< while linear maps are kept in bf16
+  std::map<int, std::string> fp8{};   ///< by slot, why a linear map has stayed in bf16; empty if it has run in FP8
+  Index recomputed = 0;               ///< how many of the Checkpoints that leave it to the plan are to recompute
+  Index recomputable = 0;             ///< how many of those this micro-batch has met so far
   bool wants_input_gradient = false;
   Index learning_reads =
       0;  ///< counts the reads of weights that learn, so that ctx.forward can tell if a layer made one

@@ -110,6 +110,14 @@ public:
     ops_.template summed_product<F, T>(name, terms, epilogue, total);
   }
 
+  /// `product`, or for a SummingEpilogue `summed_product`, with each operand rounded to FP8 as core/fp8.hpp says. The
+  /// columns of both operands must be multiples of 16.
+  template <Form F, Epilogue E>
+  void fp8_product(std::string_view name, std::span<const Factors<bf16>> terms, const E& epilogue,
+                   double* total = nullptr) {
+    ops_.template fp8_product<F>(name, terms, epilogue, total);
+  }
+
   /// A block-diagonal GEMM: writes each block's product to its part of the result, or with `add` adds it.
   template <Form F, Floating T>
   void block_product(std::string_view name, const BlockGemm<F, T>& gemm, bool add = false) {

@@ -4,6 +4,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gemm.hpp>
+#include <laminate/optim/fp8_products.hpp>
 #include <laminate/optim/narrow_sum.hpp>
 #include <laminate/runtime/queue.hpp>
 #include <vector>
@@ -68,6 +69,8 @@ struct Gradient {
   Tensor<T> narrow{};   ///< the fifth, only if T is narrow: the values, as NarrowSum leaves them
   bool normed = false;  ///< the GEMM that finished `narrow` has already added its squares to the step's norm
 
+  const Fp8Products<T>* fp8 = nullptr;  ///< unless it is null, the first form's GEMMs run in FP8
+
   explicit operator bool() const { return !pairs.empty() || dense || first || !grouped.empty() || narrow; }
 
   /// The summed length of the first form's GEMMs.
@@ -116,21 +119,33 @@ struct Gradient {
     }
   }
 
-  /// Passes the gradient's values to `epilogue`. If it is a GEMM, the values never reach memory.
-  template <Operations Ops, Epilogue E>
+  /// Passes the gradient's values to `epilogue`. If it is a GEMM, the values never reach memory. Only with `MayBeFp8`
+  /// is `fp8` heeded.
+  template <bool MayBeFp8 = false, Operations Ops, Epilogue E>
   void into(Ops& ops, std::string_view name, const E& epilogue) const {
     if (dense) return ops.map(name, rows, cols, Read<R>{dense}, epilogue);
     if (first) return ops.map(name, rows, cols, ScatteredRows<R>{first, sums}, epilogue);
     if constexpr (ElementTraits<T>::is_narrow) {
       if (narrow) return ops.template map_aside<T>(name, narrow, epilogue);
     }
+    if constexpr (MayBeFp8) {
+      if (fp8 != nullptr) return ops.template fp8_product<Form::atb>(name, terms(), epilogue);
+    }
     ops.template product<Form::atb, T>(name, terms(), epilogue);
+  }
+
+  /// The first form's GEMM, which adds the squares that `sum` returns to `*squares`, unless that is null.
+  template <Operations Ops>
+  void into_summing(Ops& ops, std::string_view name, const NarrowSum<R>& sum, double* squares) const {
+    if (fp8 != nullptr) return fp8->into_narrow(ops, name, terms(), sum, squares);
+    ops.template summed_product<Form::atb, T>(name, terms(), sum, squares);
   }
 
   /// Adds the gradient to `total`, or with `replace` overwrites it.
   template <Operations Ops>
   void add_to(Ops& ops, View<R> total, bool replace) const {
     if (!grouped.empty()) return add_grouped(ops, *this, total, replace);
+    if (fp8 != nullptr) return fp8->into_dense(ops, terms(), {{}, total, !replace});
     if (replace) return into(ops, "gradient", Store(total));
     const StoreSum<R> sum(total, total);
     if (!first) return into(ops, "gradient", sum);
@@ -141,10 +156,7 @@ struct Gradient {
   /// `*squared_norm`, unless that is null.
   template <Operations Ops>
   void add_to(Ops& ops, const NarrowSum<R>& sum, double* squared_norm) const {
-    if (!first) {
-      return ops.template summed_product<Form::atb, T>(squared_norm != nullptr ? "gradient + norm" : "gradient",
-                                                       terms(), sum, squared_norm);
-    }
+    if (!first) return into_summing(ops, squared_norm != nullptr ? "gradient + norm" : "gradient", sum, squared_norm);
     if (sum.add) return add_looked_up_rows(ops, sum);
     ops.map("gradient", rows, cols, ScatteredRows<R>{first, sums}, sum);
   }

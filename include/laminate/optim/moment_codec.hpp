@@ -12,7 +12,7 @@
 
 namespace laminate::detail {
 
-/// What the scale bounds.
+/// The value that is quantised: m, or √v.
 template <std::floating_point R>
 LAMINATE_HD float level_of(MomentKind kind, R value) {
   return static_cast<float>(kind == MomentKind::square ? math::sqrt(value) : value);

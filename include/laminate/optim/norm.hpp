@@ -40,14 +40,14 @@ struct Squares {
 };
 
 /// What the norm of Σ dYᵢᵀXᵢ costs by either way, in FLOPs for each element of the weight. `k` counts the rows of all
-/// the terms.
+/// the terms. Gram matrices of the operands would not give the norm of their product in `fp8`.
 struct NormCosts {
-  NormCosts(Index rows, Index cols, Index k, Index terms)
+  NormCosts(Index rows, Index cols, Index k, Index terms, bool fp8)
       : by_gemm(2 * static_cast<double>(k)),
         by_gram(static_cast<double>(k) * static_cast<double>(k) *
                 (1 / static_cast<double>(rows) + 1 / static_cast<double>(cols))),
         // Gram matrices take more memory and more launches, so they have to save at least half.
-        takes_gram(terms <= 4 && 2 * by_gram < by_gemm) {}
+        takes_gram(!fp8 && terms <= 4 && 2 * by_gram < by_gemm) {}
 
   double least() const { return takes_gram ? by_gram : by_gemm; }
 
@@ -90,9 +90,10 @@ void add_squared_norm(Ops& ops, const Gradient<T>& gradient, double* total) {
   if constexpr (ElementTraits<T>::is_narrow) {
     if (gradient.narrow) return gradient.normed ? void() : add_squares(Read<T>{gradient.narrow});
   }
-  if (NormCosts(gradient.rows, gradient.cols, gradient.k(), std::ssize(gradient.pairs)).takes_gram)
+  if (NormCosts(gradient.rows, gradient.cols, gradient.k(), std::ssize(gradient.pairs), gradient.fp8 != nullptr)
+          .takes_gram)
     return add_squared_norm_by_gram(ops, gradient, total);
-  ops.template summed_product<Form::atb, T>("gradient squares", gradient.terms(), NarrowSum<R>{gradient.cols}, total);
+  gradient.into_summing(ops, "gradient squares", NarrowSum<R>{gradient.cols}, total);
 }
 
 }  // namespace laminate::detail

@@ -113,6 +113,7 @@ private:
       materialise(own, std::move(gradient), own.uses == route.uses);
     } else {
       own.gradient.pairs.push_back(std::move(gradient.pairs.front()));
+      if (gradient.fp8 == nullptr) own.gradient.fp8 = nullptr;  // the terms share one GEMM
     }
     gradient = {};
     if (own.uses == route.uses && !hold_) consume(slot);

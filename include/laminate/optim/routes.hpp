@@ -60,6 +60,7 @@ public:
     entry.k += gradient.k() * times;
     entry.only_pairs = entry.only_pairs && !gradient.pairs.empty() && !conditional;
     entry.any_dense = entry.any_dense || gradient.dense || !gradient.grouped.empty();
+    entry.fp8 = entry.fp8 && gradient.fp8 != nullptr;
     any_conditional_ = any_conditional_ || conditional;
     entry.kept_bytes += gradient.bytes() * static_cast<std::size_t>(times);
     entry.dense_bytes = tensor_bytes<RealOf<T>>(gradient.rows, gradient.cols);
@@ -91,6 +92,7 @@ private:
     Index k = 0;  // the rows of all its GEMMs' operands
     bool only_pairs = true;
     bool any_dense = false;
+    bool fp8 = true;  // of all its uses
     std::size_t kept_bytes = 0;
     std::size_t dense_bytes = 0;
   };
@@ -118,7 +120,8 @@ private:
   }
 
   static double deferred_cost(const Entry& entry, const RoutePolicy& policy) {
-    const double norm = policy.needs_norm ? NormCosts(entry.rows, entry.cols, entry.k, entry.uses).least() : 0;
+    const double norm =
+        policy.needs_norm ? NormCosts(entry.rows, entry.cols, entry.k, entry.uses, entry.fp8).least() : 0;
     return norm + overlapped(2.0 * static_cast<double>(entry.k), policy.update_bytes * policy.flops_per_byte);
   }
 

@@ -185,7 +185,7 @@ void RuleOptimizer<D, P, Rule>::end(Ops& ops) const {
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
 void RuleOptimizer<D, P, Rule>::update_all([[maybe_unused]] Ops& ops,
                                            [[maybe_unused]] const std::map<int, Gradient>& gradients) const {
-  if constexpr (Ops::has_megakernel && !is_eight_bit<Rule>) {
+  if constexpr (Ops::has_megakernel && !is_eight_bit<Rule> && !Fp8Policy<P>) {
     std::vector<Reduction<typename P::Compute, Update>> jobs;
     std::vector<std::string> names;
     for (const auto& [slot, gradient] : gradients) {
@@ -206,10 +206,11 @@ template <Device D, PrecisionPolicy P, UpdateRule Rule>
 void RuleOptimizer<D, P, Rule>::apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const {
   const char* name = gradient.pairs.empty() ? "update" : "weight gradient + update";
   if constexpr (!is_eight_bit<Rule>) {
-    gradient.into(ops, name, epilogue_for<Update>(slot, gradient.rows, staged));
+    gradient.template into<Fp8Policy<P>>(ops, name, epilogue_for<Update>(slot, gradient.rows, staged));
   } else if (this->moments().coded(slot)) {
     const auto row_bytes = static_cast<Index>(this->moments().row_bytes(slot));
-    gradient.into(ops, name, epilogue_for<CodedUpdateEpilogue<Rule, P>>(slot, gradient.rows, staged, row_bytes));
+    gradient.template into<Fp8Policy<P>>(
+        ops, name, epilogue_for<CodedUpdateEpilogue<Rule, P>>(slot, gradient.rows, staged, row_bytes));
   } else {
     // A vector's gradient is nearly always dense, so no other kernel is compiled for it.
     auto dense = gradient.dense;

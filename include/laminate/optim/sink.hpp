@@ -17,8 +17,9 @@ public:
   GradientSink(Ops& ops, const detail::ParameterTable& weights, detail::GradientRouter<Ops, T>& router)
       : ops_(ops), weights_(weights), router_(router) {}
 
-  /// dW += dyᵀ x. The sink may keep both tensors until backward ends: do not write to them again.
-  void add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x);
+  /// dW += dyᵀ x. The sink may keep both tensors until backward ends: do not write to them again. `fp8` is for
+  /// ctx.linear_weight_gradient.
+  void add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x, const detail::Fp8Products<T>* fp8 = nullptr);
 
   /// The same for each group of `dispatch`, and that group's block of the weight's rows.
   void add_grouped_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x, const Dispatch& dispatch);
@@ -57,10 +58,11 @@ private:
 };
 
 template <Operations Ops, Floating T>
-void GradientSink<Ops, T>::add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x) {
+void GradientSink<Ops, T>::add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x,
+                                       const detail::Fp8Products<T>* fp8) {
   if (frozen(weight)) return;
   check_shape(weight, dy.cols(), x.cols());
-  Gradient gradient{weight.rows(), weight.cols()};
+  Gradient gradient{.rows = weight.rows(), .cols = weight.cols(), .fp8 = fp8};
   gradient.pairs.push_back({std::move(dy), std::move(x)});
   router_.receive(weight.slot(), std::move(gradient));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/memory/tensor.hpp>
+#include <laminate/params/fp8_choice.hpp>
 #include <laminate/params/residency.hpp>
 #include <memory>
 
@@ -19,6 +20,7 @@ template <PrecisionPolicy P>
 struct WeightHandle {
   DenseWeight<P> dense;
   std::shared_ptr<Residency<typename P::Real>> residency{};  ///< while an ExpertPool pages it
+  Fp8Choice fp8 = Fp8Choice::automatic;  ///< only for an Fp8Policy. Each GEMM casts its operands anew
 };
 
 }  // namespace laminate::detail

@@ -30,6 +30,8 @@ public:
     return {"vectors", [](const WeightInfo& weight) { return weight.shape.size() == 1; }};
   }
 
+  const std::string& description() const { return description_; }
+
   /// The slots that it picks. Picking nothing is an error, as is picking only some parts of a parameter.
   LAMINATE_INLINE std::vector<int> slots(const std::vector<WeightInfo>& weights) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <laminate/layers/driver.hpp>
+#include <laminate/train/fp8_plans.hpp>
 #include <laminate/train/micro_batches.hpp>
 #include <laminate/train/objective.hpp>
 #include <laminate/train/plan.hpp>
@@ -171,7 +172,8 @@ Plan StepEngine<D, P>::plan(const BatchBuffers<Ctx>& buffers, Compute compute) c
           .flops = run.ops().log().flops(),
           .unlisted_launches = run.ops().log().unlisted(),
           .collectives = run.ops().log().collectives(),
-          .slow_paths = run.ops().log().slow_paths()};
+          .slow_paths = run.ops().log().slow_paths(),
+          .fp8 = fp8_plans(weights(), run.fp8())};
 }
 
 template <Device D, PrecisionPolicy P>

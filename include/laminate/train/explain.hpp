@@ -21,10 +21,15 @@ struct Explanation {
   CaptureCounts counts;                 ///< so far, over all shapes
   Index unlisted_launches;              ///< as in Plan
   std::vector<std::string> slow_paths;  ///< as in Plan
+  std::vector<Fp8Plan> fp8;             ///< as in Plan
 
   /// The launches from `first` on are the step's; those before it copy the batch in.
   Explanation(const Plan& plan, std::size_t first, const CaptureCounts& so_far)
-      : segments(1), counts(so_far), unlisted_launches(plan.unlisted_launches), slow_paths(plan.slow_paths) {
+      : segments(1),
+        counts(so_far),
+        unlisted_launches(plan.unlisted_launches),
+        slow_paths(plan.slow_paths),
+        fp8(plan.fp8) {
     for (const Launch& launch : std::span(plan.launches).subspan(first)) {
       if (launch.path == Path::host) {
         segments.back().host_work = launch;
@@ -71,6 +76,9 @@ struct Explanation {
     if (own.unlisted_launches > 0)
       out << own.unlisted_launches << " more launches, of micro-batches that repeat these, are not listed\n";
     for (const std::string& reason : own.slow_paths) out << "slow path: " << reason << '\n';
+    for (const Fp8Plan& weight : own.fp8) {
+      if (!weight.runs()) out << "not in FP8: " << weight.name << ", since " << weight.why_not << '\n';
+    }
     return out;
   }
 };

@@ -100,6 +100,19 @@ public:
   void unfreeze(const Selector& selector) { core_.set_frozen(selector, false); }
   bool frozen(const std::string& name) const { return core_.weights()[core_.weights().find(name).slot].frozen; }
 
+  /// With an Fp8 precision, a linear map trains in FP8 if it is large enough to gain. These two override that rule, and
+  /// Plan::fp8 says what came of it.
+  void use_fp8(const Selector& selector)
+    requires Fp8Policy<Policy>
+  {
+    core_.choose_fp8(selector, detail::Fp8Choice::always);
+  }
+  void use_bf16(const Selector& selector)
+    requires Fp8Policy<Policy>
+  {
+    core_.choose_fp8(selector, detail::Fp8Choice::never);
+  }
+
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {

@@ -33,6 +33,8 @@ public:
 
   void set_frozen(const Selector& selector, bool frozen);
 
+  void choose_fp8(const Selector& selector, Fp8Choice choice);
+
   void predict(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net, const OutputBuffers<Ctx>& outputs);
 
   HostMatrix<typename P::Real> predict(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net);
@@ -92,6 +94,17 @@ template <Device D, PrecisionPolicy P>
 void ModelCore<D, P>::set_frozen(const Selector& selector, bool frozen) {
   this->weights().settle();
   for (const int slot : selector.slots(this->weights().infos())) this->weights()[slot].frozen = frozen;
+  this->revise();
+}
+
+template <Device D, PrecisionPolicy P>
+void ModelCore<D, P>::choose_fp8(const Selector& selector, Fp8Choice choice) {
+  this->weights().settle();
+  const std::vector<int> slots = selector.slots(this->weights().infos());
+  const auto is_matrix = [&](int slot) { return !this->weights()[slot].parameter.is_vector(); };
+  require(choice != Fp8Choice::always || std::ranges::any_of(slots, is_matrix), selector.description(),
+          " picks no matrix, and FP8 is only for those");
+  for (const int slot : slots) this->weights().handle(slot).fp8 = choice;
   this->revise();
 }
 

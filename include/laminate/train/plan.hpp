@@ -21,6 +21,14 @@ struct WeightPlan {
   bool lags = false;       ///< its update runs beside the next step's forward pass
 };
 
+/// What has come of a matrix that the rule or a selector could have put in FP8.
+struct Fp8Plan {
+  std::string name;
+  std::string why_not;  ///< empty if it runs in FP8
+
+  bool runs() const { return why_not.empty(); }
+};
+
 /// The memory and the work of one step, for one batch shape.
 struct Plan {
   std::size_t parameter_bytes = 0;
@@ -42,6 +50,8 @@ struct Plan {
   std::vector<std::string> slow_paths{};
 
   bool frugal = false;  ///< as in TrainerOptions
+
+  std::vector<Fp8Plan> fp8{};
 
   bool lags() const { return std::ranges::any_of(weights, &WeightPlan::lags); }
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }

@@ -123,7 +123,7 @@ private:
   /// The megakernel is compiled only for a net and a loss that it can run, and only for their kinds of step.
   static detail::MegakernelCalls<D, P> megakernel() {
     using Steps = decltype(detail::megakernel_steps<typename M::Ctx, typename M::NetType, L>());
-    if constexpr (detail::AllSupported<Steps> && !detail::is_eight_bit<Rule>) {
+    if constexpr (detail::AllSupported<Steps> && !detail::is_eight_bit<Rule> && !Fp8Policy<P>) {
       using Calls = detail::MegakernelCalls<D, P>;
       return {
           [](typename Calls::Ops& ops, Index rows) { ops.begin_megakernel(Steps{}, rows); },

@@ -42,8 +42,10 @@ public:
   }
 
 private:
+  // NOLINTBEGIN(modernize-use-default-member-init): their values depend on the constructor's arguments
   float log_sums_[2];
   float deltas_[2];
+  // NOLINTEND(modernize-use-default-member-init)
 };
 
 template <int HeadDim, Floating T>

@@ -33,26 +33,33 @@ inline void launch_blas(const CudaQueue& queue, cudaStream_t stream, const BlasG
       gemm.a.type == CUDA_R_32F && queue.device().options().tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   check(cublasLtMatmulDescCreate(&raw_operation, compute, CUDA_R_32F), "describing a GEMM to cuBLASLt");
   const Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation(raw_operation);
-  const auto transpose = [&](cublasLtMatmulDescAttributes_t which, bool transposed) {
-    const cublasOperation_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check(cublasLtMatmulDescSetAttribute(operation.get(), which, &value, sizeof value),
+  const auto set = [&](cublasLtMatmulDescAttributes_t which, auto value) {
+    check(cublasLtMatmulDescSetAttribute(operation.get(), which, static_cast<const void*>(&value), sizeof value),
           "describing a GEMM to cuBLASLt");
   };
   // Cᵀ = Bᵀ Aᵀ, so our b is their first operand.
-  transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.form == Form::abt);
-  transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.form == Form::atb);
-  if (const std::int32_t target = queue.multiprocessors(); queue.aside() > 0) {
-    check(cublasLtMatmulDescSetAttribute(operation.get(), CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, &target, sizeof target),
-          "describing a GEMM to cuBLASLt");
+  set(CUBLASLT_MATMUL_DESC_TRANSA, gemm.form == Form::abt ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, gemm.form == Form::atb ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (queue.aside() > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::int32_t{queue.multiprocessors()});
+  if (gemm.fp8.a != nullptr) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, static_cast<const void*>(gemm.fp8.b));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, static_cast<const void*>(gemm.fp8.a));
   }
+  const auto operand = [&](BlasMatrix matrix) {
+    if (gemm.fp8.a == nullptr) return matrix;
+    matrix.type = CUDA_R_8F_E4M3;
+    matrix.cols *= 2;
+    matrix.stride *= 2;
+    return matrix;
+  };
 
   const float alpha = 1;
   const float beta = gemm.addend.rows > 0 ? 1 : 0;
   const BlasMatrix& out = gemm.out;
   const BlasMatrix& addend = gemm.addend.rows > 0 ? gemm.addend : out;
   const StridedBatch& batch = gemm.batch;
-  const auto first = transposed_layout(gemm.b, batch.count, batch.b);
-  const auto second = transposed_layout(gemm.a, batch.count, batch.a);
+  const auto first = transposed_layout(operand(gemm.b), batch.count, batch.b);
+  const auto second = transposed_layout(operand(gemm.a), batch.count, batch.a);
   const auto added = transposed_layout(addend, batch.count, batch.out);
   const auto result = transposed_layout(out, batch.count, batch.out);
 

@@ -49,11 +49,19 @@ struct StridedBatch {
   Index out = 0;
 };
 
+/// Unless these are null, each element of a GEMM's operands is two FP8 codes, and this is where their scales lie on the
+/// device.
+struct Fp8Scales {
+  const float* a = nullptr;
+  const float* b = nullptr;
+};
+
 /// out = the product of a and b + addend, unless that is empty. The last two may be the same.
 struct BlasGemm {
   Form form;
   BlasMatrix a, b, out, addend;
   StridedBatch batch{};
+  Fp8Scales fp8{};
 };
 
 LAMINATE_CUDA_INLINE void blas_gemm(CudaQueue& queue, std::string_view name, Path path, const BlasGemm& gemm,

@@ -46,7 +46,7 @@ std::vector<Factors<T>> blas_terms(const Gemm<F, T>& gemm) {
 /// out = the GEMM + addend, unless that is empty. It is formed in blocks if a matrix would have too many rows.
 template <Form F, Floating T, Floating Out>
 void gemm_on_blas(CudaQueue& queue, std::string_view name, Path path, const Gemm<F, T>& gemm, View<Out> out,
-                  View<const Out> addend) {
+                  View<const Out> addend, Fp8Scales fp8 = {}) {
   const std::size_t bytes = blas_workspace_bytes(out.rows, out.cols);
   const Allocation workspace = queue.allocate_bytes(bytes);
   const bool splits = has_slow_remainder(gemm);
@@ -61,7 +61,7 @@ void gemm_on_blas(CudaQueue& queue, std::string_view name, Path path, const Gemm
           return view ? view.slice_rows(row, rows).slice_cols(col, end - col) : view;
         };
         const auto [a, b] = gemm.block_of(term, row, rows, col, end - col);
-        blas_gemm(queue, name, path, {F, a, b, block(out), block(addend)}, {workspace.get(), bytes});
+        blas_gemm(queue, name, path, {F, a, b, block(out), block(addend), {}, fp8}, {workspace.get(), bytes});
       }
     }
     addend = out;
@@ -79,7 +79,8 @@ void gemm_on_blas(CudaQueue& queue, std::string_view name, Path path, const Gemm
 using BlockEpilogue = FunctionRef<void(cudaStream_t, View<const float> block, Index row, Index col)>;
 
 template <Form F, Floating T>
-void gemm_through_scratch(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, BlockEpilogue epilogue) {
+void gemm_through_scratch(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, BlockEpilogue epilogue,
+                          Fp8Scales fp8 = {}) {
   const auto even_part = [](Index extent, Index most) {
     return std::min(extent, round_up<Index>(ceil_div(extent, ceil_div(extent, most)), 256));
   };
@@ -96,7 +97,7 @@ void gemm_through_scratch(CudaQueue& queue, std::string_view name, const Gemm<F,
       const View<float> whole{block.data, formed(block.rows), formed(block.cols), block.stride};
       for (std::size_t i = 0; i < terms.size(); ++i)
         terms[i] = gemm.block_of(gemm.terms[i], row, whole.rows, col, whole.cols);
-      gemm_on_blas<F, T, float>(queue, name, Path::portable, {terms}, whole, {});
+      gemm_on_blas<F, T, float>(queue, name, Path::portable, {terms}, whole, {}, fp8);
       queue.launch(name, [&](cudaStream_t stream) { epilogue(stream, block, row, col); });
     }
   }

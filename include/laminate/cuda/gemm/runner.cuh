@@ -72,24 +72,34 @@ void gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gem
 }
 
 /// Each consumer warp keeps one sum for each tile, so their order does not depend on which block took it.
-template <Form F, Floating T, SummingEpilogue E>
-void summed_gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue,
-                         double* total) {
-  const auto [down, across] = sm90::warp_sums_shape(gemm, takes_wide_tiles<E>(queue, gemm));
+/// `run` passes a GEMM to the epilogue that it is given, and `shape` is its warp_sums_shape.
+template <SummingEpilogue E, std::invocable<const sm90::WithWarpSums<E>&> Run>
+void sum_through_warps(CudaQueue& queue, std::pair<Index, Index> shape, const E& epilogue, double* total,
+                       const Run& run) {
+  const auto [down, across] = shape;
   const auto memory = total != nullptr ? queue.allocate<float>(1, down * across) : Tensor<float>{};
   const View<float> sums{memory.view().data, memory ? down : 0, across, across};
-  gemm_on_sm90(queue, name, gemm, sm90::WithWarpSums<E>{epilogue, sums});
+  run(sm90::WithWarpSums<E>{epilogue, sums});
   if (sums)
     queue.launch("gradient norm",
                  [&](cudaStream_t stream) { add_up(stream, sums.data, sums.rows * sums.cols, total); });
 }
 
+template <Form F, Floating T, SummingEpilogue E>
+void summed_gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue,
+                         double* total) {
+  sum_through_warps(queue, sm90::warp_sums_shape(gemm, takes_wide_tiles<E>(queue, gemm)), epilogue, total,
+                    [&](const auto& summing) { gemm_on_sm90(queue, name, gemm, summing); });
+}
+
 template <Form F, Floating T, Epilogue E>
-void gemm_on_fallback(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue) {
+void gemm_on_fallback(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue,
+                      Fp8Scales fp8 = {}) {
   note_slow_gemm<T>(queue);
-  gemm_through_scratch(queue, name, gemm, [&](cudaStream_t stream, View<const float> block, Index row, Index col) {
+  const auto finish = [&](cudaStream_t stream, View<const float> block, Index row, Index col) {
     map(stream, block.rows, block.cols, Read<float>{block}, Shifted<E>{epilogue, row, col});
-  });
+  };
+  gemm_through_scratch(queue, name, gemm, finish, fp8);
 }
 
 template <Form F, Floating T, Epilogue E>

@@ -22,6 +22,7 @@
 #include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/arch/warpgroup.cuh>
 #include <laminate/cuda/arch/wgmma.cuh>
+#include <laminate/cuda/gemm/sm90_fp8.cuh>
 #include <laminate/cuda/gemm/sm90_tiles.cuh>
 #include <laminate/cuda/runtime/launch.cuh>
 #include <laminate/cuda/runtime/persistent.cuh>
@@ -81,6 +82,11 @@ struct GemmProblem {
   }
 };
 
+template <Tiling Tile>
+struct ScaledProblem : GemmProblem<bf16, Tile> {
+  Factors<float> block_scales;
+};
+
 /// One block's operand pipeline, with the work of its producer and its consumers.
 template <Form F, Floating T, Problem P>
 class GemmBlock {
@@ -90,10 +96,12 @@ class GemmBlock {
   static constexpr int stage_bytes = (a_boxes + b_boxes) * box_bytes;
 
 public:
-  /// Shared memory holds the barriers and the scheduler, then the ring of stages, and then the epilogue's storage.
+  /// Shared memory holds the barriers, the scheduler and any FP8 scales, then the ring of stages, and then the
+  /// epilogue's storage.
   static constexpr int ring_offset = 1024;
   static constexpr int shared_bytes = ring_offset + Tile::stages * stage_bytes;
-  static_assert(16 * Tile::stages + TileScheduler<Tile>::shared_bytes <= ring_offset);
+  static constexpr int scales_offset = 16 * Tile::stages + TileScheduler<Tile>::shared_bytes;
+  static_assert(scales_offset + 8 * Tile::stages <= ring_offset);
 
   const TileScheduler<Tile> scheduler{block_memory() + 16 * Tile::stages};
 
@@ -147,24 +155,37 @@ public:
         continue;
       }
       const TileCoord coord = problem_.order.coord(tile);
-      collective.begin_tile({problem_.order.result_row(coord) + first_box * box_rows, coord.col},
-                            problem_.order.end_row(coord));
+      const auto begin_tile = [&] {
+        collective.begin_tile({problem_.order.result_row(coord) + first_box * box_rows, coord.col},
+                              problem_.order.end_row(coord));
+      };
+      if constexpr (Fp8Problem<P>) {
+        // The mainloop leaves few registers for what an epilogue reads ahead.
+        if (Collective::holds_little) begin_tile();
+        float acc[1][Tile::cols / 2]{};
+        fp8_mainloop(acc[0], first_box, k_tiles, state);
+        if (!Collective::holds_little) begin_tile();
+        tile = uniform(scheduler[iteration + 1]);
+        collective.finish_tile(acc, iteration, tile == scheduler.end);
+      } else {
+        begin_tile();
 #if __CUDACC_VER_MAJOR__ < 13  // whose ptxas serialises every wgmma if the accumulators start undefined
-      float acc[Tile::m_atoms][Tile::cols / 2]{};
+        float acc[Tile::m_atoms][Tile::cols / 2]{};
 #else
-      float acc[Tile::m_atoms][Tile::cols / 2];
+        float acc[Tile::m_atoms][Tile::cols / 2];
 #endif
-      // A phase bit tells only consecutive phases of an mbarrier apart. A warpgroup therefore may not wait on its
-      // stages until the other warpgroup has passed all the earlier ones.
-      if (takes_turns && iteration > 0) PingPong<1>::wait(group);
-      const std::uint32_t last = mainloop(acc, first_box, k_tiles, state);
-      tile = uniform(scheduler[iteration + 1]);
-      if (takes_turns && tile != scheduler.end) PingPong<1>::pass(group);
-      wgmma_wait<0>();
-      release(last);
+        // A phase bit tells only consecutive phases of an mbarrier apart. A warpgroup therefore may not wait on its
+        // stages until the other warpgroup has passed all the earlier ones.
+        if (takes_turns && iteration > 0) PingPong<1>::wait(group);
+        const std::uint32_t last = mainloop(acc, first_box, k_tiles, state);
+        tile = uniform(scheduler[iteration + 1]);
+        if (takes_turns && tile != scheduler.end) PingPong<1>::pass(group);
+        wgmma_wait<0>();
+        release(last);
 #pragma unroll
-      for (auto& atom : acc) fence_operand(atom);
-      collective.finish_tile(acc, iteration, tile == scheduler.end);
+        for (auto& atom : acc) fence_operand(atom);
+        collective.finish_tile(acc, iteration, tile == scheduler.end);
+      }
     }
   }
 
@@ -174,6 +195,11 @@ private:
 
   __device__ void load_stage(PipelineState<Tile::stages> state, int term, TileCoord coord, KRange from, int k) const {
     const std::uint32_t to = ring_ + state.stage * stage_bytes;
+    if constexpr (Fp8Problem<P>) {
+      const float2 scales = tile_scales(problem_.block_scales, coord, k / box_cols<T>);
+      barriers_[state.stage].empty().wait(state.phase ^ 1U);
+      scales_of(state.stage) = scales;
+    }
     const Mbarrier barrier = barriers_[state.stage].producer_acquire(state.phase, stage_bytes);
     constexpr int a_sharers = P::multicasts_a ? Tile::cluster : 1;
     load_boxes<a_boxes, a_sharers, a_major>(to, problem_.a[term], coord.row, from.a_first_k + k, barrier);
@@ -232,6 +258,21 @@ private:
       previous = state.stage;
     }
     return previous;
+  }
+
+  __device__ static float2& scales_of(std::uint32_t stage) {
+    return reinterpret_cast<float2*>(block_memory() + scales_offset)[stage];
+  }
+
+  __device__ void fp8_mainloop(float (&acc)[128], int first_box, int k_tiles,
+                               PipelineState<Tile::stages>& state) const {
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
+      const std::uint32_t stage = ring_ + state.stage * stage_bytes;
+      barriers_[state.stage].full().wait(state.phase);
+      add_fp8_tile(acc, stage + first_box * box_bytes, stage + a_boxes * box_bytes, scales_of(state.stage),
+                   [&] { release(state.stage); });
+    }
   }
 
   const P& problem_;
@@ -293,9 +334,9 @@ Index band_cols(const Gemm<F, T>& args) {
 }
 
 /// `order` may split K only if the GEMM has a single term.
-template <Tiling Tile, CollectiveEpilogue Collective, Form F, Floating T>
-void gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& args, const TileOrder<Tile>& order,
-          const typename Collective::Function& epilogue) {
+template <Tiling Tile, Form F, Floating T>
+GemmProblem<T, Tile> problem_of(const gpu::PersistentLaunch& where, const Gemm<F, T>& args,
+                                const TileOrder<Tile>& order) {
   GemmProblem<T, Tile> problem{order, where.counter};
   for (const auto& term : args.terms) {
     problem.a[problem.terms] = tensor_map(term.a, {.mma_operand = true});
@@ -303,7 +344,13 @@ void gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& args, const Tile
     problem.k_tiles_of[problem.terms] = static_cast<int>(ceil_div<Index>(args.k_of(term), order.parts * box_cols<T>));
     problem.total_k_tiles += problem.k_tiles_of[problem.terms++];
   }
-  launch_gemm<F, T, Collective>(where, problem, order.count(), epilogue);
+  return problem;
+}
+
+template <Tiling Tile, CollectiveEpilogue Collective, Form F, Floating T>
+void gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& args, const TileOrder<Tile>& order,
+          const typename Collective::Function& epilogue) {
+  launch_gemm<F, T, Collective>(where, problem_of(where, args, order), order.count(), epilogue);
 }
 
 template <Tiling Tile, CollectiveEpilogue Collective, Form F, Floating T>

@@ -72,6 +72,15 @@ void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, c
   }
 }
 
+/// Each element of `pairs` is two FP8 codes.
+template <Epilogue E>
+void fp8_gemm(const gpu::PersistentLaunch& where, const Gemm<Form::abt, bf16>& pairs, const Factors<float>& scales,
+              const E& epilogue) {
+  const TileOrder<WideTiling> order(pairs.rows(), pairs.cols(), band_cols(pairs));
+  const ScaledProblem<WideTiling> problem{problem_of(where, pairs, order), scales};
+  launch_gemm<Form::abt, bf16, SharedEpilogue<E, WideTiling>>(where, problem, order.count(), epilogue);
+}
+
 /// The split-K factor of a Gram matrix, whose tiles alone would not fill the card.
 inline int gram_parts(int multiprocessors, Index size, Index k) {
   const auto across = ceil_div<Index>(size, 128);

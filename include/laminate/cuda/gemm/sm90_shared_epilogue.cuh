@@ -40,6 +40,9 @@ public:
   static constexpr int shared_bytes = 8 * warp_bytes;
   static constexpr int producers = 0;
 
+  /// Whether what begin_tile reads ahead is small enough to stay in registers through an FP8 mainloop.
+  static constexpr bool holds_little = sizeof(std::declval<E>().fetch(Cell<row_padding>{})) <= 16;
+
   struct Setup {
     explicit Setup(const E& /*epilogue*/) {}
   };
@@ -63,6 +66,8 @@ public:
       const bool present = epilogue_.bias && col_ < cols_;
       bias_ = present ? load_stored(epilogue_.bias, Cell<width>{0, col_}) : Stored<typename E::Element, width>{};
     }
+#pragma unroll  // or what the last tile left in the cells beyond the edge would keep its registers
+    for (Fetched& cell : fetched_) cell = {};
     fetch<false>(0);
   }
 

@@ -21,6 +21,7 @@ struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
   auto forward(C& ctx, TensorOf<C> x) const {
     using T = typename C::Element;
     scored.expect_rows(x.rows());
+    const auto scope = ctx.without_fp8("it is the head");
     auto dx = ctx.wants_input_gradient() ? ctx.tensor(x.rows(), x.cols()) : Tensor<T>{};
     const bool fused = fuses_loss(ctx);
     const Index chunk = chunk_rows<T>(x.rows(), fused);

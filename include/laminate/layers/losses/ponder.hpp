@@ -142,6 +142,7 @@ struct Fusion<HaltingHead<Width, Vocabulary>, detail::Scored<PonderLoss, Token>>
     const Index depth = head.depth_of(ctx, states);
     const Index rows = states.rows() / depth;
     scored.expect_rows(rows);
+    const auto scope = ctx.without_fp8("it is the head");
     const bool learns = ctx.wants_input_gradient() || ctx.learns(head.weight) || ctx.learns(head.halt_weight) ||
                         ctx.learns(head.halt_bias);
 

@@ -176,6 +176,7 @@ private:
   Saved<typename C::Element> route(C& ctx, TensorOf<C> u) const {
     using T = typename C::Element;
     using R = typename C::Real;
+    const auto scope = ctx.without_fp8("it is a router");
     const Index tokens = u.rows();
     Saved<T> saved;
     saved.u = std::move(u);
@@ -207,6 +208,7 @@ private:
                              const Tensor<typename C::Real>& d_weights) const {
     using T = typename C::Element;
     using R = typename C::Real;
+    const auto scope = ctx.without_fp8("it is a router");
     const Index tokens = d_weights.rows();
     auto d_logits = ctx.tensor(tokens, options_.experts);
     const auto d_gates = ctx.template allocate<R>(tokens, options_.experts);
