@@ -212,7 +212,7 @@ class Table(Test):
         return run(sys.executable, HERE / "compare.py", "--filter", pattern, *files)
 
     def test_a_row_meets_its_fastest_baseline(self) -> None:
-        done = self.compare(self.CASE)
+        done = self.compare(f"{self.CASE}$")
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertEqual(
             done.stdout.splitlines()[2:], [f"| `{self.CASE}` | 80.0 | 40.00 | 120.0 | 60.00 | 1.50 | tuned |"]

@@ -1,6 +1,7 @@
 #pragma once
 /// Reads a checkpoint's moments, whether they were saved in 8 bits or not, into either form.
 
+#include <laminate/io/saved_state.hpp>
 #include <laminate/io/weights.hpp>
 #include <laminate/optim/moment_codec.hpp>
 #include <laminate/params/transfer.hpp>
