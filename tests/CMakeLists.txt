@@ -21,9 +21,10 @@ endfunction()
 # These are compiled twice, for the CPU and for the GPU. Each list is one unit, since its tests expand the same templates.
 set(of_training train/reference_test.cpp train/trainer_test.cpp train/capture_test.cpp train/planner_test.cpp
                 train/gradients_test.cpp train/sums_test.cpp train/lag_test.cpp train/eight_bit_test.cpp
-                train/fp8_test.cpp io/io_test.cpp layers/long_stack_test.cpp)
+                train/fp8_test.cpp train/networks_test.cpp train/optimizers_test.cpp train/model_test.cpp
+                io/io_test.cpp layers/long_stack_test.cpp)
 set(of_layers layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp layers/routing_test.cpp paging/experts_test.cpp
-              models/flash_decoder_test.cpp)
+              layers/dropout_test.cpp models/flash_decoder_test.cpp)
 
 laminate_join(training.cpp ${of_training} train/ranks_test.cpp memory/arena_test.cpp memory/host_test.cpp)
 laminate_join(layers.cpp ${of_layers} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
@@ -47,6 +48,11 @@ if(LAMINATE_HAS_CUDA)
   add_executable(write_gradients EXCLUDE_FROM_ALL live/write_gradients.cu)
   target_link_libraries(write_gradients PRIVATE laminate_program laminate::compiled_cuda)
 endif()
+
+# For live/pretrained.py, so it is built only when asked for.
+add_executable(fine_tune EXCLUDE_FROM_ALL live/fine_tune.cpp)
+target_link_libraries(fine_tune PRIVATE laminate_program laminate::compiled)
+target_compile_options(fine_tune PRIVATE -O2)
 
 # As a user would have built it: from the headers alone.
 add_executable(compatibility compatibility/program.cpp)

@@ -10,7 +10,8 @@ set(levels
     cpu
     cuda/arch cuda/runtime cuda/elementwise cuda/reduce cuda/gemm cuda/attention cuda/scan cuda/megakernel cuda
     params optim
-    layers layers/basic layers/combinators layers/losses layers/transformer layers/recurrent layers/moe layers/host
+    layers layers/basic layers/combinators layers/losses layers/sequence layers/image
+    layers/transformer layers/recurrent layers/moe layers/host
     distributed train io paging
     models models/families models/hf
     compiled)

@@ -17,8 +17,46 @@ TEST(Layers, GradientsMatchFiniteDifferences) {
 
 TEST(Layers, AttentionGradientIsRightAcrossQueryBlocks) {
   Cpu cpu({.poison = true});
-  auto model = make_model<double>(cpu, Attention<3, 2, 1>({.head_dim = 2, .window = 40}));
-  EXPECT_LT(check_gradients(model, random_matrix<double>(131, 3, 1), {.length = 131}).error, 1e-7);
+  const HostMatrix<Token> lengths(1, 1, 70);
+  for (const bool causal : {true, false}) {
+    auto model = make_model<double>(cpu, Attention<3, 2, 1>({.head_dim = 2, .window = 40, .causal = causal}));
+    EXPECT_LT(check_gradients(model, random_matrix(131, 3, 1), {.length = 131, .lengths = buffer(lengths)}).error,
+              1e-7);
+  }
+}
+
+/// A user's layer with a weight that it never uses.
+struct Forgetful : Linear<> {
+  using Linear::Linear;
+  Parameter spare = Parameter::vector(2, Init::constant(0));
+
+  void parameters(ParameterVisitor& visitor) {
+    Linear::parameters(visitor);
+    visitor.add("spare", spare);
+  }
+};
+
+TEST(Layers, AWeightThatGetsNoGradientIsNamed) {
+  Cpu cpu;
+  auto model = make_model<double>(cpu, Forgetful({.in = 3, .out = 2}));
+  const auto x = random_matrix<double>(4, 3, 1);
+  const GradientError worst = check_gradients(model, x);
+  EXPECT_EQ(worst.error, INFINITY);
+  EXPECT_EQ(worst.where, "spare, which gets no gradient");
+  Trainer trainer(model, Mean{}, Sgd{});
+  EXPECT_TRUE(message(trainer.explain(x)).ends_with("no gradient: spare\n"));
+  model.freeze("spare");
+  EXPECT_LT(check_gradients(model, x).error, 1e-7);
+  EXPECT_TRUE(trainer.explain(x).without_gradient.empty());
+}
+
+TEST(Layers, BytesAreTokensForAnEmbeddingAndValuesForALinear) {
+  Cpu cpu;
+  auto table = make_model<double>(cpu, Embedding<>({.vocabulary = 256, .width = 3}));
+  EXPECT_EQ(table.predict(HostMatrix<std::uint8_t>(1, 2, 200)).values,
+            table.predict(HostMatrix<Token>(1, 2, 200)).values);
+  auto map = make_model<double>(cpu, linear(2, 3));
+  EXPECT_EQ(map.predict(HostMatrix<std::uint8_t>(1, 2, 200)).values, map.predict(HostMatrix<double>(1, 2, 200)).values);
 }
 
 TEST(Layers, RoutedExpertsMatchFiniteDifferences) {
@@ -33,6 +71,7 @@ TEST(Layers, RoutedExpertsMatchFiniteDifferences) {
   auto model = make_model<double>(
       cpu, Stack(Loop<dynamic, Experts<>>(experts, {.width = 5, .returns = Passes::all}),
                  HaltingHead<>({.width = 5, .vocabulary = 3, .halt_init = Init::normal(2), .halt_bias = 1})));
+  model.freeze("1.halt.*");  // only a PonderLoss gives them a gradient
   const GradientError worst = check_gradients(model, random_matrix<double>(9, 5, 1), {.depth = 3});
   EXPECT_LT(worst.error, 1e-7) << worst.where;
 }

@@ -79,6 +79,23 @@ void for_each_layer_case(Index scale, const Check& check) {
   check("tied embedding",
         Tied<Embedding<>, Linear<>>(Embedding<>({.vocabulary = 13, .width = width}), linear(width, 13, false)), ids,
         BatchOptions{});
+
+  const Attention<> encoder(
+      {.width = width, .heads = 2, .head_dim = 4, .window = 4 * scale, .causal = false, .dropout = 0.2});
+  const HostMatrix<Token> lengths(3, 1, static_cast<Token>(length - scale));
+  check("encoder",
+        Stack(LearnedPositions<>({.count = length, .width = width}), encoder,
+              Residual(linear(width, other), Gelu{}, Dropout(0.3), linear(other, width), Dropout(0.2)), MeanPool{}),
+        x, BatchOptions{.length = length, .positions = buffer(positions), .lengths = buffer(lengths), .documents = 3});
+  const Index side = scale == 1 ? 6 : 18;
+  const Index channels = 2 * scale + 4;
+  check("images",
+        Stack(Image<3>({.height = side, .width = side + 1, .order = PixelOrder::chw, .deviation = {1, 2, 4}}),
+              Conv2d<>({.in = 3, .out = channels, .kernel = {3, 2}, .stride = {2, 1}, .padding = 1, .bias = false}),
+              BatchNorm<>({.width = channels}), Conv2d<>({.in = channels, .out = channels, .kernel = 2, .groups = 2}),
+              GroupNorm<>({.width = channels, .groups = 2}), Tanh{}, AvgPool2d({.kernel = 2, .stride = 1}),
+              ClassToken<>({.width = channels}), Flatten()),
+        random_matrix<R>(3, 3 * side * (side + 1), 4), BatchOptions{});
 }
 
 /// By case and then by tensor: the output, and every gradient of a fixed mix of it.
@@ -94,7 +111,7 @@ Observations observe_layers(D& device, Index scale) {
       auto values = random_matrix(1, weight.size(), seed++).values;
       const float shrink =
           weight.shape.size() == 1 ? 1 : std::exp2(std::round(-std::log2(static_cast<float>(weight.shape[1])) / 2));
-      for (float& value : values) value *= shrink;
+      for (float& value : values) value = weight.statistic ? 1 + std::abs(value) : value * shrink;
       model.set(weight.name, values);
     }
     auto& seen = all[name];
@@ -111,7 +128,8 @@ Observations observe_layers(D& device, Index scale) {
     note("output", output.values);
     detail::for_each_matrix(detail::floating_only(input_gradient),
                             [&](const auto& matrix) { note("input", matrix.values); });
-    for (const auto& weight : model.weights()) note(weight.name, gradients.get(weight.name));
+    for (const auto& weight : model.weights())
+      note(weight.name, weight.statistic ? model.get(weight.name) : gradients.get(weight.name));
   });
   return all;
 }

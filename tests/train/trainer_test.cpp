@@ -316,7 +316,7 @@ TEST_P(Training, ABadBatchChangesNothing) {
   const StepReport ignored = step(tokens, HostMatrix<Token>(4, 33, ignored_label));
   EXPECT_EQ(ignored.outcome, Outcome::no_targets);
   EXPECT_EQ(ignored.loss, 0);
-  EXPECT_TRUE(throws([&] { step(tokens, rows_of(labels, 0, 3)); }, {"99 targets", "132 rows"}));
+  EXPECT_TRUE(throws([&] { step(tokens, rows_of(labels, 0, 3)); }, {"99 targets", "4 sequences"}));
   EXPECT_TRUE(
       throws([&] { trainer.step(tokens, labels, {.micro_batches = 5}); }, {"micro_batches is 5", "4 sequences"}));
   EXPECT_EQ(all_weights(model), before);

@@ -46,7 +46,7 @@ public:
 
   std::size_t scoring_bytes(const BatchShape& shape) override {
     const auto tokens = shape.tokens();
-    const auto buffers = detail::batch_buffers<typename decltype(model_)::Ctx, Token>(tokens, tokens, shape.options());
+    const auto buffers = detail::buffers<decltype(model_), Token>(tokens, tokens, shape.options());
     const CrossEntropy loss;
     const auto objective = detail::objective<Buffer<const Token>>(model_, loss);
     return detail::engine_of(model_).plan_evaluation(buffers, objective).working_bytes;

@@ -17,13 +17,13 @@
   EXTERN template class GradientSink<D::Operations, T>;
 
 /// What depends on a device and a Precision.
-#define LAMINATE_ENGINE(EXTERN, D, P)                       \
-  EXTERN template class detail::StepEngine<D, P>;           \
-  EXTERN template class detail::ModelCore<D, P>;            \
-  EXTERN template class detail::TrainerCore<D, P>;          \
-  EXTERN template class detail::PredictorCore<D, P>;        \
-  EXTERN template class detail::GradientsCore<D, P>;        \
-  EXTERN template class detail::RuleOptimizer<D, P, AdamW>; \
-  EXTERN template class detail::RuleOptimizer<D, P, Sgd>;
+#define LAMINATE_ENGINE(EXTERN, D, P)                      \
+  EXTERN template class detail::StepEngine<D, P>;          \
+  EXTERN template class detail::ModelCore<D, P>;           \
+  EXTERN template class detail::TrainerCore<D, P>;         \
+  EXTERN template class detail::PredictorCore<D, P>;       \
+  EXTERN template class detail::GradientsCore<D, P>;       \
+  EXTERN template class detail::TypedRuleSet<D, P, AdamW>; \
+  EXTERN template class detail::TypedRuleSet<D, P, Sgd>;
 
 // NOLINTEND(bugprone-macro-parentheses)

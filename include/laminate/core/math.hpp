@@ -89,6 +89,12 @@ LAMINATE_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
+/// Whether `value` replaces a running maximum. NaN does, so that it is not hidden.
+template <std::floating_point R>
+LAMINATE_HD bool exceeds(R value, R maximum) {
+  return value > maximum || std::isnan(value);
+}
+
 template <std::floating_point R>
 LAMINATE_HD R sigmoid(R x) {
   return divide(R{1}, R{1} + exp(-x));

@@ -41,10 +41,27 @@ private:
   std::uint64_t bits_;
 };
 
+/// What ctx.random_key gives: a RandomKey that changes from step to step, even in a captured graph. Put it in a
+/// functor, and call it there.
+struct StepKey {
+  RandomKey base;
+  const std::int64_t* step = nullptr;  ///< in device memory
+
+  LAMINATE_HD RandomKey operator()() const { return base.fork(*step); }
+};
+
 namespace detail {
 
 /// The streams below a seed. Those from 0 up are the parameters' first values.
-enum class RandomStream : std::int8_t { rounding = -1, shuffle = -2, depth = -3, absent_experts = -4, sums = -5 };
+enum class RandomStream : std::int8_t {
+  rounding = -1,
+  shuffle = -2,
+  depth = -3,
+  absent_experts = -4,
+  sums = -5,
+  layers = -6,
+  averaging = -7
+};
 
 constexpr RandomKey stream_of(std::uint64_t seed, RandomStream stream) {
   return RandomKey(seed).fork(static_cast<std::int64_t>(stream));

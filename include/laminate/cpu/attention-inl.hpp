@@ -17,10 +17,13 @@ struct QueryBlock {
         row(first_row),
         count(std::min(most, shape.length - row % shape.length)),
         first_key(shape.first_key(row)),
-        keys(row + count - first_key),
+        keys(shape.key_end(row + count - 1) - first_key),
+        head(query_head),
         q(qkv.slice_rows(row, count).slice_cols(shape.query_col(query_head), shape.head_dim)),
         k(qkv.slice_rows(first_key, keys).slice_cols(shape.key_col(query_head / shape.group()), shape.head_dim)),
-        v(qkv.slice_rows(first_key, keys).slice_cols(shape.value_col(query_head / shape.group()), shape.head_dim)) {}
+        v(qkv.slice_rows(first_key, keys).slice_cols(shape.value_col(query_head / shape.group()), shape.head_dim)) {
+    shape.dropout.begin();
+  }
 
   /// exp(score − normaliser(row, scores)) where the query sees the key, and 0 elsewhere.
   template <std::invocable<Index, const Eigen::Array<R, 1, Eigen::Dynamic>&> Normaliser>
@@ -29,7 +32,7 @@ struct QueryBlock {
     multiply_add<Form::abt, R>(q, k, as_view(p));
     for (Index i = 0; i < count; ++i) {
       const Index begin = shape.first_key(row + i) - first_key;
-      const Index end = row + i + 1 - first_key;
+      const Index end = shape.key_end(row + i) - first_key;
       auto seen = p.row(i).segment(begin, end - begin).array();
       seen *= shape.scale<R>();
       seen = (seen - normaliser(row + i, seen)).exp();
@@ -39,8 +42,16 @@ struct QueryBlock {
     return p;
   }
 
+  /// Applies dropout to the probabilities, or to their gradients.
+  void drop(Dense<R>& values) const {
+    for (Index i = 0; shape.dropout && i < count; ++i) {
+      for (Index j = 0; j < keys; ++j) values(i, j) *= shape.kept<R>(head, row + i, first_key + j);
+    }
+  }
+
   AttentionShape shape;
   Index row, count, first_key, keys;
+  int head;
   Widened<T> q, k, v;
 };
 
@@ -63,6 +74,7 @@ void attention(const AttentionShape& shape, View<const T> qkv, View<T> out, View
         const R top = scores.maxCoeff();
         return log_sums(head, query) = top + std::log((scores - top).exp().sum());
       });
+      block.drop(p);
       Dense<R> mixed = Dense<R>::Zero(block.count, shape.head_dim);
       multiply_add<Form::ab, R>(as_view(p), block.v, as_view(mixed));
       store_block(mixed, out, row, shape.query_col(head));
@@ -80,12 +92,14 @@ void block_backward(const QueryBlock<T>& block, const AttentionGradient<T>& io, 
   Dense<R> p = block.probabilities([&](Index query, const auto&) { return io.log_sums(head, query); });
   Dense<R> ds = Dense<R>::Zero(block.count, block.keys);
   multiply_add<Form::abt, R>(d_out, block.v, as_view(ds));
+  block.drop(ds);
   for (Index i = 0; i < block.count; ++i) {
     ds.row(i) = p.row(i).array() * (ds.row(i).array() - p.row(i).dot(ds.row(i))) * shape.scale<R>();
   }
   Dense<R> dq = Dense<R>::Zero(block.count, shape.head_dim);
   multiply_add<Form::ab, R>(as_view(ds), block.k, as_view(dq));
   multiply_add<Form::atb, R>(as_view(ds), block.q, dk);
+  block.drop(p);
   multiply_add<Form::atb, R>(as_view(p), d_out, dv);
   store_block(dq, io.d_qkv, block.row, shape.query_col(head));
 }

@@ -47,6 +47,7 @@ public:
 
   const Options& options() const { return options_; }
   Ledger& memory() { return memory_; }
+  std::weak_ptr<const void> lifetime() const { return alive_; }
   bool plans_only() const { return options_.plan_only; }
   void synchronize() const {}
 
@@ -73,6 +74,7 @@ private:
 
   Options options_;
   Ledger memory_;
+  std::shared_ptr<const void> alive_ = std::make_shared<char>();
 };
 
 }  // namespace laminate

@@ -29,9 +29,11 @@ public:
         bucket_size_(options.bucket_size_for(ranks.size())),
         consumer_(std::move(consumer)) {}
 
-  void sum_targets(Totals* totals) { exchange_.sum("sums the targets over the ranks", &totals->targets, 1); }
+  void sum_targets(Totals* totals) {
+    exchange_.sum("sums the targets over the ranks", &totals->targets[0].rows, 2 * std::size(totals->targets));
+  }
   void sum_loss_and_norm(Totals* totals) {
-    exchange_.sum("sums the loss and the norm over the ranks", &totals->loss, 3);
+    exchange_.sum("sums the loss and the norm over the ranks", &totals->loss, 3 + most_terms);
   }
 
   /// Starts a round, in which each weight's gradient is scattered once. The consumer gets this rank's shard, which may

@@ -34,13 +34,20 @@ std::vector<TrainerState::Field> moment_fields(const Moments<P>& moments, const 
                                                std::size_t k) {
   if (!moments.coded(weights.front().slot))
     return fields(weights, moment_name(k, ""), dtype_name<typename P::Moment>());
-  auto result = fields(weights, moment_name(k, ""), code_dtype(moments.coded_kinds()[k]));
+  auto result = fields(weights, moment_name(k, ""), code_dtype(moments.coded_kinds(weights.front().slot)[k]));
   for (TrainerState::Field& scales : fields(weights, scales_name(k, ""), dtype_name<bf16>())) {
     scales.offset = static_cast<std::size_t>(CodedView::scales_offset(scales.shape[1]));
     scales.shape = scales_shape(scales);
     result.push_back(std::move(scales));
   }
   return result;
+}
+
+/// A weight's count of updates, unless the checkpoint gives another: the trainer's, or 0 if it still lacks its moments.
+template <Device D, PrecisionPolicy P>
+std::int64_t implied_updates(const Optimizer<D, P>& optimizer, int slot, std::size_t moments,
+                             const CheckpointInfo& info) {
+  return moments > 0 || optimizer.moments_used(slot) == 0 ? info.updates : 0;
 }
 
 template <Device D, PrecisionPolicy P>
@@ -55,7 +62,12 @@ TrainerState state_of(const TrainerCore<D, P>& trainer, const std::map<std::stri
       .ranks = trainer.options().ranks,
       .copy_to_host = [&device](void* to, const void* from, std::size_t bytes) { device.copy_bytes(to, from, bytes); },
       .allocate_on_host = [&device](std::size_t bytes) { return device.host_visible(bytes); }};
+  const std::vector<std::int64_t> updates = trainer.optimizer().updates(device);
   for (const auto& [slot, weights] : weights_by_slot(model.weights())) {
+    const std::int64_t own = updates[static_cast<std::size_t>(slot)];
+    if (!weights.front().statistic &&
+        own != implied_updates(trainer.optimizer(), slot, moments[slot].size(), state.info))
+      state.info.weight_updates[weights.front().name] = own;
     const Shard shard = moments.shard(slot);
     const auto values = model.weights().master(slot).slice_rows(shard.first, shard.rows);
     state.pieces.push_back({fields(weights, weight_prefix, dtype_name<typename P::Master>()),
@@ -86,7 +98,8 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
     std::size_t& count = stored_moments[weight.slot];
     if (file.entries().contains(moment_name(0, weight.name)))
       count = std::max(count, trainer.optimizer().moments_needed(weight.slot));
-    while (count < trainer.optimizer().most_moments() && file.entries().contains(moment_name(count, weight.name)))
+    while (count < trainer.optimizer().traits(weight.slot).most_moments &&
+           file.entries().contains(moment_name(count, weight.name)))
       ++count;
     for (std::size_t k = 0; k < count; ++k) {
       for (const std::string& name : SavedMoment(file, weight, k).tensors()) expected.insert(name);
@@ -97,7 +110,14 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
             ", which this model and optimizer do not");
   }
 
-  trainer.restore({.steps = info.steps, .updates = info.updates}, info.seed, stored_moments);
+  std::vector<std::int64_t> updates;
+  updates.reserve(stored_moments.size());
+  for (const auto& [slot, count] : stored_moments)
+    updates.push_back(implied_updates(trainer.optimizer(), slot, count, info));
+  for (const auto& [name, count] : info.weight_updates)
+    updates[static_cast<std::size_t>(model.weights().find(name).slot)] = count;
+
+  trainer.restore({.steps = info.steps, .updates = info.updates}, updates, info.seed, stored_moments);
   for (const WeightInfo& weight : model.weights().infos()) {
     if (weight.tied_to.empty()) model.set(weight.name, file.read<typename P::Master>(weight_prefix + weight.name));
   }
@@ -112,7 +132,7 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
       for (const WeightInfo& part : parts.at(slot)) {
         const SavedMoment saved(file, part, k);
         if (moments.coded(slot)) {
-          saved.insert(moments.coded_kinds()[k],
+          saved.insert(moments.coded_kinds(slot)[k],
                        {reinterpret_cast<std::uint8_t*>(whole.data()), stored.cols, row_bytes});
         } else {
           const auto values = saved.values<Moment>();

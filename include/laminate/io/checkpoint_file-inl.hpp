@@ -9,6 +9,7 @@ namespace detail {
 
 inline constexpr const char* checkpoint_version_key = "laminate_checkpoint_version";
 inline constexpr std::string_view note_prefix = "note/";
+inline constexpr std::string_view updates_prefix = "updates/";
 inline constexpr std::string_view checksum_prefix = "checksum/";
 inline constexpr const char* header_checksum_key = "checksum";
 
@@ -21,6 +22,7 @@ inline std::string header_checksum(const CheckpointInfo& info, const std::map<st
   const auto add = [&](const auto&... texts) { ((hash = hash_bytes(hash, std::as_bytes(std::span(texts)))), ...); };
   add(std::to_string(info.steps), std::to_string(info.updates), std::to_string(info.seed));
   for (const auto& [key, value] : info.notes) add(key, value);
+  for (const auto& [name, count] : info.weight_updates) add(name, std::to_string(count));
   for (const auto& [name, entry] : entries) {
     add(name, entry.dtype);
     for (const Index extent : entry.shape) add(std::to_string(extent));
@@ -49,6 +51,8 @@ LAMINATE_INLINE CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
                       saved_number(file, "seed", UINT64_MAX)};
   for (const auto& [key, value] : file.metadata()) {
     if (key.starts_with(note_prefix)) info.notes[key.substr(note_prefix.size())] = value;
+    if (key.starts_with(updates_prefix))
+      info.weight_updates[key.substr(updates_prefix.size())] = saved_number(file, key);
   }
   return info;
 }
@@ -57,12 +61,14 @@ LAMINATE_INLINE std::string checkpoint_header(const fs::path& path, const Checkp
                                               const std::map<std::string, TensorEntry>& entries,
                                               const Checksums& checksums) {
   SafetensorsWriter header;
-  header.set_metadata(checkpoint_version_key, std::to_string(checkpoint_version));
+  header.set_metadata(checkpoint_version_key, std::to_string(info.weight_updates.empty() ? 1 : checkpoint_version));
   header.set_metadata("steps", std::to_string(info.steps));
   header.set_metadata("updates", std::to_string(info.updates));
   header.set_metadata("seed", std::to_string(info.seed));
   header.set_metadata(header_checksum_key, header_checksum(info, entries));
   for (const auto& [key, value] : info.notes) header.set_metadata(message(note_prefix, key), value);
+  for (const auto& [name, count] : info.weight_updates)
+    header.set_metadata(message(updates_prefix, name), std::to_string(count));
   for (const auto& [name, sum] : checksums) header.set_metadata(message(checksum_prefix, name), checksum_text(sum));
   return safetensors_header(path, header.metadata(), entries);
 }

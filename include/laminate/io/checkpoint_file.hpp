@@ -5,7 +5,8 @@
 
 namespace laminate {
 
-inline constexpr Index checkpoint_version = 1;
+/// The newest format. A checkpoint without `weight_updates` is written in format 1.
+inline constexpr Index checkpoint_version = 2;
 
 /// What a checkpoint holds beside its tensors.
 struct CheckpointInfo {
@@ -13,6 +14,9 @@ struct CheckpointInfo {
   std::int64_t updates = 0;
   std::uint64_t seed = 0;                      ///< with `steps`, the whole state of the rounding noise
   std::map<std::string, std::string> notes{};  ///< the application's own, such as its place in the data
+
+  /// By name, how often a weight has been updated, for those that were frozen for some of the steps.
+  std::map<std::string, std::int64_t> weight_updates{};
 };
 
 /// Reads a checkpoint's header alone.

@@ -50,7 +50,8 @@ LAMINATE_INLINE std::string to_json(const Explanation& explanation) {
                       {"replays", counts.replays},
                       {"unlisted_launches", explanation.unlisted_launches},
                       {"slow_paths", explanation.slow_paths},
-                      {"not_fp8", not_fp8}}
+                      {"not_fp8", not_fp8},
+                      {"without_gradient", explanation.without_gradient}}
       .dump();
 }
 

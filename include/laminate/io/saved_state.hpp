@@ -40,11 +40,11 @@ struct UnknownVersion : Error {
   using Error::Error;
 };
 
-inline void require_version(const SafetensorsReader& file, const std::string& key, Index known) {
+inline void require_version(const SafetensorsReader& file, const std::string& key, Index newest) {
   const Index version = saved_number(file, key);
-  if (version == known) return;
+  if (version >= 1 && version <= newest) return;
   throw UnknownVersion(
-      message(file.name(), " has format version ", version, ", but this release reads version ", known));
+      message(file.name(), " has format version ", version, ", but this release reads up to version ", newest));
 }
 
 }  // namespace laminate::detail

@@ -28,12 +28,17 @@ std::vector<T> finite_values(std::vector<T> values, const std::string& name) {
   return values;
 }
 
+template <Floating T>
+bool same_values(const std::vector<T>& a, const std::vector<T>& b) {
+  return std::ranges::equal(a, b, {}, convert<double, T>, convert<double, T>);
+}
+
 class ShardWriter;
 
 template <class Writer, Device D, PrecisionPolicy P>
   requires std::same_as<Writer, SafetensorsWriter> || std::same_as<Writer, ShardWriter>
 void add_weight(Writer& writer, const ModelCore<D, P>& model, const WeightInfo& weight) {
-  writer.add(weight.name, weight.shape, [&] { return finite_values(model.get(weight.name), weight.name); });
+  writer.add(weight.name, weight.file_shape, [&] { return finite_values(model.get(weight.name), weight.name); });
 }
 
 /// Whether save_sharded_weights may have written a file of this name.
@@ -74,12 +79,11 @@ void load_weights(ModelCore<D, P>& model, const WeightFiles& files, std::string_
   for (const WeightInfo& weight : model.weights().infos()) {
     known.insert(weight.name);
     if (!files.contains(weight.name)) continue;
-    std::vector<Index> shape = weight.shape;
+    std::vector<Index> shape = weight.file_shape;
     if (new_rows.contains(weight.name)) shape.front() -= new_rows.at(weight.name);
     expect_tensor(*files.owners().at(weight.name), weight.name, shape);
     const auto [source, first] = sources.emplace(weight.tied_to.empty() ? weight.name : weight.tied_to, weight.name);
-    const auto same = [](Master a, Master b) { return convert<double>(a) == convert<double>(b); };
-    require(first || std::ranges::equal(read(source->second), read(weight.name), same), files.name(), ": ", weight.name,
+    require(first || same_values(read(source->second), read(weight.name)), files.name(), ": ", weight.name,
             " differs from ", source->second, ", but ", why_tied, " ties them");
   }
   for (const WeightInfo& weight : model.weights().infos()) {

@@ -14,6 +14,7 @@ template <std::movable Saved, Value X>
 struct Trace {
   std::optional<Saved> saved;
   bool wants_input_gradient = false;
+  Grid grid{};
 };
 
 namespace detail {
@@ -86,7 +87,38 @@ public:
   bool saves() const { return state_.mode == Mode::train || state_.mode == Mode::redo; }
 
   GradientSink<Ops, Element>& sink() { return state_.sink; }
-  const Sequences& sequences() const { return state_.sequences; }
+
+  /// Whether this pass is for training, as against `predict` and `evaluate`.
+  bool training() const { return state_.mode != Mode::infer; }
+
+  /// A key that differs for each call, micro-batch, step and rank. Ask in forward, and save it for backward: a forward
+  /// that is recomputed gets the same keys again, and so does a run that is resumed.
+  StepKey random_key() { return {state_.random.fork(state_.draws++), &state_.totals->step}; }
+
+  /// For a Checkpoint: how many keys have been given out, and a scope in which they are given again from there.
+  Index draws() const { return state_.draws; }
+  detail::Override<Index> draw_again(Index from) { return {state_.draws, from}; }
+
+  /// A Parameter::statistic, for forward to update. It is empty if it is frozen, and in every pass but a micro-batch's
+  /// first in training, so that recomputing changes nothing.
+  View<Master> statistic(const Parameter& parameter) {
+    require(parameter.is_statistic(), "only a Parameter::statistic can be written by its layer");
+    const bool moves = state_.moves_statistics && training() && state_.mode != Mode::redo && !frozen(parameter);
+    return moves ? state_.weights.handle(parameter.slot()).dense.master.view() : View<Master>{};
+  }
+
+  bool frozen(const Parameter& parameter) const { return state_.weights[parameter.slot()].frozen; }
+
+  /// How the rows of the running layer's input form samples. It is empty until a layer has changed the batch's own.
+  Grid grid() const { return state_.grid; }
+
+  /// The batch's sequences or, in another grid, its samples. Those have no positions and no padding.
+  const Sequences& sequences() const {
+    const Sequences& own = state_.sequences;
+    if (!state_.grid) return own;
+    const Index length = state_.grid.size();
+    return state_.reshaped.try_emplace(length, Sequences{length, {}, {}, own.rows, own.share, own.depth}).first->second;
+  }
 
   Pass pass() const { return state_.pass; }
 
@@ -116,7 +148,11 @@ public:
 
   template <HasWidths L, Value X, std::same_as<Context> Self>
   auto forward(const L& layer, X x, Ending<Self> ending) {
+    static_assert(detail::Takes<L, Context, X>,
+                  "a layer cannot take what comes before it: tokens, floating-point values and tuples do not mix");
     const auto scope = within(layer);
+    const Grid input_grid = detail::grid_of(x).value_or(state_.grid);
+    const detail::Override shaping(state_.grid, detail::is_tensor<X> ? input_grid : state_.grid);
     bool tracked = false;
     for_each_tensor(x,
                     [&](const auto& input) { tracked = tracked || (input.tracked() && state_.mode != Mode::infer); });
@@ -138,8 +174,11 @@ public:
 
     // Backward must come here if it goes further, or if the layer has read a weight that learns.
     const bool visited = tracked || state_.learning_reads != reads_before;
-    for_each_tensor(result.output, [&]<Scalar T>(Tensor<T>& output) { output.track(visited && Floating<T>); });
-    Trace<typename decltype(result)::Saved, X> trace{std::nullopt, tracked};
+    for_each_tensor(result.output, [&]<Scalar T>(Tensor<T>& output) {
+      output.track(visited && Floating<T>);
+      output.set_grid(output.grid().value_or(input_grid));
+    });
+    Trace<typename decltype(result)::Saved, X> trace{std::nullopt, tracked, state_.grid};
     if (visited && saves()) trace.saved.emplace(std::move(result.saved));
     return Forward{std::move(result.output), std::move(trace)};
   }
@@ -152,6 +191,7 @@ public:
     if (!trace.wants_input_gradient) addend = {};
     const auto scope = within(layer);
     const detail::Override wanting(state_.wants_input_gradient, trace.wants_input_gradient);
+    const detail::Override shaping(state_.grid, trace.grid);
     X dx;
     if constexpr (detail::TakesAddend<L, Context, Saved, Y>) {
       dx = layer.backward(*this, std::move(*trace.saved), std::move(dy), std::move(addend));
@@ -178,11 +218,19 @@ public:
   /// Adds all of `source` to the loss. The layer that calls this adds the matching gradient in its backward.
   template <Source S>
   void add_loss(Index rows, Index cols, const S& source) {
-    if (state_.mode != Mode::redo) this->sum("loss", rows, cols, source, &state_.totals->loss);
+    if (state_.mode == Mode::redo) return;
+    this->sum("loss", rows, cols, source, state_.term == 0 ? &state_.totals->loss : &state_.totals->open_term);
   }
 
   /// In device memory: how many rows of the whole batch the loss averages over. Known before forward starts.
-  double* target_count() const { return &state_.totals->targets; }
+  double* target_count() const { return &state_.totals->targets[state_.term].rows; }
+
+  /// The same for a loss whose rows have weights, and whose `count` adds them up here too.
+  double* target_weight() const { return &state_.totals->targets[state_.term].weight; }
+
+  /// For a LossSum: while the result lives, those two and `add_loss` belong to one of its terms.
+  detail::Override<int> in_term(int index) { return {state_.term, 1 + index}; }
+  detail::Totals* totals() const { return state_.totals; }
 
   RangeCheck range_check() const { return {state_.totals, state_.note}; }
 

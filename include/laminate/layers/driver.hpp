@@ -5,6 +5,17 @@
 
 namespace laminate::detail {
 
+/// For `each` over one element.
+struct ClearTotals {
+  Totals* totals;
+  const std::int64_t* steps;  ///< or null
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
+    *totals = {};
+    if (steps != nullptr) totals->step = *steps;
+  }
+};
+
 /// Runs layers: it owns the queue and the state behind a Context, for the length of one call on a model.
 template <Device D, PrecisionPolicy P>
 class Driver {
@@ -26,9 +37,24 @@ public:
   /// In device memory.
   Totals* totals() const { return reinterpret_cast<Totals*>(totals_.get()); }
 
-  /// Starts a micro-batch.
-  void begin(Mode mode, Sequences sequences, Carried<typename P::Real> carried) {
+  /// The layers' random keys follow from `key`, and from the count in device memory at `steps` unless that is null.
+  void seed(RandomKey key, const std::int64_t* steps) {
+    key_ = key;
+    steps_ = steps;
+  }
+
+  /// Starts a run over a batch.
+  void clear_totals() { ops_.each("clear totals", 1, 1, ClearTotals{totals(), steps_}); }
+
+  /// Has the passes from now on leave the layers' statistics as they are.
+  void keep_statistics() { state_.moves_statistics = false; }
+
+  /// Starts micro-batch number `index`.
+  void begin(Mode mode, Sequences sequences, Carried<typename P::Real> carried, Index index = 0) {
     state_.mode = mode;
+    state_.random = key_.fork(index);
+    state_.draws = 0;
+    state_.reshaped.clear();
     state_.carried = std::move(carried);
     state_.sequences = std::move(sequences);
     end();
@@ -50,6 +76,8 @@ private:
   Allocation totals_;
   PassState<Ops, P> state_;
   Context<D, P> context_;
+  RandomKey key_;
+  const std::int64_t* steps_ = nullptr;
 };
 
 }  // namespace laminate::detail

@@ -106,6 +106,18 @@ void for_each_tensor(V& value, const Visit& visit) {
   }
 }
 
+namespace detail {
+
+/// The grid of a value's first tensor that has one.
+template <Value V>
+std::optional<Grid> grid_of(const V& value) {
+  std::optional<Grid> grid;
+  for_each_tensor(value, [&](const auto& tensor) { grid = grid ? grid : tensor.grid(); });
+  return grid;
+}
+
+}  // namespace detail
+
 /// What `forward` returns: the output, and what `backward` will need.
 template <Value Y, std::movable S>
 struct Forward {
@@ -138,6 +150,11 @@ namespace detail {
 template <class L, class C, class X>
 concept TakesEnding = requires(const L& layer, C& ctx, X x, Ending<C> ending) { layer.forward(ctx, x, ending); };
 
+/// Whether a layer can be given X. A combinator asks its first layers, so a wrong input is found without an error
+/// from deep inside the net.
+template <class L, class C, class X>
+concept Takes = TakesEnding<L, C, X> || requires(const L& layer, C& ctx, X x) { layer.forward(ctx, std::move(x)); };
+
 template <class L, class C, class Saved, class Y>
 concept TakesAddend = requires(const L& layer, C& ctx, Saved saved, Y dy, TensorOf<C> addend) {
   layer.backward(ctx, std::move(saved), dy, addend);
@@ -146,7 +163,8 @@ concept TakesAddend = requires(const L& layer, C& ctx, Saved saved, Y dy, Tensor
 }  // namespace detail
 
 /// The specialisations of this trait fuse two neighbours in a stack. Each has `enabled = true`, widths,
-/// `forward` and `backward`, and is made from references to the two. The parameters stay with their layers.
+/// `forward` and `backward`, and is made from references to the two. The parameters stay with their layers. A fusion
+/// may be the `First` of another, which must then keep a copy of it.
 template <HasWidths First, HasWidths Second>
 struct Fusion {
   static constexpr bool enabled = false;

@@ -71,7 +71,7 @@ public:
 
   /// Whether backward will want this parameter's gradient.
   bool learns(const Parameter& parameter) const {
-    return state_.mode != Mode::infer && parameter && !state_.weights[parameter.slot()].frozen;
+    return state_.mode != Mode::infer && parameter && state_.weights[parameter.slot()].learns();
   }
 
   /// Backward comes to a layer whose forward has read a weight that learns. This counts as such a read, for a forward

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/core/random.hpp>
 #include <laminate/layers/range_check.hpp>
 #include <laminate/layers/sequences.hpp>
 #include <laminate/optim/lag.hpp>
@@ -37,10 +38,16 @@ struct PassState {
   std::set<const void*> awaited{};               ///< the pools whose weights the stream has waited for
   UpdatesInFlight updates{};
   Pass pass{};
-  const char* why_not_fp8 = nullptr;  ///< while linear maps are kept in bf16
-  std::map<int, std::string> fp8{};   ///< by slot, why a linear map has stayed in bf16; empty if it has run in FP8
-  Index recomputed = 0;               ///< how many of the Checkpoints that leave it to the plan are to recompute
-  Index recomputable = 0;             ///< how many of those this micro-batch has met so far
+  Grid grid{};                            ///< of the running layer's input
+  std::map<Index, Sequences> reshaped{};  ///< by their length: what layers see in place of `sequences` in other grids
+  RandomKey random{};                     ///< the root of this micro-batch's keys
+  Index draws = 0;                        ///< how many of them layers have asked for
+  bool moves_statistics = true;           ///< false in a pass that repeats another, or is only a trial
+  int term = 0;                           ///< from 1, the term of a LossSum that is being counted or scored
+  const char* why_not_fp8 = nullptr;      ///< while linear maps are kept in bf16
+  std::map<int, std::string> fp8{};       ///< by slot, why a linear map has stayed in bf16; empty if it has run in FP8
+  Index recomputed = 0;                   ///< how many of the Checkpoints that leave it to the plan are to recompute
+  Index recomputable = 0;                 ///< how many of those this micro-batch has met so far
   bool wants_input_gradient = false;
   Index learning_reads =
       0;  ///< counts the reads of weights that learn, so that ctx.forward can tell if a layer made one

@@ -10,18 +10,27 @@ namespace laminate {
 
 namespace detail {
 
-/// In host-visible memory. One word, so that threads that race to write it still leave a whole note.
+/// In host-visible memory. A note is one word, so that threads that race to write it still leave a whole one.
 struct FaultNote {
-  volatile std::uint64_t word;  // the value above; below, the limit and whether the value is a label
+  /// Each serves two kinds of RangeCheck::Of. It has the value above; below, the limit and which of the two it is.
+  volatile std::uint64_t words[3];
 
-  /// Throws if there is a note, and clears it.
+  /// Throws if there is a note, and clears all.
   void raise() {
-    const std::uint64_t note = word;
-    if (note == 0) return;
-    word = 0;
-    throw Error(message((note & 1U) != 0 ? "label " : "token ", static_cast<Token>(note >> 32U),
-                        " is outside the vocabulary of ", static_cast<std::uint32_t>(note) >> 1U,
-                        "; its batch changed no weight, but spoils any Gradients that it was added to"));
+    constexpr const char* wordings[][2] = {{"token ", " is outside the vocabulary of "},
+                                           {"label ", " is outside the vocabulary of "},
+                                           {"position ", " is outside the learned positions, of which there are "},
+                                           {"the length ", " is not from 1 to the batch's "},
+                                           {"a sequence has ", " documents, but BatchOptions::documents is "}};
+    std::string fault;
+    for (std::size_t i = std::size(words); i-- > 0;) {
+      const std::uint64_t note = words[i];
+      if (note == 0) continue;
+      words[i] = 0;
+      const auto& wording = wordings[2 * i + (note & 1U)];
+      fault = message(wording[0], static_cast<Token>(note >> 32U), wording[1], static_cast<std::uint32_t>(note) >> 1U);
+    }
+    require(fault.empty(), fault, "; its batch changed no weight, but spoils any Gradients that it was added to");
   }
 };
 
@@ -29,7 +38,7 @@ struct FaultNote {
 
 /// For functors that index by a token or a label.
 struct RangeCheck {
-  enum class Of : std::uint8_t { token, label };
+  enum class Of : std::uint8_t { token, label, position, length, documents };
 
   detail::Totals* totals;
   detail::FaultNote* note;
@@ -37,10 +46,15 @@ struct RangeCheck {
   /// Whether `value` is in 0 … limit − 1. If not, the fault is noted, and the caller must not index by it.
   LAMINATE_HD bool operator()(Of what, Token value, Index limit) const {
     if (value >= 0 && value < limit) return true;
-    totals->faulted = 1;
-    note->word = (std::uint64_t{static_cast<std::uint32_t>(value)} << 32U) | (static_cast<std::uint64_t>(limit) << 1U) |
-                 (what == Of::label ? 1U : 0U);
+    fail(what, value, limit);
     return false;
+  }
+
+  LAMINATE_HD void fail(Of what, Token value, Index limit) const {
+    const auto kind = static_cast<unsigned>(what);
+    totals->faulted = 1;
+    note->words[kind / 2] = (std::uint64_t{static_cast<std::uint32_t>(value)} << 32U) |
+                            (static_cast<std::uint64_t>(limit) << 1U) | (kind % 2);
   }
 };
 

@@ -14,6 +14,8 @@ struct Sequences {
   Index rows = 0;           ///< of this micro-batch, as it enters the net
   double share = 1;         ///< those rows as a share of the step's, over all micro-batches and ranks
   Index depth = 0;          ///< how many passes a Loop makes; 0 if the batch does not say
+  Tensor<Token> lengths{};  ///< [sequences, 1], if the batch gave them: how many rows come before the padding
+  Index documents = 1;      ///< the most that a sequence has
 };
 
 /// Which pass of a Loop is running. Outside a Loop there is just one, and nested loops count all their passes in a row.
@@ -38,8 +40,8 @@ inline void require_sequences(const Sequences& sequences, Index rows, const char
   require(sequences.length > 0, layer, " needs to know the sequences: give the batch's length");
   require(rows % sequences.length == 0, layer, " is given ", rows, " rows, which are not whole sequences of ",
           sequences.length);
-  require(rows == sequences.rows || (!sequences.positions && !carries), layer, " is given ", rows,
-          " rows, but the batch's positions or states are for ", sequences.rows);
+  require(rows == sequences.rows || (!sequences.positions && !sequences.lengths && !carries), layer, " is given ", rows,
+          " rows, but the batch's positions, lengths or states are for ", sequences.rows);
 }
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 
 #include <laminate/core/view.hpp>
 #include <laminate/memory/ledger.hpp>
+#include <optional>
 #include <utility>
 
 namespace laminate {
@@ -41,6 +42,17 @@ std::size_t tensor_bytes(Index rows, Index cols) {
   return round_up(static_cast<std::size_t>(rows * padded_stride<T>(cols)) * sizeof(T), memory_alignment);
 }
 
+/// How the rows of one sample lie: an image's pixels line by line, or with a height of 1 a sequence's tokens. An empty
+/// grid stands for the sequences that the batch came in.
+struct Grid {
+  Index height = 0;
+  Index width = 0;
+
+  LAMINATE_HD Index size() const { return height * width; }
+  explicit operator bool() const { return height != 0; }
+  bool operator==(const Grid&) const = default;
+};
+
 /// A shared handle to a matrix. Its memory is free for reuse once the last handle is gone.
 /// Only its maker writes to a tensor: whoever else holds it may rely on its values.
 template <Scalar T>
@@ -72,6 +84,11 @@ public:
   bool tracked() const { return tracked_; }
   void track(bool tracked) { tracked_ = tracked; }
 
+  /// A layer that changes the number of rows in a sample sets its output's grid. Any other output gets its input's from
+  /// the context, and later layers find it in ctx.grid() and ctx.sequences().
+  const std::optional<Grid>& grid() const { return grid_; }
+  void set_grid(Grid grid) { grid_ = grid; }
+
   Tensor slice_rows(Index first, Index count) const {
     Tensor slice = *this;
     slice.view_ = view_.slice_rows(first, count);
@@ -88,6 +105,7 @@ public:
 private:
   View<T> view_;
   detail::TensorMemory memory_;
+  std::optional<Grid> grid_;
   bool tracked_ = Floating<T>;
 };
 

@@ -2,10 +2,11 @@
 
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
+#include <laminate/ops/dropout.hpp>
 
 namespace laminate::detail {
 
-/// Describes causal grouped-query attention to either back end. A row of `qkv` holds the query heads, then
+/// Describes grouped-query attention to either back end. A row of `qkv` holds the query heads, then
 /// the key heads, then the value heads. Rows form sequences of `length`, one after another.
 struct AttentionShape {
   Index rows = 0;
@@ -13,8 +14,14 @@ struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  Index window = 0;               ///< how many keys a query sees, its own included; 0 for all
-  const Token* starts = nullptr;  ///< per row, where in its sequence its document starts; null if unpacked
+  Index window = 0;                ///< how many keys a query sees, its own included; 0 for all
+  const Token* starts = nullptr;   ///< per row, where in its sequence its document starts; null if unpacked
+  bool causal = true;              ///< otherwise a query sees its whole document, or a window to either side
+  const Token* lengths = nullptr;  ///< per sequence, the rows before its padding; null if there is none
+  DropMask dropout{};              ///< of the probabilities
+
+  /// Whether the flash kernels can run it. They know of none of the last three.
+  bool suits_flash() const { return causal && !dropout; }
 
   LAMINATE_HD int group() const { return heads / kv_heads; }
   LAMINATE_HD int query_col(int head) const { return head * head_dim; }
@@ -36,7 +43,21 @@ struct AttentionShape {
     return window > 0 ? math::max(document, row - window + 1) : document;
   }
 
-  /// One past the last query that sees the key in `row`. It never decreases with `row`.
+  /// One past the last key that the query in `row` sees. It never decreases with `row`. A query in the padding sees at
+  /// least one key, so that its softmax is finite.
+  LAMINATE_HD Index key_end(Index row) const {
+    if (causal) return row + 1;
+    const Index padding = sequence_start(row) + (lengths != nullptr ? lengths[row / length] : length);
+    return math::max(math::min(query_end(row), padding), first_key(row) + 1);
+  }
+
+  /// What dropout multiplies a probability by. `dropout.begin()` comes first.
+  template <std::floating_point R>
+  LAMINATE_HD R kept(int head, Index query, Index key) const {
+    return dropout.factor<R>(query * heads + head, key);
+  }
+
+  /// One past the last query that may see the key in `row`. It never decreases with `row`.
   LAMINATE_HD Index query_end(Index row) const {
     Index end = sequence_start(row) + length;
     if (window > 0) end = math::min(end, row + math::min(window, length));

@@ -31,16 +31,21 @@ public:
   /// How many moments each slot should have. One that exists is never dropped.
   using Counts = std::vector<std::size_t>;
 
-  /// `coded_kinds` is empty, or has the kind of each moment if those of matrices are in 8 bits.
-  Moments(const ParameterTable& weights, int rank, int ranks, std::vector<MomentKind> coded_kinds)
+  Moments(const ParameterTable& weights, int rank, int ranks)
       : weights_(weights),
         rank_(rank),
         ranks_(ranks),
-        coded_kinds_(std::move(coded_kinds)),
+        coded_kinds_(static_cast<std::size_t>(weights.size())),
         tensors_(static_cast<std::size_t>(weights.size())) {}
 
-  bool coded(int slot) const { return !coded_kinds_.empty() && !weights_[slot].parameter.is_vector(); }
-  const std::vector<MomentKind>& coded_kinds() const { return coded_kinds_; }
+  /// The kind of each of a slot's moments if they are in 8 bits, and otherwise empty. A vector's never are.
+  const std::vector<MomentKind>& coded_kinds(int slot) const { return coded_kinds_[static_cast<std::size_t>(slot)]; }
+  bool coded(int slot) const { return !coded_kinds(slot).empty(); }
+
+  /// Only for a slot that has no moments yet.
+  void set_coded_kinds(int slot, const std::vector<MomentKind>& kinds) {
+    if (!weights_[slot].parameter.is_vector()) coded_kinds_[static_cast<std::size_t>(slot)] = kinds;
+  }
 
   Shard shard(int slot) const { return {weights_[slot].parameter.rows(), rank_, ranks_}; }
   const std::vector<Tensor<Moment>>& operator[](int slot) const { return tensors_[static_cast<std::size_t>(slot)]; }
@@ -164,7 +169,7 @@ private:
   const ParameterTable& weights_;
   int rank_;
   int ranks_;
-  std::vector<MomentKind> coded_kinds_;
+  std::vector<std::vector<MomentKind>> coded_kinds_;
   std::vector<std::vector<Tensor<Moment>>> tensors_;
   Offloaded offloaded_;
 };

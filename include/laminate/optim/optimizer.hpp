@@ -1,37 +1,98 @@
 #pragma once
 
 #include <algorithm>
-#include <laminate/optim/gradient.hpp>
-#include <laminate/optim/moments.hpp>
-#include <laminate/optim/report.hpp>
-#include <laminate/optim/schedule.hpp>
-#include <laminate/params/weights.hpp>
+#include <laminate/optim/typed_rule_set.hpp>
 #include <map>
+#include <memory>
 #include <vector>
 
 namespace laminate::detail {
 
-inline constexpr int most_groups = 32;
-
-/// The part of an optimizer that does not depend on its rule: each weight's parameter group, its moments, and the
-/// memory of the state on the device. RuleOptimizer adds the rule.
+/// A trainer's parameter groups with their rules, and each weight's moments and count of updates. Its own state on the
+/// device is the Progress, and then those counts.
 template <Device D, PrecisionPolicy P>
 class Optimizer {
 public:
   using Ops = typename D::Operations;
   using Gradient = detail::Gradient<typename P::Compute>;
 
+  /// Every weight starts in group 0, with `rule`.
+  template <UpdateRule Rule>
+  Optimizer(const Weights<P>& weights, const Rule& rule, int rank, int ranks)
+      : weights_(weights), moments_(weights, rank, ranks), slots_(static_cast<std::size_t>(weights.size())) {
+    add_group({}, rule);
+    for (int slot = 0; slot < weights.size(); ++slot) moments_.set_coded_kinds(slot, traits(slot).coded_kinds);
+  }
   Optimizer(const Optimizer&) = delete;
   Optimizer& operator=(const Optimizer&) = delete;
-  virtual ~Optimizer() = default;
+
+  template <UpdateRule Rule>
+  int add_group(const std::vector<int>& slots, const Rule& rule) {
+    check(rule);
+    check_new_group(slots, &type_tag<Rule>);
+    auto set = std::ranges::find(sets_, &type_tag<Rule>, [](const auto& own) { return own->traits().type; });
+    if (set == sets_.end()) set = sets_.insert(set, std::make_unique<TypedRuleSet<D, P, Rule>>(weights_, moments_));
+    const auto group = static_cast<int>(groups_.size());
+    groups_.push_back(set->get());
+    rules<Rule>(group).set_rule(group, rule);
+    for (const int slot : slots) {
+      slots_[static_cast<std::size_t>(slot)].group = group;
+      moments_.set_coded_kinds(slot, traits(slot).coded_kinds);
+    }
+    return group;
+  }
+
+  /// Throws unless the group has this type of rule.
+  template <UpdateRule Rule>
+  TypedRuleSet<D, P, Rule>& rules(int group) const {
+    require(group >= 0 && group < std::ssize(groups_), "there is no parameter group ", group, "; the last is ",
+            groups_.size() - 1);
+    RuleSet<D, P>& set = *groups_[static_cast<std::size_t>(group)];
+    require(set.traits().type == &type_tag<Rule>, "parameter group ", group, " has another type of rule");
+    return static_cast<TypedRuleSet<D, P, Rule>&>(set);
+  }
+
+  /// Returns true if the group's number of moments has changed, so that steps must be planned again.
+  template <UpdateRule Rule>
+  bool set_rule(int group, const Rule& rule) {
+    check(rule);
+    auto& set = rules<Rule>(group);
+    const std::size_t before = set.moments_used(group);
+    set.set_rule(group, rule);
+    return set.moments_used(group) != before;
+  }
+
+  /// Brings the device's copy of the rules up to date, if there is one yet.
+  void send_rules(Ops& ops) const {
+    for (const auto& set : sets_) set->send_rules(ops);
+  }
+
+  bool has_one_type_of_rule() const { return sets_.size() == 1; }
+
+  /// Of a weight's rule.
+  const typename RuleSet<D, P>::Traits& traits(int slot) const { return set_of(slot).traits(); }
 
   /// Runs once the loss and the norm are in `totals`. On the device, decides whether to skip the step, and computes
-  /// each parameter group's learning rate, clip scale and other constants.
-  virtual void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip,
-                     std::uint64_t seed) const = 0;
+  /// each weight's learning rate, clip scale and other constants.
+  void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
+    const auto muting = ops.mute(false);
+    UpdateStart start{
+        device_progress(), device_counts(), totals, schedule, clip, stream_of(seed, RandomStream::rounding)};
+    for (const auto& set : sets_) {
+      std::vector<std::uint8_t> groups(slots_.size(), no_group);
+      for (int slot = 0; slot < weights_.size(); ++slot) {
+        if (weights_[slot].learns() && &set_of(slot) == set.get())
+          groups[static_cast<std::size_t>(slot)] = static_cast<std::uint8_t>(group_of(slot));
+      }
+      set->begin(ops, start, groups);
+      start.progress = nullptr;
+    }
+  }
 
   /// Until the next `begin`, updates do nothing. One graph can therefore start with lagged updates, due or not.
-  virtual void end(Ops& ops) const = 0;
+  void end(Ops& ops) const {
+    for (const auto& set : sets_) set->end(ops);
+  }
 
   /// Updates this rank's shard of a weight, or a slice of it, from the gradient of those rows.
   void update(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const {
@@ -39,31 +100,41 @@ public:
     if (const auto& residency = weights_.handle(slot).residency) {
       require(residency->moments == &moments_, weights_[slot].name,
               " is paged for another trainer, which alone can train it");
+      require(!moments_.coded(slot) && !traits(slot).whole_matrices, weights_[slot].name,
+              " is paged, so it can have neither 8-bit moments nor Muon");
       ops.streams().wait(residency->settled);
     }
-    apply_rule(ops, slot, gradient, staged);
+    set_of(slot).apply(ops, slot, gradient, moments_needed(slot), staged);
   }
 
   const Moments<P>& moments() const { return moments_; }
 
-  /// How many moments the rule has at most, and how many the next update of this weight uses.
-  std::size_t most_moments() const { return most_moments_; }
-  std::size_t moments_needed(int slot) const {
-    return weights_[slot].frozen ? 0 : std::min(moments_used(group_of(slot)), most_moments_);
+  /// How many moments a weight's rule uses with its present settings, and how many its next update does.
+  std::size_t moments_used(int slot) const { return set_of(slot).moments_used(group_of(slot)); }
+  std::size_t moments_needed(int slot) const { return weights_[slot].learns() ? moments_used(slot) : 0; }
+
+  /// The most that any of the rules has.
+  std::size_t most_moments() const {
+    std::size_t most = 0;
+    for (const auto& set : sets_) most = std::max(most, set->traits().most_moments);
+    return most;
   }
 
   /// Its device bytes now, and after `allocate`.
-  std::size_t held_bytes() const { return (state_ ? state_bytes_ : 0) + moments_.device_bytes(); }
+  std::size_t held_bytes() const { return state_bytes(true) + moments_.device_bytes(); }
   std::size_t bytes(const Offloaded& offloaded) const {
-    return state_bytes_ + moments_.device_bytes(counts(), offloaded);
+    return state_bytes(false) + moments_.device_bytes(counts(), offloaded);
   }
 
-  bool allocated(const Offloaded& offloaded) const {
+  /// Whether it has all its state and moments, wherever those are.
+  bool complete() const {
     for (int slot = 0; slot < weights_.size(); ++slot) {
       if (moments_[slot].size() < count(slot)) return false;
     }
-    return state_ && offloaded == moments_.offloaded();
+    return state_bytes(true) == state_bytes(false);
   }
+
+  bool allocated(const Offloaded& offloaded) const { return complete() && offloaded == moments_.offloaded(); }
 
   /// Does `allocate`'s moves to the host early, so that the arena can take the device memory that they free.
   void make_way(D& device, const Offloaded& offloaded) { moments_.evacuate(device, offloaded); }
@@ -71,10 +142,12 @@ public:
   /// Makes zeroed moments for the weights that need them. Those of a weight that was frozen later are kept.
   void allocate(D& device, Ops& ops, const Offloaded& offloaded) {
     moments_.arrange(device, ops, counts(), offloaded);
-    if (state_) return;
-    state_ = device.memory().allocate("the optimizer's state", state_bytes_);
-    set_report(ops, {});
-    send_rules(ops);
+    if (!state_) {
+      state_ = device.memory().allocate("the optimizer's state", own_bytes());
+      set_report(ops, {});
+      ops.each("clear counts", 1, weights_.size(), ClearCounts{device_counts()});
+    }
+    for (const auto& set : sets_) set->allocate(device.memory(), ops);
   }
 
   /// Has `allocate` make at least `counts[slot]` moments for each slot. Returns the counts that held before.
@@ -86,41 +159,63 @@ public:
   void clear_moments(const D& device, Ops& ops) { moments_.clear_all(device, ops); }
 
   /// In device memory; null until `allocate`.
-  const StepReport* report() const { return reinterpret_cast<const StepReport*>(state_.get()); }
+  const Progress* progress() const { return state_ ? device_progress() : nullptr; }
 
   /// The report's count of steps, for a kernel to read.
-  const std::int64_t* steps() const { return &reinterpret_cast<const StepReport*>(state())->steps; }
+  const std::int64_t* steps() const { return &device_progress()->report.steps; }
 
   void set_report(Ops& ops, const StepReport& report) {
-    ops.each("set report", 1, 1, Assign<StepReport>{reinterpret_cast<StepReport*>(state()), report});
+    ops.each("set report", 1, 1, Assign<Progress>{device_progress(), {report, {}}});
   }
 
-  /// Brings the device's copy of the rules up to date, if there is one yet.
-  virtual void send_rules(Ops& ops) const = 0;
+  /// By slot, how often each weight has been updated. Both wait for the device.
+  std::vector<std::int64_t> updates(const D& device) const {
+    std::vector<std::int64_t> all(slots_.size());
+    if (state_) device.copy_bytes(all.data(), device_counts(), all.size() * sizeof all[0]);
+    return all;
+  }
 
-protected:
-  /// The state on the device takes `state_bytes`, and starts with the StepReport. See Moments for `coded_kinds`.
-  Optimizer(const Weights<P>& weights, int rank, int ranks, std::size_t state_bytes, std::size_t most_moments,
-            std::vector<MomentKind> coded_kinds)
-      : weights_(weights),
-        moments_(weights, rank, ranks, std::move(coded_kinds)),
-        slots_(static_cast<std::size_t>(weights.size())),
-        state_bytes_(round_up(state_bytes, memory_alignment)),
-        most_moments_(most_moments) {}
-
-  const Weights<P>& weights() const { return weights_; }
-  std::byte* state() const { return state_ ? state_.get() : placeholder_address(); }
-  int group_of(int slot) const { return slots_[static_cast<std::size_t>(slot)].group; }
-  void set_group(int slot, int group) { slots_[static_cast<std::size_t>(slot)].group = group; }
+  void set_updates(const D& device, const std::vector<std::int64_t>& all) {
+    device.copy_bytes(device_counts(), all.data(), all.size() * sizeof all[0]);
+  }
 
 private:
-  virtual std::size_t moments_used(int group) const = 0;
-  virtual void apply_rule(Ops& ops, int slot, const Gradient& gradient, StagedMoments staged) const = 0;
-
   struct SlotState {
     int group = 0;
     std::size_t restored = 0;  // moments that a checkpoint brought, needed now or not
   };
+
+  template <UpdateRule Rule>
+  static void check(const Rule& rule) {
+    require_non_negative("lr", rule.lr);
+    RuleTraits<Rule>::check(rule);
+  }
+
+  void check_new_group(const std::vector<int>& slots, const void* type) const {
+    require(groups_.size() < most_groups, "a trainer can have at most ", most_groups, " parameter groups");
+    for (const int slot : slots) {
+      require(moments_[slot].empty() || traits(slot).type == type, weights_[slot].name,
+              " already has the moments of another type of rule: add its group before any step or checkpoint");
+    }
+  }
+
+  int group_of(int slot) const { return slots_[static_cast<std::size_t>(slot)].group; }
+  const RuleSet<D, P>& set_of(int slot) const { return *groups_[static_cast<std::size_t>(group_of(slot))]; }
+
+  Progress* device_progress() const {
+    return reinterpret_cast<Progress*>(state_ ? state_.get() : placeholder_address());
+  }
+  std::int64_t* device_counts() const { return reinterpret_cast<std::int64_t*>(device_progress() + 1); }
+
+  std::size_t own_bytes() const {
+    return round_up(sizeof(Progress) + slots_.size() * sizeof(std::int64_t), memory_alignment);
+  }
+
+  std::size_t state_bytes(bool only_allocated) const {
+    std::size_t total = state_ || !only_allocated ? own_bytes() : 0;
+    for (const auto& set : sets_) total += set->allocated() || !only_allocated ? set->traits().state_bytes : 0;
+    return total;
+  }
 
   std::size_t count(int slot) const {
     return std::max(moments_needed(slot), slots_[static_cast<std::size_t>(slot)].restored);
@@ -136,8 +231,8 @@ private:
   const Weights<P>& weights_;
   Moments<P> moments_;
   std::vector<SlotState> slots_;
-  std::size_t state_bytes_;
-  std::size_t most_moments_;
+  std::vector<std::unique_ptr<RuleSet<D, P>>> sets_;  // the first has group 0
+  std::vector<RuleSet<D, P>*> groups_;
   Allocation state_;
 };
 

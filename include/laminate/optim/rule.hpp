@@ -8,7 +8,7 @@ namespace laminate {
 
 /// What a rule is told about the update that is about to happen.
 struct Step {
-  std::int64_t count;  ///< from 1; a skipped step does not count
+  std::int64_t count;  ///< of this weight's updates, from 1; steps that were skipped, or found it frozen, do not count
   double lr;           ///< the rule's own learning rate, scaled by the schedule
 };
 
@@ -21,7 +21,7 @@ enum class MomentKind : std::uint8_t {
 /// An optimizer rule, as a functor that kernels inline. It has:
 ///   moments    how many values it keeps for each weight; they start at zero
 ///   lr         its learning rate
-///   at(step)   runs once a step, on the device, and returns the functor that updates one weight:
+///   at(step)   runs once a step for each tensor, on the device, and returns the functor that updates one weight:
 ///              `update(weight&, gradient, moments[])`, in float (double for a double model)
 /// For EightBit it also has `moment_kinds`, an array with the MomentKind of each moment.
 template <class R>

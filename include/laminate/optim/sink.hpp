@@ -45,7 +45,7 @@ public:
   void catch_up() { router_.catch_up(); }
 
 private:
-  bool frozen(const Parameter& weight) const { return weights_[weight.slot()].frozen; }
+  bool frozen(const Parameter& weight) const { return !weights_[weight.slot()].learns(); }
 
   void check_shape(const Parameter& weight, Index rows, Index cols) const {
     require(rows == weight.rows() && cols == weight.cols(), weights_[weight.slot()].name, " is [", weight.rows(), ", ",

@@ -7,9 +7,9 @@
 
 namespace laminate::detail {
 
-/// What all weights of one group need to know about this step. It lives on the device.
+/// What one weight's update needs to know about this step. It lives on the device.
 template <UpdateRule Rule>
-struct GroupStep {
+struct WeightStep {
   decltype(std::declval<const Rule&>().at(Step{})) update;
   float gradient_scale;  ///< below 1 when the step is clipped
   std::uint32_t noise_key;
@@ -26,7 +26,7 @@ public:
 
   /// `weight` is the shard that starts at row `first_row`, and `copy` is null unless the precision keeps one.
   /// `identity` seeds this weight's stochastic rounding.
-  WeightUpdate(View<Element> weight, typename P::Compute* copy, const GroupStep<Rule>* step, int identity,
+  WeightUpdate(View<Element> weight, typename P::Compute* copy, const WeightStep<Rule>* step, int identity,
                Index first_row)
       : weight_(weight),
         copy_(copy),
@@ -80,10 +80,10 @@ protected:
 private:
   View<Element> weight_;
   typename P::Compute* copy_;
-  const GroupStep<Rule>* source_;
+  const WeightStep<Rule>* source_;
   std::uint32_t key_;
   int first_row_;
-  GroupStep<Rule> step_{};
+  WeightStep<Rule> step_{};
 };
 
 /// For moments that are stored as they are, in tensors shaped like the weight.

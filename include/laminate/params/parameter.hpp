@@ -5,6 +5,7 @@
 #include <laminate/core/extent.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/params/init.hpp>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,10 +41,33 @@ public:
     return {1, size, true, init, std::move(parts)};
   }
 
+  /// A vector that its layer updates by itself, through ctx.statistic, such as a running mean. It is saved and loaded
+  /// as any weight is, but has no gradient.
+  static Parameter statistic(Index size, Init init) {
+    Parameter result = vector(size, init);
+    result.is_statistic_ = true;
+    return result;
+  }
+
+  /// A matrix of shape[0] rows, which weight files hold in this shape.
+  static Parameter tensor(const std::vector<Index>& shape, Init init) {
+    require(shape.size() >= 2, "Parameter::tensor needs at least two dimensions");
+    Index cols = 1;
+    for (const Index extent : std::span(shape).subspan(1)) {
+      require(extent > 0 && extent <= INT32_MAX / cols, "a parameter cannot have a dimension of ", extent);
+      cols *= extent;
+    }
+    Parameter result = matrix(shape.front(), cols, init);
+    result.file_shape_ = shape;
+    return result;
+  }
+
   explicit operator bool() const { return rows_ != 0; }
   Index rows() const { return rows_; }
   Index cols() const { return cols_; }
   bool is_vector() const { return is_vector_; }
+  bool is_statistic() const { return is_statistic_; }
+  const std::vector<Index>& file_shape() const { return file_shape_; }
   Init init() const { return init_; }
   const std::vector<Part>& parts() const { return parts_; }
 
@@ -65,8 +89,10 @@ private:
   Index rows_ = 0;
   Index cols_ = 0;
   bool is_vector_ = false;
+  bool is_statistic_ = false;
   Init init_;
   std::vector<Part> parts_;
+  std::vector<Index> file_shape_;  // empty unless it is made by `tensor`
   int slot_ = -1;
 };
 

@@ -14,6 +14,9 @@ public:
     Parameter parameter;
     std::string name;  ///< of its first weight
     bool frozen = false;
+
+    /// Whether it gets a gradient.
+    bool learns() const { return !frozen && !parameter.is_statistic(); }
   };
 
   LAMINATE_INLINE explicit ParameterTable(const ParameterVisitor& declared);

@@ -37,7 +37,8 @@ LAMINATE_INLINE void ParameterVisitor::add_weight(const std::string& name, const
   require(slots_by_name_.emplace(name, parameter.slot_).second, "two parameters are named ", name);
   std::vector<Index> shape{size};
   if (!parameter.is_vector()) shape.push_back(parameter.cols());
-  weights_.push_back({name, std::move(shape), "", parameter.slot_, std::move(place)});
+  weights_.push_back({name, shape, "", parameter.slot_, std::move(place),
+                      parameter.file_shape().empty() ? shape : parameter.file_shape(), parameter.is_statistic()});
 }
 
 LAMINATE_INLINE void ParameterVisitor::add_alias(const std::string& name, Parameter& alias, const Parameter& owner) {

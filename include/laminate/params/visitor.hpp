@@ -14,6 +14,8 @@ struct WeightInfo {
   std::string tied_to;       ///< the weight whose values it shares, if any
   int slot = 0;
   std::function<Index(Index)> place;  ///< as in Part; empty for a whole parameter
+  std::vector<Index> file_shape{};    ///< in weight files: `shape`, or for a Parameter::tensor its own
+  bool statistic = false;             ///< its layer updates it, and no optimizer does
 
   Index size() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
 };

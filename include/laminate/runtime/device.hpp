@@ -20,9 +20,27 @@ concept Device = requires(D& device, void* data, std::size_t bytes) {
   { device.multiprocessors_to_move(1.0, 1.0) } -> std::same_as<int>;
   device.copy_bytes(data, data, bytes);
   device.synchronize();
+  { device.lifetime() } -> std::same_as<std::weak_ptr<const void>>;
 };
 
 namespace detail {
+
+/// A reference to a device, which throws if the device is gone. `holder` names what has outlived it.
+template <Device D>
+class DeviceRef {
+public:
+  DeviceRef(D& device, const char* holder) : device_(&device), lifetime_(device.lifetime()), holder_(holder) {}
+
+  D& get() const {
+    require(!lifetime_.expired(), holder_, " has outlived its device, which must be destroyed last");
+    return *device_;
+  }
+
+private:
+  D* device_;
+  std::weak_ptr<const void> lifetime_;
+  const char* holder_;
+};
 
 /// A device's operations, for work that needs no arena. On a device that only plans, they do nothing.
 template <Device D>

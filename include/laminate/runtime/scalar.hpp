@@ -15,8 +15,8 @@ public:
   DeviceScalar(D& device, double value)
       : value_(device.memory().allocate("a device scalar", sizeof(double))),
         owner_(&device),
-        write_([&device](double* to, double next) {
-          detail::bare_operations(device).each("set scalar", 1, 1, detail::Assign<double>{to, next});
+        write_([own = detail::DeviceRef(device, "a DeviceScalar")](double* to, double next) {
+          detail::bare_operations(own.get()).each("set scalar", 1, 1, detail::Assign<double>{to, next});
         }) {
     set(value);
   }

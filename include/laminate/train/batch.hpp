@@ -11,7 +11,7 @@ namespace laminate {
 /// What a batch's buffers do not say themselves.
 ///
 /// A floating-point input is [rows, width]. An integer input is [sequences, length], and so are its labels:
-/// they flow as one row for each token.
+/// they flow as one row for each token. Beside those, an input or a target may have just one row for each sequence.
 struct BatchOptions {
   Index length = 0;                 ///< rows in each sequence; integer inputs give their own
   Index micro_batches = 1;          ///< runs the sequences in this many parts, and sums their gradients
@@ -23,6 +23,11 @@ struct BatchOptions {
   Buffer<double> final_state{};
 
   Index depth = 0;  ///< how many passes each Loop makes; 0 for its own default
+
+  /// [sequences, 1]: how many tokens of each come before its padding. For pooling and bidirectional attention.
+  Buffer<const Token> lengths{};
+
+  Index documents = 1;  ///< with `positions`, the most that a sequence has: pooling gives this many rows for each
 };
 
 namespace detail {
@@ -32,15 +37,20 @@ inline constexpr bool is_matrices = Matrix<T>;
 template <class... Items>
 inline constexpr bool is_matrices<std::tuple<Items...>> = (is_matrices<std::remove_cvref_t<Items>> && ...);
 
+template <class T>
+inline constexpr bool is_targets = Matrix<T> || std::same_as<T, Nothing>;
+template <class... Items>
+inline constexpr bool is_targets<std::tuple<Items...>> = (is_targets<std::remove_cvref_t<Items>> && ...);
+
 }  // namespace detail
 
 /// A matrix, or a tuple of them for a net that takes or returns a tuple.
 template <class T>
 concept Matrices = detail::is_matrices<std::remove_cvref_t<T>>;
 
-/// A matrix, or Nothing for a loss that takes no target.
+/// A matrix, or Nothing for a loss that takes no target, or a tuple of these for a loss that takes several.
 template <class T>
-concept Targets = Matrix<T> || std::same_as<T, Nothing>;
+concept Targets = detail::is_targets<T>;
 
 namespace detail {
 

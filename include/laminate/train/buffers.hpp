@@ -9,19 +9,19 @@
 
 namespace laminate::detail {
 
-/// A Buffer to read. Floating-point elements are converted to T, and integers to tokens.
+/// A Buffer to read. Floating-point elements are converted to T, and integers to tokens unless `Floats`.
 template <Operations Ops, Floating T>
 class InputBuffer {
 public:
-  template <Scalar From>
-  explicit InputBuffer(Buffer<const From> from)
+  template <Scalar From, bool Floats = Floating<From>>
+  explicit InputBuffer(Buffer<const From> from, std::bool_constant<Floats> /*floats*/ = {})
       : data(from.data),
         rows(from.rows),
         cols(from.cols),
-        floating(Floating<From>),
+        floating(Floats),
         row_stride_(from.row_stride),
         col_stride_(from.col_stride),
-        copy_(copy_from<From>) {}
+        copy_(copy_from<From, std::conditional_t<Floats, T, Token>>) {}
 
   /// `to` holds T if the buffer is `floating`, and otherwise tokens. Its rows are `stride` elements apart.
   void copy_to(Ops& ops, void* to, Index stride) const { copy_(ops, *this, to, stride); }
@@ -31,9 +31,8 @@ public:
   bool floating;
 
 private:
-  template <Scalar From>
+  template <Scalar From, Scalar To>
   static void copy_from(Ops& ops, const InputBuffer& own, void* to, Index stride) {
-    using To = std::conditional_t<Floating<From>, T, Token>;
     ops.copy_in(
         Buffer<const From>{static_cast<const From*>(own.data), own.rows, own.cols, own.row_stride_, own.col_stride_},
         View<To>{static_cast<To*>(to), own.rows, own.cols, stride});
@@ -77,17 +76,30 @@ using InputBuffers = std::vector<InputBuffer<typename C::Ops, typename C::Elemen
 template <LayerContext C>
 using OutputBuffers = std::vector<OutputBuffer<typename C::Ops, typename C::Element>>;
 
+/// An item is empty where the loss takes Nothing.
+template <LayerContext C>
+using TargetBuffers = std::vector<std::optional<InputBuffer<typename C::Ops, typename C::Real>>>;
+
 template <LayerContext C>
 struct BatchBuffers {
   InputBuffers<C> inputs;
-  std::optional<InputBuffer<typename C::Ops, typename C::Real>> target;
+  TargetBuffers<C> targets;
   BatchOptions options;
 };
 
-template <LayerContext C, Matrices M>
+template <Matrix M>
+using ElementOf = std::remove_cv_t<std::remove_pointer_t<decltype(buffer(std::declval<const M&>()).data)>>;
+
+/// Whether a matrix arrives as floating-point values. With `Pixels`, one of uint8 does too.
+template <Matrix M, bool Pixels = false>
+inline constexpr bool holds_floating = Floating<ElementOf<M>> || (Pixels && std::same_as<ElementOf<M>, std::uint8_t>);
+
+template <LayerContext C, bool Pixels = false, Matrices M>
 InputBuffers<C> input_buffers(const M& matrices) {
   InputBuffers<C> all;
-  for_each_matrix(matrices, [&](const auto& matrix) { all.emplace_back(read_only(matrix)); });
+  for_each_matrix(matrices, [&]<Matrix Own>(const Own& matrix) {
+    all.emplace_back(read_only(matrix), std::bool_constant<holds_floating<Own, Pixels>>{});
+  });
   return all;
 }
 
@@ -98,32 +110,53 @@ OutputBuffers<C> output_buffers(M&& matrices) {
   return all;
 }
 
-template <Matrix M>
-inline constexpr bool holds_floating = Floating<std::remove_pointer_t<decltype(buffer(std::declval<M&>()).data)>>;
+/// The TargetKind of what the application gives.
+template <Targets T>
+struct KindOf : std::type_identity<Nothing> {};
+
+template <Targets T>
+  requires Matrix<T>
+struct KindOf<T> : std::conditional<holds_floating<T>, float, Token> {};
+
+template <class... Items>
+struct KindOf<std::tuple<Items...>>
+    : std::type_identity<std::tuple<typename KindOf<std::remove_cvref_t<Items>>::type...>> {};
+
+template <LayerContext C, Targets T>
+void add_targets(TargetBuffers<C>& all, [[maybe_unused]] const T& target) {
+  if constexpr (Matrix<T>) {
+    all.emplace_back(std::in_place, read_only(target));
+  } else if constexpr (std::same_as<T, Nothing>) {
+    all.emplace_back();
+  } else {
+    std::apply([&](const auto&... items) { (add_targets<C>(all, items), ...); }, target);
+  }
+}
 
 /// `Wanted` is the Target of the loss.
-template <LayerContext C, TargetKind Wanted = Nothing, Matrices M, Targets T>
-BatchBuffers<C> batch_buffers(const M& input, [[maybe_unused]] const T& target, const BatchOptions& options) {
-  static_assert(std::same_as<Wanted, Nothing> == std::same_as<T, Nothing>,
-                "give a target if and only if the loss takes one");
-  BatchBuffers<C> batch{input_buffers<C>(input), {}, options};
-  if constexpr (Matrix<T>) {
-    static_assert(holds_floating<const T> != std::same_as<Wanted, Token>,
-                  "a loss takes either integer labels or floating-point targets, and was given the other");
-    batch.target.emplace(read_only(target));
-  }
+template <LayerContext C, TargetKind Wanted = Nothing, bool Pixels = false, Matrices M, Targets T>
+BatchBuffers<C> batch_buffers(const M& input, const T& target, const BatchOptions& options) {
+  static_assert(std::same_as<typename KindOf<T>::type, Wanted>,
+                "the target does not suit the loss, which takes integer labels, floating-point values, nothing, or a "
+                "tuple with one of those for each term");
+  BatchBuffers<C> batch{input_buffers<C, Pixels>(input), {}, options};
+  add_targets<C>(batch.targets, target);
   return batch;
 }
 
 /// What a net receives for these matrices: a tensor of T or of tokens for each, in a tuple of the same shape.
-template <Floating T, Matrices M>
-struct NetInput : std::type_identity<Tensor<std::conditional_t<holds_floating<const M>, T, Token>>> {};
+template <Floating T, Matrices M, bool Pixels>
+struct NetInput : std::type_identity<Tensor<std::conditional_t<holds_floating<M, Pixels>, T, Token>>> {};
 
-template <Floating T, Matrices... Items>
-struct NetInput<T, std::tuple<Items...>>
-    : std::type_identity<std::tuple<typename NetInput<T, std::remove_cvref_t<Items>>::type...>> {};
+template <Floating T, bool Pixels, Matrices... Items>
+struct NetInput<T, std::tuple<Items...>, Pixels>
+    : std::type_identity<std::tuple<typename NetInput<T, std::remove_cvref_t<Items>, Pixels>::type...>> {};
 
-template <LayerContext C, Matrices M>
-using InputOf = typename NetInput<typename C::Element, M>::type;
+/// Matrices of uint8 are tokens if the net takes them so, and otherwise values from 0 to 255.
+template <LayerContext C, Layer Net, Matrices M>
+inline constexpr bool takes_pixels = !Takes<Net, C, typename NetInput<typename C::Element, M, false>::type>;
+
+template <LayerContext C, Layer Net, Matrices M>
+using InputOf = typename NetInput<typename C::Element, M, takes_pixels<C, Net, M>>::type;
 
 }  // namespace laminate::detail

@@ -18,7 +18,29 @@ struct Score {
   Index targets = 0;  ///< how many rows it is the mean of
 };
 
+/// What a LossSum comes to, and by name each of its terms, without its weight.
+struct Scores : Score {
+  std::map<std::string, Score> terms;
+};
+
 namespace detail {
+
+inline Score score_of(const Totals& totals) { return {totals.loss, static_cast<Index>(totals.targets[0].rows)}; }
+
+/// Scores for a LossSum, and otherwise a Score.
+template <Loss L>
+auto score_of(const Totals& totals, [[maybe_unused]] const L& loss) {
+  if constexpr (HasTerms<L>) {
+    Scores all{score_of(totals), {}};
+    for (int index = 0; const std::string& name : loss.names()) {
+      all.terms[name] = {totals.term_losses[index], static_cast<Index>(totals.targets[1 + index].rows)};
+      ++index;
+    }
+    return all;
+  } else {
+    return score_of(totals);
+  }
+}
 
 /// Runs every call on a model: a Trainer's step, a prediction, an evaluation, or a pass for Gradients. It owns the
 /// weights and the arena. Each call is planned by a dry run, and then goes the same way: check that it can run, stage
@@ -34,12 +56,14 @@ public:
   using Compute = FunctionRef<void(Run&, Staged&)>;
 
   StepEngine(D& device, const ParameterVisitor& declared)
-      : device_(device), weights_(declared, device.memory()), note_(device.host_visible(sizeof(FaultNote))) {}
+      : device_(device, "the model"),
+        weights_(declared, device.memory()),
+        note_(device.host_visible(sizeof(FaultNote))) {}
 
-  D& device() const { return device_; }
+  D& device() const { return device_.get(); }
   Weights<P>& weights() { return weights_; }
   const Weights<P>& weights() const { return weights_; }
-  typename D::Operations operations() const { return bare_operations(device_); }
+  typename D::Operations operations() const { return bare_operations(device()); }
 
   /// A dry run of the call: its launches and its working set.
   Plan plan(const BatchBuffers<Ctx>& buffers, Compute compute) const;
@@ -72,10 +96,10 @@ public:
   void begin_without_loss(Run& run, Mode mode, const Staged& batch) const;
 
   /// Copies totals from the device, and so waits for it.
-  Score read_score(const Totals* totals) const {
+  Totals read_totals(const Totals* totals) const {
     Totals copy{};
-    device_.copy_bytes(&copy, totals, sizeof copy);
-    return {copy.loss, static_cast<Index>(copy.targets)};
+    device().copy_bytes(&copy, totals, sizeof copy);
+    return copy;
   }
 
   /// An empty arena of at least this size. The same arena is reused until a run needs more, or `make_room` frees it.
@@ -87,15 +111,15 @@ public:
 
   /// Total device bytes after `reserve`. An arena that nobody else holds is replaced, so its bytes do not count.
   std::size_t held_with(std::size_t working_bytes) const {
-    const std::size_t held = device_.memory().held_bytes();
+    const std::size_t held = device().memory().held_bytes();
     if (arena_.use_count() == 1) return held - arena_->capacity() + working_bytes;
     return has_room(working_bytes) ? held : held + working_bytes;
   }
 
   /// Frees the arena if it is idle and `bytes` more would not fit beside it.
   void make_room(std::size_t bytes) {
-    const Ledger& memory = device_.memory();
-    if (bytes > 0 && arena_.use_count() == 1 && memory.held_bytes() + bytes + device_.headroom() > memory.capacity())
+    const Ledger& memory = device().memory();
+    if (bytes > 0 && arena_.use_count() == 1 && memory.held_bytes() + bytes + device().headroom() > memory.capacity())
       free_arena();
   }
 
@@ -109,11 +133,11 @@ public:
   /// Throws if a kernel has so far seen an out-of-range token or label. It does not wait for the device.
   void raise_fault() const { note()->raise(); }
 
-  /// Changes whenever earlier plans no longer hold, as when a weight is frozen.
+  /// Changes whenever earlier plans no longer hold, as when a weight changes its form.
   int revision() const { return revision_; }
   void revise() { ++revision_; }
 
-  /// Changes with `revision`, and also whenever the library writes a weight's values.
+  /// Changes with `revision`, and also whenever the library writes or freezes a weight.
   std::int64_t weights_version() const { return revision_ + writes_; }
   void note_write() { ++writes_; }
 
@@ -126,12 +150,18 @@ private:
     arena_.reset();
   }
 
-  static void clear_totals(Run& run) { run.ops().each("clear totals", 1, 1, Assign<Totals>{run.totals(), {}}); }
+  static void begin_batch(Run& run, const Staged& batch) {
+    run.clear_totals();
+    if (const Sequences& own = batch.sequences; own.lengths) {
+      run.ops().each("check lengths", own.lengths.rows(), 1,
+                     CheckLengths{own.lengths.view(), static_cast<Token>(own.length), run.context().range_check()});
+    }
+  }
 
   /// If the application is capturing its own graph, throws if the plan has host work or reads a HostScalar.
   void check_capture(const Plan& plan) const {
     const auto host = std::ranges::find(plan.launches, Path::host, &Launch::path);
-    if ((plan.host_scalars.empty() && host == plan.launches.end()) || !device_.capturing()) return;
+    if ((plan.host_scalars.empty() && host == plan.launches.end()) || !device().capturing()) return;
     require(plan.host_scalars.empty(),
             "the application's graph would keep a HostScalar's value for ever: use a DeviceScalar");
     throw Error(reason_for(*host) + ", so it cannot run inside a graph capture");
@@ -143,13 +173,13 @@ private:
     weights_.settle();
     auto arena = reserve(plan.working_bytes);
     // The application may replay its graph at any time, so keep this arena alive.
-    if (device_.capturing() && (captured_.empty() || captured_.back() != arena)) captured_.push_back(arena);
-    auto run = std::make_unique<Run>(device_, std::move(arena), weights_, note());
+    if (device().capturing() && (captured_.empty() || captured_.back() != arena)) captured_.push_back(arena);
+    auto run = std::make_unique<Run>(device(), std::move(arena), weights_, note());
     run->ops().scalars().keep(plan.host_scalars);
     return run;
   }
 
-  D& device_;
+  DeviceRef<D> device_;
   Weights<P> weights_;
   Allocation note_;
   std::shared_ptr<Arena> arena_;
@@ -160,7 +190,7 @@ private:
 
 template <Device D, PrecisionPolicy P>
 Plan StepEngine<D, P>::plan(const BatchBuffers<Ctx>& buffers, Compute compute) const {
-  Run run(device_, std::make_shared<Arena>(), weights_, note());
+  Run run(device(), std::make_shared<Arena>(), weights_, note());
   Staged batch = stage_batch(run.ops(), weights_, buffers);
   compute(run, batch);
   return {.parameter_bytes = weights_.bytes(),
@@ -200,7 +230,7 @@ void StepEngine<D, P>::capture(const Plan& plan, const BatchBuffers<Ctx>& buffer
 
 template <Device D, PrecisionPolicy P>
 void StepEngine<D, P>::count_targets(Run& run, const Objective<Ctx>& objective, const Staged& batch) const {
-  clear_totals(run);
+  begin_batch(run, batch);
   objective.count_targets(run.context(), batch);
 }
 
@@ -219,7 +249,7 @@ template <Device D, PrecisionPolicy P>
 auto StepEngine<D, P>::forward_backward(Run& run, Mode mode, const Objective<Ctx>& objective, const Staged& batch,
                                         Index index) const -> Tensors<Ctx> {
   Staged part = batch.part(index);
-  run.begin(mode, std::move(part.sequences), std::move(part.carried));
+  run.begin(mode, std::move(part.sequences), std::move(part.carried), index);
   Tensors<Ctx> dx = objective.forward_backward(run.context(), part);
   if (index + 1 < batch.micro_batches) run.end();
   return dx;
@@ -227,19 +257,19 @@ auto StepEngine<D, P>::forward_backward(Run& run, Mode mode, const Objective<Ctx
 
 template <Device D, PrecisionPolicy P>
 void StepEngine<D, P>::begin_without_loss(Run& run, Mode mode, const Staged& batch) const {
-  clear_totals(run);
-  LossBase<Nothing>{}.count(run.context(), batch.target.values, batch.rows);
+  begin_batch(run, batch);
+  LossBase<Nothing>{}.count(run.context(), Tensor<Token>{}, batch.rows);
   run.begin(mode, batch.sequences, batch.carried);
 }
 
 template <Device D, PrecisionPolicy P>
 auto StepEngine<D, P>::reserve(std::size_t working_bytes) -> std::shared_ptr<Arena> {
-  require(!device_.plans_only(), "this device only plans, so nothing can run on it");
+  require(!device().plans_only(), "this device only plans, so nothing can run on it");
   if (has_room(working_bytes)) return arena_;
-  require(!device_.capturing(), "memory cannot be allocated inside a graph capture: run or prepare this shape first");
-  device_.memory().require_room("the model and its working set", held_with(working_bytes));
+  require(!device().capturing(), "memory cannot be allocated inside a graph capture: run or prepare this shape first");
+  device().memory().require_room("the model and its working set", held_with(working_bytes));
   free_arena();
-  arena_ = std::make_shared<Arena>(device_.memory().allocate("the working set", working_bytes), working_bytes);
+  arena_ = std::make_shared<Arena>(device().memory().allocate("the working set", working_bytes), working_bytes);
   return arena_;
 }
 

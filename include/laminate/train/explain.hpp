@@ -18,10 +18,11 @@ struct Explanation {
   };
 
   std::vector<Segment> segments;
-  CaptureCounts counts;                 ///< so far, over all shapes
-  Index unlisted_launches;              ///< as in Plan
-  std::vector<std::string> slow_paths;  ///< as in Plan
-  std::vector<Fp8Plan> fp8;             ///< as in Plan
+  CaptureCounts counts;                       ///< so far, over all shapes
+  Index unlisted_launches;                    ///< as in Plan
+  std::vector<std::string> slow_paths;        ///< as in Plan
+  std::vector<Fp8Plan> fp8;                   ///< as in Plan
+  std::vector<std::string> without_gradient;  ///< as in Plan
 
   /// The launches from `first` on are the step's; those before it copy the batch in.
   Explanation(const Plan& plan, std::size_t first, const CaptureCounts& so_far)
@@ -29,7 +30,8 @@ struct Explanation {
         counts(so_far),
         unlisted_launches(plan.unlisted_launches),
         slow_paths(plan.slow_paths),
-        fp8(plan.fp8) {
+        fp8(plan.fp8),
+        without_gradient(plan.without_gradient) {
     for (const Launch& launch : std::span(plan.launches).subspan(first)) {
       if (launch.path == Path::host) {
         segments.back().host_work = launch;
@@ -79,6 +81,7 @@ struct Explanation {
     for (const Fp8Plan& weight : own.fp8) {
       if (!weight.runs()) out << "not in FP8: " << weight.name << ", since " << weight.why_not << '\n';
     }
+    for (const std::string& name : own.without_gradient) out << "no gradient: " << name << '\n';
     return out;
   }
 };

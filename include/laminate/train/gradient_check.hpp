@@ -20,24 +20,40 @@ auto floating_only(M& matrices) {
   }
 }
 
+/// A copy of the matrices on the host, with the floating-point ones in double.
+template <Matrices M>
+auto in_double(const M& matrices) {
+  if constexpr (Matrix<M>) {
+    const auto from = read_only(matrices);
+    HostMatrix<std::conditional_t<holds_floating<M>, double, ElementOf<M>>> copy(from.rows, from.cols);
+    copy_on_host(from, buffer(copy));
+    return copy;
+  } else {
+    return std::apply([](const auto&... items) { return std::make_tuple(in_double(items)...); }, matrices);
+  }
+}
+
 }  // namespace detail
 
 /// The largest disagreement that check_gradients found.
 struct GradientError {
-  double error = 0;   ///< |backward − difference| / max(1, |difference|); infinite if either is NaN
+  double error =
+      0;  ///< |backward − difference| / max(1, |difference|); infinite if either is NaN, or a weight gets no gradient
   std::string where;  ///< such as "0.weight[17]" or "input 0[3]"
   Index checked = 0;  ///< how many elements were compared
 };
 
 /// Compares a model's backward with central finite differences, for every element of every weight that is
-/// not frozen and of every floating-point input. `input` is a HostMatrix or a tuple of them, and the net must
-/// return one tensor. The objective is a fixed random mix of the output, plus any loss that layers add.
-/// A right backward gives an error of about 1e-8.
+/// not frozen and of every floating-point input. The input is in host memory, and the net must return one tensor. The
+/// objective is a fixed random mix of the output, plus any loss that layers add. The net runs as in training, with the
+/// same random keys each time. A right backward gives an error of about 1e-8.
 template <AnyModel M, Matrices Input>
   requires std::same_as<typename M::Real, double>
-GradientError check_gradients(M& model, Input input, const BatchOptions& options = {}) {
+GradientError check_gradients(M& model, const Input& given, const BatchOptions& options = {}) {
   constexpr double nudge = 1e-6;
   require(options.micro_batches == 1, "check_gradients does not take micro_batches");
+  const auto trial = detail::engine_of(model).trial();
+  auto input = detail::in_double(given);
   HostMatrix<double> output = model.predict(input, options);
   HostMatrix<double> mix = output;
   for (std::size_t i = 0; i < mix.values.size(); ++i) mix.values[i] = RandomKey(i).normal();
@@ -69,12 +85,13 @@ GradientError check_gradients(M& model, Input input, const BatchOptions& options
     commit();
   };
 
-  Input input_gradient = input;
+  auto input_gradient = input;
   objective();
   gradients.backward(mix, detail::floating_only(input_gradient));
 
   for (const WeightInfo& weight : model.weights()) {
-    if (model.frozen(weight.name) || !weight.tied_to.empty()) continue;
+    if (model.frozen(weight.name) || weight.statistic || !weight.tied_to.empty()) continue;
+    if (!gradients.reached(weight.name)) return {INFINITY, weight.name + ", which gets no gradient", worst.checked};
     std::vector<double> values = model.get(weight.name);
     compare(weight.name, values, gradients.get(weight.name), [&] { model.set(weight.name, values); });
   }

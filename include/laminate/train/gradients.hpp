@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/optim/rule.hpp>
 #include <laminate/train/gradients_core.hpp>
 #include <laminate/train/model.hpp>
 
@@ -14,7 +15,7 @@ struct TypedOpenPass {
 
   OpenPass<C> operator()(C& ctx, BatchOf<C>& batch) const {
     using Result = ForwardOf<Net, C, X>;
-    Result result = ctx.forward(net, batch.template take_input<X>());
+    Result result = ctx.forward(net, take<X>(batch.inputs));
     const auto trace = std::make_shared<typename Result::Saved>(std::move(result.saved));
     return {flatten<typename C::Element>(result.output), [&own = net, trace](C& later, Tensors<C> given) {
               typename Result::Output dy;
@@ -26,6 +27,9 @@ struct TypedOpenPass {
 };
 
 }  // namespace detail
+
+template <AnyModel M, Loss L, UpdateRule Rule>
+class Trainer;
 
 /// Plain dense gradients, for an application with an optimizer or a loss of its own. They add up until
 /// `clear`. It covers the weights that are not frozen when it is made; the model must outlive it.
@@ -48,16 +52,20 @@ public:
   template <Loss L, Matrices Input, Targets Target, Matrices Output>
   void add(const L& loss, const Input& input, const Target& target, const BatchOptions& options,
            Output&& input_gradient) {
-    core_.add(detail::batch_buffers<Ctx, typename L::Target>(input, target, options),
-              detail::objective<Input>(model_, loss), detail::output_buffers<Ctx>(input_gradient));
+    core_.add(detail::buffers<M, typename L::Target>(input, target, options),
+              detail::objective<Input>(model_.get(), loss), detail::output_buffers<Ctx>(input_gradient));
   }
 
   /// Writes the net's output, and keeps what `backward` needs until that or the next `forward`.
   template <Matrices Input, Matrices Output>
   void forward(const Input& input, Output&& output, const BatchOptions& options = {}) {
-    core_.forward(detail::batch_buffers<Ctx>(input, Nothing{}, options),
-                  detail::TypedOpenPass<Ctx, typename M::NetType, detail::InputOf<Ctx, Input>>{model_.net()},
-                  detail::output_buffers<Ctx>(output), detail::input_buffers<Ctx>(output));
+    using Net = typename M::NetType;
+    using X = detail::InputOf<Ctx, Net, Input>;
+    if constexpr (detail::check_input<Net, Ctx, X>()) {
+      core_.forward(detail::buffers<M>(input, Nothing{}, options),
+                    detail::TypedOpenPass<Ctx, Net, X>{model_.get().net()}, detail::output_buffers<Ctx>(output),
+                    detail::input_buffers<Ctx>(output));
+    }
   }
 
   /// Adds the gradients that follow from that of the last `forward`'s output. If `input_gradient` is given,
@@ -86,10 +94,16 @@ public:
     });
   }
 
+  /// Whether any gradient has reached a weight since `clear`.
+  bool reached(const std::string& name) const { return core_.reached(name); }
+
 private:
+  template <AnyModel, Loss, UpdateRule>
+  friend class Trainer;
+
   using Ctx = typename M::Ctx;
 
-  M& model_;
+  detail::ModelRef<M> model_;
   detail::GradientsCore<typename M::DeviceType, typename M::Policy> core_;
 };
 

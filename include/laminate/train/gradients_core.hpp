@@ -3,6 +3,7 @@
 #include <functional>
 #include <laminate/train/model_core.hpp>
 #include <laminate/train/part_sorter.hpp>
+#include <set>
 
 namespace laminate::detail {
 
@@ -13,6 +14,19 @@ struct CopyTotals {
   LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const { *to = *from; }
 };
 
+/// For `each` over one element: makes the last loss of some Gradients that of the step that updates from them.
+struct AdoptTotals {
+  const Totals* from;
+  Totals* to;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
+    Totals own = *from;
+    own.squared_norm = to->squared_norm;
+    own.step = to->step;
+    *to = own;
+  }
+};
+
 /// A forward pass's outputs, and the backward pass from their gradients to those of the inputs.
 template <LayerContext C>
 struct OpenPass {
@@ -20,9 +34,9 @@ struct OpenPass {
   std::function<Tensors<C>(C&, Tensors<C>)> backward;
 };
 
-/// The part of Gradients that does not depend on the net.
+/// The part of Gradients that does not depend on the net. As an Objective, it hands its sums to a trainer's step.
 template <Device D, PrecisionPolicy P>
-class GradientsCore {
+class GradientsCore final : public Objective<Context<D, P>> {
 public:
   using Ctx = Context<D, P>;
   using Real = typename P::Real;
@@ -52,6 +66,13 @@ public:
 
   void for_each(Visit visit);
 
+  bool reached(const std::string& name) const { return reached_.contains(weights().find(name).slot); }
+  const ModelCore<D, P>& model() const { return model_; }
+
+  Index identity() const override { return identity_; }
+  void count_targets(Ctx& /*ctx*/, const BatchOf<Ctx>& /*batch*/) const override {}
+  Tensors<Ctx> forward_backward(Ctx& ctx, BatchOf<Ctx>& /*part*/) const override;
+
 private:
   void visit_parts(int slot, Visit visit);
 
@@ -69,17 +90,20 @@ private:
   Weights<P>& weights() const { return model_.weights(); }
   void keep_totals(Run& run) const { run.ops().each("keep totals", 1, 1, CopyTotals{run.totals(), totals_}); }
 
-  View<Real> sum_of(int slot) const {
+  const Tensor<Real>& sum_of(int slot) const {
     const auto found = sums_.find(slot);
-    require(found != sums_.end(), weights()[slot].name, " was frozen when these Gradients were made, so it has none");
+    require(found != sums_.end(), weights()[slot].name,
+            " has no gradient: it is a statistic, or was frozen when these Gradients were made");
     return found->second;
   }
 
   /// Opens the sink so that backward accumulates into `sums_`. With `to_inputs`, backward computes input gradients too.
-  void open(Run& run, Staged& batch, bool to_inputs) const {
+  void open(Run& run, Staged& batch, bool to_inputs) {
+    model_.seed_pass(run);
     for (auto& input : batch.inputs) input.values.track(to_inputs);
     run.router().open([this, &run](int slot, const Gradient<typename P::Compute>& gradient) {
-      gradient.add_to(run.ops(), sum_of(slot), false);
+      gradient.add_to(run.ops(), sum_of(slot).view(), false);
+      if (!run.ops().dry_run()) reached_.insert(slot);
     });
   }
 
@@ -101,25 +125,27 @@ private:
   ModelCore<D, P>& model_;
   Layout layout_;
   PartSorter<Real> parts_;
-  std::map<int, View<Real>> sums_;  // by slot
+  std::map<int, Tensor<Real>> sums_;  // by slot
+  std::set<int> reached_;
+  Index identity_;
   Totals* totals_ = nullptr;
   std::unique_ptr<Pending> pending_;
 };
 
 template <Device D, PrecisionPolicy P>
-GradientsCore<D, P>::GradientsCore(ModelCore<D, P>& model) : model_(model), parts_(weights(), layout_) {
+GradientsCore<D, P>::GradientsCore(ModelCore<D, P>& model)
+    : model_(model), parts_(weights(), layout_), identity_(model.new_identity()) {
   const std::size_t totals = layout_.add<std::uint8_t>(1, sizeof(Totals));
   std::map<int, std::size_t> offsets;
   for (int slot = 0; slot < weights().size(); ++slot) {
     const Parameter& p = weights()[slot].parameter;
-    if (!weights()[slot].frozen) offsets[slot] = layout_.add<Real>(p.rows(), p.cols());
+    if (weights()[slot].learns()) offsets[slot] = layout_.add<Real>(p.rows(), p.cols());
   }
   model.make_room(layout_.bytes());
   layout_.allocate(model.device().memory(), "the model with its gradients");
   totals_ = reinterpret_cast<Totals*>(layout_.tensor<std::uint8_t>(totals, 1, sizeof(Totals)).view().data);
   for (const auto& [slot, offset] : offsets)
-    sums_[slot] =
-        layout_.tensor<Real>(offset, weights()[slot].parameter.rows(), weights()[slot].parameter.cols()).view();
+    sums_[slot] = layout_.tensor<Real>(offset, weights()[slot].parameter.rows(), weights()[slot].parameter.cols());
   auto ops = model.operations();
   parts_.fill(ops, weights(), layout_);
   clear();
@@ -132,7 +158,9 @@ template <Device D, PrecisionPolicy P>
 void GradientsCore<D, P>::clear() {
   auto ops = model_.operations();
   ops.each("clear totals", 1, 1, Assign<Totals>{totals_, {}});
-  for (const auto& [slot, sum] : sums_) ops.map("clear gradients", sum.rows, sum.cols, Constant<Real>{0}, Store(sum));
+  for (const auto& [slot, sum] : sums_)
+    ops.map("clear gradients", sum.rows(), sum.cols(), Constant<Real>{0}, Store(sum.view()));
+  reached_.clear();
 }
 
 template <Device D, PrecisionPolicy P>
@@ -140,6 +168,7 @@ void GradientsCore<D, P>::add(const BatchBuffers<Ctx>& buffers, const Objective<
                               const OutputBuffers<Ctx>& input_gradients) {
   const bool wanted = !input_gradients.empty();
   require(!wanted || buffers.options.micro_batches == 1, "an input gradient cannot be combined with micro_batches");
+  model_.next_pass();
   model_.run_once(buffers, [&](Run& run, Staged& batch) {
     open(run, batch, wanted);
     model_.count_targets(run, objective, batch);
@@ -154,6 +183,7 @@ void GradientsCore<D, P>::forward(const BatchBuffers<Ctx>& buffers, FunctionRef<
                                   const OutputBuffers<Ctx>& outputs, const InputBuffers<Ctx>& like_outputs) {
   require(buffers.options.micro_batches == 1, "forward does not take micro_batches; call it on each part");
   pending_.reset();
+  model_.next_pass();
   const auto start = [&](Run& run, Staged& batch) {
     open(run, batch, true);
     model_.begin_without_loss(run, Mode::train, batch);
@@ -177,6 +207,7 @@ void GradientsCore<D, P>::backward(const InputBuffers<Ctx>& output_gradients,
                                    const OutputBuffers<Ctx>& input_gradients) {
   require(pending_ != nullptr, "backward needs a forward before it, and can follow it only once");
   const auto pending = std::move(pending_);
+  model_.device();  // it throws if the device is gone
   require(pending->weights_version == model_.weights_version(),
           "weights have been changed, frozen or unfrozen between forward and backward");
   const auto dx = run_backward(*pending->run, *pending, output_gradients);
@@ -184,8 +215,17 @@ void GradientsCore<D, P>::backward(const InputBuffers<Ctx>& output_gradients,
 }
 
 template <Device D, PrecisionPolicy P>
+auto GradientsCore<D, P>::forward_backward(Ctx& ctx, BatchOf<Ctx>& /*part*/) const -> Tensors<Ctx> {
+  ctx.each("adopt totals", 1, 1, AdoptTotals{totals_, ctx.totals()});
+  for (int slot = 0; slot < weights().size(); ++slot) {
+    if (weights()[slot].learns()) ctx.sink().add_dense(weights()[slot].parameter, sum_of(slot));
+  }
+  return {};
+}
+
+template <Device D, PrecisionPolicy P>
 Score GradientsCore<D, P>::score() const {
-  const Score result = model_.read_score(totals_);
+  const Score result = score_of(model_.read_totals(totals_));
   model_.raise_fault();
   return result;
 }
@@ -193,7 +233,7 @@ Score GradientsCore<D, P>::score() const {
 template <Device D, PrecisionPolicy P>
 auto GradientsCore<D, P>::get(const std::string& name) const -> std::vector<Real> {
   const WeightInfo& weight = weights().find(name);
-  auto values = download<Real>(model_.device(), weight, sum_of(weight.slot));
+  auto values = download<Real>(model_.device(), weight, sum_of(weight.slot).view());
   model_.raise_fault();
   return values;
 }
@@ -202,9 +242,9 @@ template <Device D, PrecisionPolicy P>
 void GradientsCore<D, P>::for_each(Visit visit) {
   auto ops = model_.operations();
   for (int slot = 0; slot < weights().size(); ++slot) {
-    if (weights()[slot].frozen) continue;
+    if (!weights()[slot].learns()) continue;
     if (weights()[slot].parameter.parts().empty()) {
-      visit(weights()[slot].name, weights().master(slot), sum_of(slot));
+      visit(weights()[slot].name, weights().master(slot), sum_of(slot).view());
     } else {
       visit_parts(slot, visit);
     }
@@ -216,7 +256,7 @@ template <Device D, PrecisionPolicy P>
 void GradientsCore<D, P>::visit_parts(int slot, Visit visit) {
   auto ops = model_.operations();
   const View<typename P::Master> values = weights().master(slot);
-  const View<Real> gradient = sum_of(slot);
+  const View<Real> gradient = sum_of(slot).view();
   const auto sort = [&](bool back) {
     parts_.sort(ops, weights()[slot].parameter, slot, values, back);
     parts_.sort(ops, weights()[slot].parameter, slot, gradient, back);

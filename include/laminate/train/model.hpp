@@ -1,6 +1,8 @@
 #pragma once
 
+#include <laminate/train/average.hpp>
 #include <laminate/train/model_core.hpp>
+#include <memory>
 #include <ranges>
 
 namespace laminate {
@@ -10,7 +12,7 @@ struct ModelAccess;
 }  // namespace detail
 
 struct ModelOptions {
-  std::uint64_t seed = 0;                                   ///< for weight initialisation and stochastic rounding
+  std::uint64_t seed = 0;  ///< for weight initialisation, stochastic rounding and dropout
   std::size_t prediction_budget = std::size_t{768} << 20U;  ///< bytes of logits that a head may hold at once
 };
 
@@ -31,24 +33,39 @@ concept AnyModel = detail::is_model<M>;
 
 namespace detail {
 
-/// `objective` wraps a model's net with a loss, and `inference` the net alone, for batches of type Input.
-template <Matrices Input, AnyModel M, Loss L>
-auto objective(const M& model, const L& loss) {
+/// These three erase the types of a batch of Input, and of the model's net with a loss or without one.
+template <AnyModel M, TargetKind Wanted = Nothing, Matrices Input, Targets Target>
+auto buffers(const Input& input, const Target& target, const BatchOptions& options) {
   using C = typename M::Ctx;
-  return TypedObjective<C, typename M::NetType, L, InputOf<C, Input>>(model.net(), loss,
-                                                                      model.options().prediction_budget);
+  return batch_buffers<C, Wanted, takes_pixels<C, typename M::NetType, Input>>(input, target, options);
+}
+
+template <Matrices Input, AnyModel M, Loss L>
+auto objective([[maybe_unused]] const M& model, [[maybe_unused]] const L& loss) {
+  using C = typename M::Ctx;
+  using Net = typename M::NetType;
+  if constexpr (check_heads<Net, L, C, InputOf<C, Net, Input>>()) {
+    return TypedObjective<C, Net, L, InputOf<C, Net, Input>>(model.net(), loss, model.options().prediction_budget);
+  } else {
+    return Unfit<C>{};
+  }
 }
 
 template <Matrices Input, AnyModel M>
-auto inference(const M& model) {
+auto inference([[maybe_unused]] const M& model) {
   using C = typename M::Ctx;
-  return TypedInference<C, typename M::NetType, InputOf<C, Input>>{model.net()};
+  using Net = typename M::NetType;
+  if constexpr (check_input<Net, C, InputOf<C, Net, Input>>()) {
+    return TypedInference<C, Net, InputOf<C, Net, Input>>{model.net()};
+  } else {
+    return Unfit<C>{};
+  }
 }
 
 }  // namespace detail
 
-/// A net, with values for its weights on a device that outlives it. `Types` is an element type or a
-/// Precision. Make one with make_model. It is not safe to use from two threads at once.
+/// A net, with values for its weights on a device; if that is destroyed first, calls throw. `Types` is an element type
+/// or a Precision. Make one with make_model. It is not safe to use from two threads at once.
 template <Layer Net, PrecisionName Types, Device D>
 class Model {
 public:
@@ -61,27 +78,59 @@ public:
 
   /// Throws OutOfMemory, having allocated nothing, if the weights do not fit.
   Model(D& device, Net net, const ModelOptions& options = {})
-      : net_(std::move(net)), options_(options), core_(device, declare(net_), options.seed) {}
-  Model(const Model&) = delete;
-  Model& operator=(const Model&) = delete;
+      : state_(std::make_shared<State>(this, device, std::move(net), options)) {}
 
-  D& device() const { return core_.device(); }
-  const Net& net() const { return net_; }
-  const ModelOptions& options() const { return options_; }
+  /// Moving touches no weight, and the trainers, predictors and Gradients of a model follow it.
+  Model(Model&& other) noexcept { *this = std::move(other); }
+
+  Model& operator=(Model&& other) noexcept {
+    if (state_) state_->owner = nullptr;
+    state_ = std::exchange(other.state_, {});
+    if (state_) state_->owner = this;
+    return *this;
+  }
+
+  ~Model() {
+    if (state_) state_->owner = nullptr;
+  }
+
+  /// A model with a copy of these weights, in this precision or in another. The same weights are frozen.
+  template <PrecisionName Other = Types>
+  Model<Net, Other, D> clone() const {
+    Model<Net, Other, D> copy(device(), net(), options());
+    copy.average_in(*this, 0);
+    auto& theirs = copy.core().weights();
+    for (int slot = 0; slot < theirs.size(); ++slot) {
+      theirs[slot].frozen = core().weights()[slot].frozen;
+      theirs.handle(slot).fp8 = core().weights().handle(slot).fp8;
+    }
+    return copy;
+  }
+
+  /// An exponential moving average: every weight, frozen or not, becomes decay × itself + (1 − decay) × the source's.
+  /// With a decay of 0, it copies them. On CUDA it returns once the work is queued.
+  template <PrecisionName Other>
+  void average_in(const Model<Net, Other, D>& source, double decay) {
+    detail::average_in(core(), source.core(), decay);
+  }
+
+  D& device() const { return core().device(); }
+  const Net& net() const { return state().net; }
+  const ModelOptions& options() const { return state().options; }
 
   /// Every named weight, in the net's order.
-  const std::vector<WeightInfo>& weights() const { return core_.weights().infos(); }
+  const std::vector<WeightInfo>& weights() const { return core().weights().infos(); }
 
-  /// The number of scalar parameters. A tied weight counts once.
-  Index parameter_count() const { return core_.parameter_count(); }
+  /// The number of scalar parameters. A tied weight counts once, and a statistic not at all.
+  Index parameter_count() const { return core().parameter_count(); }
 
   /// The columns of BatchOptions' states: those of each recurrent layer in turn, padded to a multiple of 8.
-  Index state_width() const { return core_.weights().state_width(); }
+  Index state_width() const { return core().weights().state_width(); }
 
   /// A copy of a weight's values, row by row.
   template <Floating T = Real>
   std::vector<T> get(const std::string& name) const {
-    return detail::converted<T>(core_.get(name));
+    return detail::converted<T>(core().get(name));
   }
 
   /// Overwrites a weight's values from host memory, rounding to the nearest.
@@ -89,52 +138,68 @@ public:
   void set(const std::string& name, const Values& values) {
     using From = std::ranges::range_value_t<Values>;
     if constexpr (std::same_as<From, typename Policy::Master>) {
-      core_.set(name, std::span<const From>(values));
+      core().set(name, std::span<const From>(values));
     } else {
-      core_.set(name, detail::converted<typename Policy::Master>(std::span<const From>(values)));
+      core().set(name, detail::converted<typename Policy::Master>(std::span<const From>(values)));
     }
   }
 
   /// Frozen weights get no gradient and no moments, and their layers save nothing for them.
-  void freeze(const Selector& selector) { core_.set_frozen(selector, true); }
-  void unfreeze(const Selector& selector) { core_.set_frozen(selector, false); }
-  bool frozen(const std::string& name) const { return core_.weights()[core_.weights().find(name).slot].frozen; }
+  void freeze(const Selector& selector) { core().set_frozen(selector, true); }
+  void unfreeze(const Selector& selector) { core().set_frozen(selector, false); }
+  bool frozen(const std::string& name) const { return core().weights()[core().weights().find(name).slot].frozen; }
 
   /// With an Fp8 precision, a linear map trains in FP8 if it is large enough to gain. These two override that rule, and
   /// Plan::fp8 says what came of it.
   void use_fp8(const Selector& selector)
     requires Fp8Policy<Policy>
   {
-    core_.choose_fp8(selector, detail::Fp8Choice::always);
+    core().choose_fp8(selector, detail::Fp8Choice::always);
   }
   void use_bf16(const Selector& selector)
     requires Fp8Policy<Policy>
   {
-    core_.choose_fp8(selector, detail::Fp8Choice::never);
+    core().choose_fp8(selector, detail::Fp8Choice::never);
   }
 
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
-    core_.predict(detail::batch_buffers<Ctx>(input, Nothing{}, options), detail::inference<Input>(*this),
-                  detail::output_buffers<Ctx>(output));
+    core().predict(detail::buffers<Model>(input, Nothing{}, options), detail::inference<Input>(*this),
+                   detail::output_buffers<Ctx>(output));
   }
 
   /// The net's output, on the host.
   template <Matrices Input>
   HostMatrix<Real> predict(const Input& input, const BatchOptions& options = {}) {
-    return core_.predict(detail::batch_buffers<Ctx>(input, Nothing{}, options), detail::inference<Input>(*this));
+    return core().predict(detail::buffers<Model>(input, Nothing{}, options), detail::inference<Input>(*this));
   }
 
-  /// The loss on a batch. It waits for the device, and changes nothing.
+  /// The loss on a batch, as a Score, or for a LossSum as Scores. It waits for the device, and changes nothing.
   template <Loss L, Matrices Input, Targets Target>
-  Score evaluate(const L& loss, const Input& input, const Target& target, const BatchOptions& options = {}) {
-    return core_.evaluate(detail::batch_buffers<Ctx, typename L::Target>(input, target, options),
-                          detail::objective<Input>(*this, loss));
+  auto evaluate(const L& loss, const Input& input, const Target& target, const BatchOptions& options = {}) {
+    return detail::score_of(core().evaluate(detail::buffers<Model, typename L::Target>(input, target, options),
+                                            detail::objective<Input>(*this, loss)),
+                            loss);
   }
 
 private:
   friend detail::ModelAccess;
+  template <Layer, PrecisionName, Device>
+  friend class Model;
+
+  using Core = detail::ModelCore<D, Policy>;
+
+  /// It stays where it is, since plans and names refer to its layers by address.
+  struct State {
+    State(Model* model, D& device, Net own_net, const ModelOptions& settings)
+        : owner(model), net(std::move(own_net)), options(settings), core(device, declare(net), settings.seed) {}
+
+    Model* owner;  // null once that is gone
+    Net net;
+    ModelOptions options;
+    Core core;
+  };
 
   static ParameterVisitor declare(Net& net) {
     ParameterVisitor visitor;
@@ -142,9 +207,15 @@ private:
     return visitor;
   }
 
-  Net net_;
-  ModelOptions options_;
-  detail::ModelCore<D, Policy> core_;
+  State& state() const {
+    require(state_ != nullptr, "this model has been moved from");
+    return *state_;
+  }
+
+  Core& core() { return state().core; }
+  const Core& core() const { return state().core; }
+
+  std::shared_ptr<State> state_;
 };
 
 /// A model of a default-constructed net: `make_model<Net, bf16>(device, {.seed = 1})`.
@@ -165,7 +236,13 @@ struct ModelAccess {
   template <class M>
     requires AnyModel<std::remove_const_t<M>>
   static auto& engine(M& model) {
-    return model.core_;
+    return model.core();
+  }
+
+  template <AnyModel M>
+  static auto state(M& model) {
+    model.state();
+    return model.state_;
   }
 };
 
@@ -175,6 +252,21 @@ template <class M>
 auto& engine_of(M& model) {
   return ModelAccess::engine(model);
 }
+
+/// A reference to a model that follows its moves, and throws if it is gone. It keeps the ModelCore alive even then.
+template <AnyModel M>
+class ModelRef {
+public:
+  explicit ModelRef(M& model) : state_(ModelAccess::state(model)) {}
+
+  M& get() const {
+    require(state_->owner != nullptr, "a Trainer, a Predictor or Gradients has outlived its model");
+    return *state_->owner;
+  }
+
+private:
+  decltype(ModelAccess::state(std::declval<M&>())) state_;
+};
 
 }  // namespace detail
 

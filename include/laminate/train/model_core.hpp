@@ -20,10 +20,13 @@ public:
   ModelCore& operator=(const ModelCore&) = delete;
   ~ModelCore();
 
-  /// A tied weight counts once.
+  std::uint64_t seed() const { return seed_; }
+
+  /// A tied weight counts once, and a statistic not at all.
   Index parameter_count() const {
     Index count = 0;
-    for (const WeightInfo& weight : this->weights().infos()) count += weight.tied_to.empty() ? weight.size() : 0;
+    for (const WeightInfo& weight : this->weights().infos())
+      count += weight.tied_to.empty() && !weight.statistic ? weight.size() : 0;
     return count;
   }
 
@@ -42,7 +45,7 @@ public:
   /// The dry run of `evaluate`.
   Plan plan_evaluation(const BatchBuffers<Ctx>& buffers, const Objective<Ctx>& objective) const;
 
-  Score evaluate(const BatchBuffers<Ctx>& buffers, const Objective<Ctx>& objective);
+  Totals evaluate(const BatchBuffers<Ctx>& buffers, const Objective<Ctx>& objective);
 
   static void check_prediction(const BatchBuffers<Ctx>& buffers) {
     require(buffers.options.micro_batches == 1, "predict does not take micro_batches; call it on each part");
@@ -53,6 +56,19 @@ public:
     return net(run.context(), batch);
   }
 
+  /// For a training pass outside a Trainer: `next_pass` moves on to new random keys, and `seed_pass` hands them out.
+  void next_pass() { passes_ += in_trial_ ? 0 : 1; }
+  void seed_pass(Driver<D, P>& run) const {
+    run.seed(stream_of(seed_, RandomStream::layers).fork(-1 - passes_), nullptr);
+    if (in_trial_) run.keep_statistics();
+  }
+
+  /// While the result lives, such passes all get the same keys, and leave the statistics as they are.
+  Override<bool> trial() { return {in_trial_, true}; }
+
+  /// Positive, and new at each call.
+  Index new_identity() { return ++identities_; }
+
 private:
   using Run = Driver<D, P>;
   using Staged = BatchOf<Ctx>;
@@ -61,11 +77,16 @@ private:
     this->count_targets(run, objective, batch);
     this->forward_backward(run, Mode::infer, objective, batch);
   }
+
+  std::uint64_t seed_;
+  Index passes_ = 0;
+  Index identities_ = 0;
+  bool in_trial_ = false;
 };
 
 template <Device D, PrecisionPolicy P>
 ModelCore<D, P>::ModelCore(D& device, const ParameterVisitor& declared, std::uint64_t seed)
-    : StepEngine<D, P>(device, declared) {
+    : StepEngine<D, P>(device, declared), seed_(seed) {
   auto ops = this->operations();
   this->weights().initialise(ops, seed);
 }
@@ -94,7 +115,7 @@ template <Device D, PrecisionPolicy P>
 void ModelCore<D, P>::set_frozen(const Selector& selector, bool frozen) {
   this->weights().settle();
   for (const int slot : selector.slots(this->weights().infos())) this->weights()[slot].frozen = frozen;
-  this->revise();
+  this->note_write();
 }
 
 template <Device D, PrecisionPolicy P>
@@ -134,11 +155,11 @@ Plan ModelCore<D, P>::plan_evaluation(const BatchBuffers<Ctx>& buffers, const Ob
 }
 
 template <Device D, PrecisionPolicy P>
-Score ModelCore<D, P>::evaluate(const BatchBuffers<Ctx>& buffers, const Objective<Ctx>& objective) {
-  Score result;
+Totals ModelCore<D, P>::evaluate(const BatchBuffers<Ctx>& buffers, const Objective<Ctx>& objective) {
+  Totals result{};
   this->run(
       plan_evaluation(buffers, objective), buffers, [&](Run& run, Staged& batch) { score(run, objective, batch); },
-      nullptr, [&](Run& run) { result = this->read_score(run.totals()); });
+      nullptr, [&](Run& run) { result = this->read_totals(run.totals()); });
   return result;
 }
 

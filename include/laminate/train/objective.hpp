@@ -48,6 +48,10 @@ public:
   /// floating-point inputs, which are empty unless those are tracked.
   virtual Tensors<C> forward_backward(C& ctx, BatchOf<C>& part) const = 0;
 
+  /// Zero for a trainer's own net and loss. Anything else that takes their place in a step has a number of its own, and
+  /// so its own plans and graphs.
+  virtual Index identity() const { return 0; }
+
 protected:
   ~Objective() = default;
 };
@@ -60,23 +64,55 @@ public:
       : net_(net), loss_(loss), prediction_budget_(prediction_budget) {}
 
   void count_targets(C& ctx, const BatchOf<C>& batch) const override {
-    loss_.count(ctx, StagedTensor(batch.target).template take<Target>(), batch.rows);
+    auto targets = batch.targets;
+    detail::count_targets(ctx, loss_, take<Target>(targets), batch.rows);
   }
 
   Tensors<C> forward_backward(C& ctx, BatchOf<C>& part) const override {
-    const Scored<L, Target> scored(loss_, part.target.template take<Target>(), part.rows, prediction_budget_);
+    const Scored<L, Target> scored(loss_, take<Target>(part.targets), part.rows, prediction_budget_);
     const auto whole = appended<C, X>(net_, scored);
-    auto result = ctx.forward(whole, part.template take_input<X>());
+    auto result = ctx.forward(whole, take<X>(part.inputs));
     return flatten<typename C::Element>(ctx.backward(whole, std::move(result.saved), std::move(result.output)));
   }
 
 private:
-  using Target = std::conditional_t<std::same_as<typename L::Target, Token>, Token, typename C::Real>;
+  using Target = TargetOf<C, typename L::Target>;
 
   const Net& net_;
   const L& loss_;
   std::size_t prediction_budget_;
 };
+
+/// Stands in for a net and a loss that have failed a static_assert, so that no more errors follow from it.
+template <LayerContext C>
+struct Unfit final : Objective<C> {
+  void count_targets(C& /*ctx*/, const BatchOf<C>& /*batch*/) const override {}
+  Tensors<C> forward_backward(C& /*ctx*/, BatchOf<C>& /*part*/) const override { return {}; }
+  Tensors<C> operator()(C& /*ctx*/, BatchOf<C>& /*batch*/) const { return {}; }
+};
+
+template <Layer Net, LayerContext C, Value X>
+constexpr bool check_input() {
+  static_assert(Takes<Net, C, X>,
+                "the net cannot take this input: an Embedding takes integers, other layers floating-point values or "
+                "uint8, and a Parallel one of those or a tuple with an item for each branch");
+  return Takes<Net, C, X>;
+}
+
+template <Layer Net, Loss L, LayerContext C, Value X>
+constexpr bool check_heads() {
+  if constexpr (check_input<Net, C, X>()) {
+    using Y = typename ForwardOf<Net, C, X>::Output;
+    if constexpr (!is_tensor<Y>) {
+      constexpr bool fits =
+          requires(const L& loss, C& ctx, Y y, TargetOf<C, typename L::Target> target) { loss.score(ctx, y, target); };
+      static_assert(fits, "the net has several heads, so the loss must be a LossSum with a term for each");
+      return fits;
+    }
+    return true;
+  }
+  return false;
+}
 
 /// A net without a loss: takes the batch's inputs, and returns the outputs.
 template <LayerContext C>
@@ -87,7 +123,7 @@ struct TypedInference {
   const Net& net;
 
   Tensors<C> operator()(C& ctx, BatchOf<C>& batch) const {
-    return flatten<typename C::Element>(ctx.forward(net, batch.template take_input<X>()).output);
+    return flatten<typename C::Element>(ctx.forward(net, take<X>(batch.inputs)).output);
   }
 };
 

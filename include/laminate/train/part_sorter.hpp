@@ -31,7 +31,7 @@ public:
     Index most = 0;
     for (int slot = 0; slot < table.size(); ++slot) {
       const Parameter& parameter = table[slot].parameter;
-      if (parameter.parts().empty() || table[slot].frozen) continue;
+      if (parameter.parts().empty() || !table[slot].learns()) continue;
       orders_[slot] = layout.add<Token>(1, rows_of(parameter));
       most = std::max(most,
                       parameter.is_vector() ? parameter.cols() : parameter.rows() * std::min(parameter.cols(), band));

@@ -53,6 +53,9 @@ struct Plan {
 
   std::vector<Fp8Plan> fp8{};
 
+  /// The weights that are not frozen, and yet get no gradient. That is usually a mistake in a layer.
+  std::vector<std::string> without_gradient{};
+
   bool lags() const { return std::ranges::any_of(weights, &WeightPlan::lags); }
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
 };

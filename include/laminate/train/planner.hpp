@@ -20,6 +20,10 @@ public:
   void plan(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers,
             const std::optional<MemoryStrategy>& placed) const {
     StepDetails& details = program_.details;
+    for (int slot = 0; slot < weights().size() && step_.options.ranks != nullptr; ++slot) {
+      require(!weights()[slot].learns() || !step_.optimizer.traits(slot).whole_matrices, "Muon needs all of ",
+              weights()[slot].name, " at once, but ranks update a shard each");
+    }
     UseCounts uses(weights().size());
     Index rows = 0;  // of a micro-batch
     const Plan first = step_.engine.plan(buffers, [&](Driver<D, P>& run, BatchOf<Ctx>& batch) {
@@ -30,7 +34,7 @@ public:
       step_.sums_shards() ? step_.engine.forward_backward(run, Mode::train, objective, batch, 0)
                           : step_.engine.forward_backward(run, Mode::train, objective, batch);
       rows = batch.part_rows(0);
-      details.megakernel = suits_megakernel(uses, batch.rows);
+      details.megakernel = objective.identity() == 0 && suits_megakernel(uses, batch.rows);
     });
     require(step_.options.ranks == nullptr || !uses.any_conditional(),
             "ranks cannot train weights behind a host's branch, since each might take another side");
@@ -83,9 +87,9 @@ private:
   bool may_lag(const UseCounts& uses) const {
     const Lag asked = step_.options.lag;
     if (asked == Lag::never || (asked == Lag::automatic && D::uses_host_memory)) return false;
-    // An update of 8-bit moments is bound by its arithmetic, which a few multiprocessors cannot do in time.
-    if (!step_.optimizer.moments().coded_kinds().empty()) return false;
     for (int slot = 0; slot < weights().size(); ++slot) {
+      // Muon and 8-bit moments are bound by their arithmetic, which a few multiprocessors cannot do in time.
+      if (step_.optimizer.moments().coded(slot) || step_.optimizer.traits(slot).whole_matrices) return false;
       if (weights().handle(slot).residency) return false;
     }
     // A lagged update always runs, which that of a weight behind a host's branch must not.
@@ -136,8 +140,8 @@ private:
     const TrainerOptions& options = step_.options;
     return step_.megakernel.begin != nullptr && options.whole_stack && !step_.clips() &&
            options.sink == SinkMode::automatic && options.ranks == nullptr && options.offload.value_or(0) == 0 &&
-           step_.optimizer.moments().offloaded().empty() && uses.all_single() &&
-           weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
+           step_.optimizer.moments().offloaded().empty() && step_.optimizer.has_one_type_of_rule() &&
+           uses.all_single() && weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
   }
 
   MemoryStrategy choose_strategy(const UseCounts& uses, Index rows, Index recomputable,
@@ -186,6 +190,7 @@ private:
       if (route.uses > 0)
         plan.weights.push_back({weights()[slot].name, route.mode, route.uses, strategy.offloaded.contains(slot),
                                 route.narrow, program_.details.lag.has(slot)});
+      if (route.uses == 0 && weights()[slot].learns()) plan.without_gradient.push_back(weights()[slot].name);
     }
     require(!plan.weights.empty(), "there is nothing to train: no weight that is not frozen gets a gradient");
   }

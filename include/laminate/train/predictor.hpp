@@ -84,19 +84,19 @@ public:
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
-    core_.predict(buffers(input, options), detail::inference<Input>(model_), detail::output_buffers<Ctx>(output));
+    core_.predict(buffers(input, options), detail::inference<Input>(model_.get()), detail::output_buffers<Ctx>(output));
   }
 
   /// The net's output, on the host.
   template <Matrices Input>
   HostMatrix<typename M::Real> predict(const Input& input, const BatchOptions& options = {}) {
-    return core_.predict(buffers(input, options), detail::inference<Input>(model_));
+    return core_.predict(buffers(input, options), detail::inference<Input>(model_.get()));
   }
 
   /// The graphs and kernels of a prediction on this batch shape. It allocates nothing, and does not read the buffers.
   template <Matrices Input>
   Explanation explain(const Input& input, const BatchOptions& options = {}) {
-    return core_.explain(buffers(input, options), detail::inference<Input>(model_));
+    return core_.explain(buffers(input, options), detail::inference<Input>(model_.get()));
   }
 
   const CaptureCounts& counts() const { return core_.counts(); }
@@ -106,10 +106,10 @@ private:
 
   template <Matrices Input>
   static auto buffers(const Input& input, const BatchOptions& options) {
-    return detail::batch_buffers<Ctx>(input, Nothing{}, options);
+    return detail::buffers<M>(input, Nothing{}, options);
   }
 
-  M& model_;
+  detail::ModelRef<M> model_;
   detail::PredictorCore<typename M::DeviceType, typename M::Policy> core_;
 };
 

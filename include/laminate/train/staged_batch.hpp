@@ -13,17 +13,22 @@ struct StagedTensor {
   Tensor<Token> tokens{};
 
   Index rows() const { return values ? values.rows() : tokens.rows(); }
-
-  /// Moves out `tokens` if Own is Token, and otherwise `values`.
-  template <Scalar Own>
-  Tensor<Own> take() {
-    if constexpr (std::same_as<Own, Token>) {
-      return std::move(tokens);
-    } else {
-      return std::move(values);
-    }
-  }
 };
+
+/// Moves staged tensors out, as a tensor or a tuple.
+template <Value V, Floating T>
+V take(std::vector<StagedTensor<T>>& staged) {
+  V value;
+  auto next = staged.begin();
+  for_each_tensor(value, [&]<Scalar Own>(Tensor<Own>& tensor) {
+    if constexpr (std::same_as<Own, Token>) {
+      tensor = std::move(next++->tokens);
+    } else {
+      tensor = std::move(next++->values);
+    }
+  });
+  return value;
+}
 
 /// A batch in the arena, where a captured graph always finds it.
 template <Floating T>
@@ -31,7 +36,7 @@ struct Batch {
   using R = RealOf<T>;
 
   std::vector<StagedTensor<T>> inputs{};
-  StagedTensor<R> target{};
+  std::vector<StagedTensor<R>> targets{};
   Sequences sequences{};
   Index rows = 0;
   Index micro_batches = 1;
@@ -49,24 +54,17 @@ struct Batch {
     result.rows = part_rows(index);
     result.sequences.rows = result.rows;
     result.sequences.share *= static_cast<double>(result.rows) / static_cast<double>(rows);
-    const auto cut = [&](auto&... tensors) {
-      ((tensors = tensors ? tensors.slice_rows(first, result.rows) : tensors), ...);
+    // Each tensor has a whole number of rows for each sequence.
+    const auto own = [&](const auto& tensor) {
+      const Index each = tensor.rows() / (rows / unit());
+      return tensor ? tensor.slice_rows(first / unit() * each, result.rows / unit() * each) : tensor;
     };
+    const auto cut = [&](auto&... tensors) { ((tensors = own(tensors)), ...); };
     for (StagedTensor<T>& input : result.inputs) cut(input.values, input.tokens);
-    cut(result.target.values, result.target.tokens, result.sequences.positions, result.sequences.starts);
-    for (Tensor<R>* state : {&result.carried.initial, &result.carried.final}) {
-      if (*state) *state = state->slice_rows(first / unit(), result.rows / unit());
-    }
+    for (StagedTensor<R>& target : result.targets) cut(target.values, target.tokens);
+    cut(result.sequences.positions, result.sequences.starts, result.sequences.lengths);
+    cut(result.carried.initial, result.carried.final);
     return result;
-  }
-
-  /// Moves the inputs out, as the tensor or tuple that the net takes.
-  template <Value X>
-  X take_input() {
-    X x;
-    auto next = inputs.begin();
-    for_each_tensor(x, [&]<Scalar Own>(Tensor<Own>& tensor) { tensor = next++->template take<Own>(); });
-    return x;
   }
 };
 

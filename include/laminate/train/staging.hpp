@@ -65,6 +65,20 @@ struct FindDocumentStarts {
   }
 };
 
+/// For `each` over sequences: notes a length that is out of range, and replaces it by one that kernels can index by.
+struct CheckLengths {
+  View<Token> lengths;
+  Token most;
+  RangeCheck check;
+
+  LAMINATE_HD void operator()(Index sequence, Index /*col*/) const {
+    Token& own = lengths(sequence, 0);
+    if (own >= 1 && own <= most) return;
+    check.fail(RangeCheck::Of::length, own, most);
+    own = most;
+  }
+};
+
 template <Scalar T>
 bool given(Buffer<T> option) {
   return option.rows != 0 || option.data != nullptr;
@@ -95,19 +109,20 @@ Carried<R> stage_state(Ops& ops, Index sequences, Index width, const BatchOption
   return carried;
 }
 
-/// The sequence length that the options and the integer inputs agree on, or 0.
+/// The sequence length that the options and the integer inputs agree on, or 0. A column of tokens agrees with any.
 template <LayerContext C>
 Index sequence_length(const BatchBuffers<C>& batch) {
-  const Index stated = batch.options.length;
-  require(stated >= 0, "the batch's length must not be negative, but is ", stated);
-  Index length = stated;
+  Index length = batch.options.length;
+  require(length >= 0, "the batch's length must not be negative, but is ", length);
+  bool has_column = false;
   for (const auto& input : batch.inputs) {
-    if (input.floating || (stated > 0 && input.cols == 1)) continue;
+    has_column = has_column || (!input.floating && input.cols == 1);
+    if (input.floating || input.cols == 1) continue;
     require(length == 0 || length == input.cols, "the batch's sequences have length ", length,
             ", but tokens were given in rows of ", input.cols);
     length = input.cols;
   }
-  return length;
+  return length == 0 && has_column ? 1 : length;
 }
 
 /// Everything about a batch that the launches of a step depend on.
@@ -116,54 +131,77 @@ std::vector<Index> shape_key(const BatchBuffers<C>& batch) {
   const BatchOptions& options = batch.options;
   std::vector<Index> key{options.length, options.micro_batches, options.positions.rows, options.positions.cols};
   key.insert(key.end(), {given(options.initial_state), given(options.final_state), options.depth});
+  key.insert(key.end(), {options.lengths.rows, options.lengths.cols, options.documents});
   for (const auto& input : batch.inputs) key.insert(key.end(), {input.floating, input.rows, input.cols});
-  if (const auto& target = batch.target) key.insert(key.end(), {target->floating, target->rows, target->cols});
+  for (const auto& target : batch.targets) {
+    if (target) key.insert(key.end(), {target->floating, target->rows, target->cols});
+  }
   return key;
+}
+
+/// A target must have a whole number of rows for each sequence. Whether that is as many as the net returns is found
+/// when it is scored.
+template <Operations Ops, std::floating_point R>
+StagedTensor<R> stage_target(Ops& ops, const InputBuffer<Ops, R>& from, Index sequences, Index length) {
+  StagedTensor<R> target = stage(ops, from, "the target");
+  require(target.rows() % sequences == 0, "there are ", target.rows(), " targets for ", sequences,
+          length > 0 ? " sequences" : " rows", " of input");
+  require(from.floating || length == 0 || from.rows == sequences || from.cols == 1 || from.rows == 1,
+          "the labels are [", from.rows, ", ", from.cols, "], but the batch has ", sequences, " sequences of length ",
+          length);
+  return target;
+}
+
+/// Copies in where the sequences' documents start, and where their padding does.
+template <std::floating_point R, Operations Ops>
+void stage_boundaries(Ops& ops, const BatchOptions& options, Index count, Sequences& sequences) {
+  const Index length = sequences.length;
+  const auto tokens = [&](Buffer<const Token> from, Index cols, const char* what) {
+    require(length > 0 && from.rows == count && from.cols == cols, what, " are [", from.rows, ", ", from.cols,
+            "], but the batch has ", count, " sequences of length ", length);
+    return stage(ops, InputBuffer<Ops, R>(from), what).tokens;
+  };
+  if (given(options.positions)) {
+    sequences.positions = tokens(options.positions, length, "the positions");
+    sequences.starts = ops.template allocate<Token>(sequences.rows, 1);
+    ops.each("document starts", count, 1, FindDocumentStarts{sequences.positions, sequences.starts.view(), length});
+  }
+  if (given(options.lengths)) sequences.lengths = tokens(options.lengths, 1, "the lengths");
+  sequences.documents = options.documents;
+  require(options.documents == 1 || (sequences.positions && options.documents > 1 && options.documents <= length),
+          "documents is ", options.documents, ", but must be 1 or, with positions, at most the sequences' length");
 }
 
 /// Checks a batch and copies it into the arena. The inputs start untracked, as with requires_grad=False.
 template <LayerContext C>
 Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTable& model, const BatchBuffers<C>& from) {
   const BatchOptions& options = from.options;
-  Batch<typename C::Element> batch{.micro_batches = options.micro_batches};
+  Batch<typename C::Element> batch{.rows = 1, .micro_batches = options.micro_batches};
   for (const auto& input : from.inputs) {
     auto& staged = batch.inputs.emplace_back(stage(ops, input, "the input"));
-    require(batch.rows == 0 || batch.rows == staged.rows(), "the inputs have ", batch.rows, " and ", staged.rows(),
-            " rows");
-    batch.rows = staged.rows();
+    batch.rows = std::max(batch.rows, staged.rows());
     staged.values.track(false);
   }
   require(batch.rows <= INT32_MAX, "a batch can have at most ", INT32_MAX, " rows, but has ", batch.rows);
-  if (from.target) {
-    batch.target = stage(ops, *from.target, "the target");
-    require(batch.target.rows() == batch.rows, "there are ", batch.target.rows(), " targets for ", batch.rows,
-            " rows of input");
+  const Index length = batch.sequences.length = sequence_length(from);
+  const Index sequences = batch.rows / batch.unit();
+  require(sequences * batch.unit() == batch.rows, batch.rows, " rows do not make whole sequences of length ", length);
+  for (auto& input : batch.inputs) {
+    if (input.rows() == batch.rows) continue;
+    require(input.rows() == sequences, "the inputs have ", batch.rows, " and ", input.rows(), " rows");
+    input.values.set_grid({1, 1});
+    input.tokens.set_grid({1, 1});
   }
+  for (const auto& target : from.targets)
+    batch.targets.push_back(target ? stage_target(ops, *target, sequences, length) : StagedTensor<typename C::Real>{});
 
   require(options.depth >= 0, "the batch's depth must not be negative, but is ", options.depth);
   require(options.depth == 0 || model.loops(), "the batch gives a depth, but the model has no Loop");
   batch.sequences.depth = options.depth;
   batch.sequences.rows = batch.rows;
-  const Index length = batch.sequences.length = sequence_length(from);
-  const Index sequences = batch.rows / std::max<Index>(length, 1);
-  require(length == 0 || sequences * length == batch.rows, batch.rows, " rows do not make whole sequences of length ",
-          length);
-  if (const auto& labels = from.target; labels && !labels->floating) {
-    require(length == 0 || labels->cols == length || labels->cols == 1 || labels->rows == 1, "the labels are [",
-            labels->rows, ", ", labels->cols, "], but the batch has ", sequences, " sequences of length ", length);
-  }
   require(options.micro_batches >= 1 && options.micro_batches <= sequences, "micro_batches is ", options.micro_batches,
           ", but must be from 1 to the batch's ", sequences, length > 0 ? " sequences" : " rows");
-
-  if (const auto positions = options.positions; given(positions)) {
-    require(positions.rows == sequences && positions.cols == length, "the positions are [", positions.rows, ", ",
-            positions.cols, "], but the batch has ", sequences, " sequences of length ", length);
-    batch.sequences.positions =
-        stage(ops, InputBuffer<typename C::Ops, typename C::Real>(positions), "the positions").tokens;
-    batch.sequences.starts = ops.template allocate<Token>(batch.rows, 1);
-    ops.each("document starts", sequences, 1,
-             FindDocumentStarts{batch.sequences.positions, batch.sequences.starts.view(), length});
-  }
+  stage_boundaries<typename C::Real>(ops, options, sequences, batch.sequences);
   batch.carried = stage_state<typename C::Real>(ops, sequences, model.state_width(), options);
   return batch;
 }

@@ -36,6 +36,16 @@ struct ClearSpoiltState {
   }
 };
 
+/// For `each` over one element: ahead of a second pass over the batch.
+struct ClearLosses {
+  Totals* totals;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
+    totals->loss = 0;
+    for (double& loss : totals->term_losses) loss = 0;
+  }
+};
+
 /// What a training step computes, in a dry run or for real.
 template <Device D, PrecisionPolicy P>
 struct TrainingStep {
@@ -47,7 +57,7 @@ struct TrainingStep {
   Optimizer<D, P>& optimizer;
   TrainerOptions options;
   MegakernelCalls<D, P> megakernel;
-  std::uint64_t seed;  ///< of stochastic rounding
+  std::uint64_t seed;  ///< of stochastic rounding, and of the layers' random keys
 
   bool clips() const { return options.clip > 0; }
 
@@ -58,7 +68,8 @@ struct TrainingStep {
   bool sums_shards() const { return options.ranks != nullptr && options.exchange.shard_sums; }
 
   bool may_offload(int slot) const {
-    return !engine.weights()[slot].parameter.is_vector() && !engine.weights().handle(slot).residency;
+    return !engine.weights()[slot].parameter.is_vector() && !engine.weights().handle(slot).residency &&
+           !optimizer.traits(slot).whole_matrices;
   }
 
   /// Total device bytes for a step with this working set and these moments offloaded.
@@ -68,6 +79,7 @@ struct TrainingStep {
 
   UpdateOrder run(Run& run, const Objective<Ctx>& objective, BatchOf<Ctx> batch, const StepDetails& details) const {
     if (options.ranks != nullptr) batch.sequences.share /= options.ranks->size();
+    run.seed(stream_of(seed, RandomStream::layers).fork(rank()), optimizer.steps());
     engine.count_targets(run, objective, batch);
     if constexpr (D::Operations::has_megakernel) {
       if (details.megakernel) {
@@ -131,7 +143,10 @@ private:
     run.recompute(strategy.recomputed);
     Updater<D, P> updater(engine, run, optimizer, strategy.paging, details.lag, options, [&] { begin_update(run); });
     for (int pass = 1; pass <= passes; ++pass) {
-      if (pass == 2) run.ops().each("clear loss", 1, 1, Assign<double>{&run.totals()->loss, 0});
+      if (pass == 2) {
+        run.ops().each("clear loss", 1, 1, ClearLosses{run.totals()});
+        run.keep_statistics();
+      }
       Aim aim = Aim::update;
       if (clips() && pass == 1) aim = passes == 1 ? Aim::both : Aim::norm;
       const auto round = [&](Index index, bool last, FunctionRef<void()> backward) {

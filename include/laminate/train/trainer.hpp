@@ -1,6 +1,6 @@
 #pragma once
 
-#include <laminate/optim/rule_optimizer.hpp>
+#include <laminate/train/gradients.hpp>
 #include <laminate/train/megakernel_steps.hpp>
 #include <laminate/train/model.hpp>
 #include <laminate/train/trainer_core.hpp>
@@ -10,6 +10,9 @@ namespace laminate {
 namespace detail {
 struct TrainerAccess;
 }  // namespace detail
+
+/// The loss of a Trainer that only updates from Gradients.
+struct NoLoss : LossBase<Nothing> {};
 
 /// Trains a model, which must outlive it. Each batch shape is planned once, and on CUDA captured once.
 template <AnyModel M, Loss L, UpdateRule Rule>
@@ -22,34 +25,51 @@ public:
                    options.ranks != nullptr ? options.ranks->size() : 1),
         core_(detail::engine_of(model), optimizer_, options, megakernel(), model.options().seed) {}
 
+  Trainer(M& model, const Rule& rule, const TrainerOptions& options = {})
+    requires std::same_as<L, NoLoss>
+      : Trainer(model, NoLoss{}, rule, options) {}
+
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
-  M& model() const { return model_; }
+  M& model() const { return model_.get(); }
   const TrainerOptions& options() const { return core_.options(); }
 
-  /// Gives some weights their own settings, and returns the group's number. The rest are group 0.
-  /// A weight belongs to the last group that picks it.
-  int add_group(const Selector& selector, const Rule& rule) {
+  /// Gives some weights their own rule, which may be of another type, and returns the group's number. The rest are
+  /// group 0. A weight belongs to the last group that picks it.
+  template <UpdateRule Given = Rule>
+  int add_group(const Selector& selector, const Given& rule) {
     finish();
-    const int group = optimizer_.add_group(selector.slots(model_.weights()), rule);
+    const int group = optimizer_.template add_group<RuleFor<Given>>(selector.slots(model().weights()), rule);
     core_.rules_changed(true);
     return group;
   }
 
-  const Rule& rule(int group = 0) const { return optimizer_.rule(group); }
+  /// For a group with another type of rule, name that type: `trainer.rule<Muon>(1)`.
+  template <UpdateRule Given = Rule>
+  const auto& rule(int group = 0) const {
+    return optimizer_.template rules<RuleFor<Given>>(group).rule(group);
+  }
 
   /// Changes a group's settings from the next step on. No graph is captured again for it.
-  void set_rule(const Rule& rule, int group = 0) {
+  template <UpdateRule Given = Rule>
+  void set_rule(const Given& rule, int group = 0) {
     finish();
-    core_.rules_changed(optimizer_.set_rule(group, rule));
+    core_.rules_changed(optimizer_.template set_rule<RuleFor<Given>>(group, rule));
   }
 
   /// One update. On CUDA it returns once the work is queued, and host buffers may be reused at once.
   /// It waits only to fill a final_state in host memory.
   template <Matrices Input, Targets Target = Nothing>
   void step(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
-    core_.step(detail::objective<Input>(model_, loss_), buffers(input, target, options));
+    core_.step(detail::objective<Input>(model(), loss_), buffers(input, target, options));
+  }
+
+  /// One update from gradients that the application has gathered, with this trainer's groups, schedule and clip. It
+  /// leaves them as they are. The report has their last loss, and the update is skipped if that was not finite.
+  void update(const Gradients<M>& gradients) {
+    require(&gradients.core_.model() == &detail::engine_of(model()), "these Gradients belong to another model");
+    core_.step(gradients.core_, {});
   }
 
   /// Queues the updates that TrainerOptions::lag has left for the next step, if there are any.
@@ -59,13 +79,13 @@ public:
   /// at the buffers' contents, so their pointers may be null.
   template <Matrices Input, Targets Target = Nothing>
   Plan plan(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
-    return core_.plan(detail::objective<Input>(model_, loss_), buffers(input, target, options)).plan;
+    return core_.plan(detail::objective<Input>(model(), loss_), buffers(input, target, options)).plan;
   }
 
   /// Like `plan`, but lists the step's graphs, graph breaks and kernels.
   template <Matrices Input, Targets Target = Nothing>
   Explanation explain(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
-    const auto& program = core_.plan(detail::objective<Input>(model_, loss_), buffers(input, target, options));
+    const auto& program = core_.plan(detail::objective<Input>(model(), loss_), buffers(input, target, options));
     return {program.plan, program.first_launch, counts()};
   }
 
@@ -75,7 +95,7 @@ public:
   /// your own. Throws OutOfMemory, having allocated nothing, if the step does not fit.
   template <Matrices Input, Targets Target = Nothing>
   void prepare(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
-    core_.prepare(detail::objective<Input>(model_, loss_), buffers(input, target, options));
+    core_.prepare(detail::objective<Input>(model(), loss_), buffers(input, target, options));
   }
 
   /// Like `prepare`, and on CUDA also captures the step's graph, so that the first step is as fast as later ones. A
@@ -83,13 +103,13 @@ public:
   /// graphs.
   template <Matrices Input, Targets Target = Nothing>
   void warm_up(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
-    core_.warm_up(detail::objective<Input>(model_, loss_), buffers(input, target, options));
+    core_.warm_up(detail::objective<Input>(model(), loss_), buffers(input, target, options));
   }
 
   /// Takes a step, without a graph, and returns its memory over time.
   template <Matrices Input, Targets Target = Nothing>
   Timeline trace(const Input& input, const Target& target = {}, const BatchOptions& options = {}) {
-    return core_.trace(detail::objective<Input>(model_, loss_), buffers(input, target, options));
+    return core_.trace(detail::objective<Input>(model(), loss_), buffers(input, target, options));
   }
 
   /// The last step's loss, gradient norm and outcome. It waits for the device.
@@ -97,15 +117,23 @@ public:
 
   float loss() const { return report().loss; }
 
+  /// By name, each term of a LossSum in the last step, without its weight. It waits for the device.
+  std::map<std::string, Score> losses() const
+    requires detail::HasTerms<L>
+  {
+    return detail::score_of(core_.progress().totals, loss_).terms;
+  }
+
   /// Where in device memory each step leaves its report, and in it the loss. The addresses never change.
   const StepReport* device_report() const {
-    require(optimizer_.report() != nullptr, "there is no report on the device before the first step or prepare");
-    return optimizer_.report();
+    require(optimizer_.progress() != nullptr, "there is no report on the device before the first step or prepare");
+    return &optimizer_.progress()->report;
   }
 
   const float* device_loss() const { return &device_report()->loss; }
 
-  /// The seed for stochastic rounding: the model's, or that of the checkpoint that was loaded.
+  /// The seed for stochastic rounding and the layers' random keys: the model's, or that of the checkpoint that was
+  /// loaded.
   std::uint64_t seed() const { return core_.seed(); }
 
 private:
@@ -113,33 +141,40 @@ private:
 
   using D = typename M::DeviceType;
   using P = typename M::Policy;
-  using Optimizer = detail::RuleOptimizer<D, P, Rule>;
+
+  /// A group's rule, from what the application gives: an EightBit trainer takes the plain rule for its own.
+  template <UpdateRule Given>
+  using RuleFor = std::conditional_t<std::convertible_to<Given, Rule>, Rule, Given>;
 
   template <Matrices Input, Targets Target>
   static auto buffers(const Input& input, const Target& target, const BatchOptions& options) {
-    return detail::batch_buffers<typename M::Ctx, typename L::Target>(input, target, options);
+    return detail::buffers<M, typename L::Target>(input, target, options);
   }
 
   /// The megakernel is compiled only for a net and a loss that it can run, and only for their kinds of step.
   static detail::MegakernelCalls<D, P> megakernel() {
     using Steps = decltype(detail::megakernel_steps<typename M::Ctx, typename M::NetType, L>());
-    if constexpr (detail::AllSupported<Steps> && !detail::is_eight_bit<Rule> && !Fp8Policy<P>) {
+    if constexpr (detail::AllSupported<Steps> && detail::fits_megakernel<Rule, P>) {
       using Calls = detail::MegakernelCalls<D, P>;
       return {
           [](typename Calls::Ops& ops, Index rows) { ops.begin_megakernel(Steps{}, rows); },
           [](const detail::Optimizer<D, P>& optimizer, typename Calls::Ops& ops, const typename Calls::Gradients& all) {
-            static_cast<const Optimizer&>(optimizer).update_all(ops, all);
+            optimizer.template rules<Rule>(0).update_all(ops, all,
+                                                         [&](int slot) { return optimizer.moments_needed(slot); });
           }};
     } else {
       return {};
     }
   }
 
-  M& model_;
+  detail::ModelRef<M> model_;
   L loss_;
-  Optimizer optimizer_;
+  detail::Optimizer<D, P> optimizer_;
   detail::TrainerCore<D, P> core_;
 };
+
+template <AnyModel M, UpdateRule Rule>
+Trainer(M&, const Rule&, const TrainerOptions& = {}) -> Trainer<M, NoLoss, Rule>;
 
 namespace detail {
 

@@ -44,14 +44,17 @@ public:
 
   Timeline trace(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers);
 
-  StepReport report() const;
+  /// What the last step left on the device. It waits for that.
+  Progress progress() const;
+  StepReport report() const { return progress().report; }
 
   /// Allocates the moments before any step is planned. If the device has no room for them, they are offloaded.
   void allocate_moments();
 
-  /// Restores a checkpoint's step counts and seed, and allocates `moments[slot]` zeroed moments for each slot. If there
-  /// is no room for them, nothing changes.
-  void restore(const StepReport& report, std::uint64_t seed, const std::map<int, std::size_t>& moments);
+  /// Restores a checkpoint's counts of steps and of each slot's `updates`, and its seed, and allocates `moments[slot]`
+  /// zeroed moments for each slot. If there is no room for them, nothing changes.
+  void restore(const StepReport& report, const std::vector<std::int64_t>& updates, std::uint64_t seed,
+               const std::map<int, std::size_t>& moments);
 
 private:
   /// A step that uses NCCL is not captured: all ranks would have to capture together, but each sees new batch shapes at
@@ -160,6 +163,7 @@ void TrainerCore<D, P>::rules_changed(bool replan) {
 
 template <Device D, PrecisionPolicy P>
 void TrainerCore<D, P>::step(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers) {
+  require(objective.identity() == 0 || options().ranks == nullptr, "a trainer with ranks cannot update from Gradients");
   wait_for_ranks();
   if (const Index own = buffers.options.micro_batches; step_.sums_shards()) {
     require(std::ranges::count(options().ranks->gather(own), own) == options().ranks->size(),
@@ -171,7 +175,11 @@ void TrainerCore<D, P>::step(const Objective<Ctx>& objective, const BatchBuffers
 
 template <Device D, PrecisionPolicy P>
 auto TrainerCore<D, P>::plan(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers) -> StepProgram& {
-  return programs_.find(shape_key(buffers), model_.revision(), [&](StepProgram& program) {
+  // What is frozen is part of the key, so that steps that freeze in turn each keep their plan and graph.
+  std::vector<Index> key{objective.identity()};
+  for (int slot = 0; slot < model_.weights().size(); ++slot) key.push_back(model_.weights()[slot].frozen);
+  std::ranges::copy(shape_key(buffers), std::back_inserter(key));
+  return programs_.find(std::move(key), model_.revision(), [&](StepProgram& program) {
     StepPlanner<D, P>(step_, program).plan(objective, buffers, placed_);
   });
 }
@@ -189,6 +197,8 @@ auto TrainerCore<D, P>::prepare(const Objective<Ctx>& objective, const BatchBuff
             "addresses: prepare the largest shape before capturing");
     programs_.keep_only_latest();
     model_.await_paging();
+  } else if (placed_ && !optimizer().complete()) {
+    programs_.keep_only_latest();  // the others were planned with fewer moments
   }
   make_way(offloaded);
   model_.reserve(working_bytes);
@@ -224,10 +234,10 @@ Timeline TrainerCore<D, P>::trace(const Objective<Ctx>& objective, const BatchBu
 }
 
 template <Device D, PrecisionPolicy P>
-StepReport TrainerCore<D, P>::report() const {
-  StepReport copy;
+Progress TrainerCore<D, P>::progress() const {
+  Progress copy{};
   wait_for_ranks();
-  if (optimizer().report() != nullptr) model_.device().copy_bytes(&copy, optimizer().report(), sizeof copy);
+  if (optimizer().progress() != nullptr) model_.device().copy_bytes(&copy, optimizer().progress(), sizeof copy);
   model_.raise_fault();
   return copy;
 }
@@ -246,7 +256,7 @@ void TrainerCore<D, P>::allocate_moments() {
 }
 
 template <Device D, PrecisionPolicy P>
-void TrainerCore<D, P>::restore(const StepReport& report, std::uint64_t seed,
+void TrainerCore<D, P>::restore(const StepReport& report, const std::vector<std::int64_t>& updates, std::uint64_t seed,
                                 const std::map<int, std::size_t>& moments) {
   model_.weights().settle();
   programs_.clear();
@@ -260,6 +270,7 @@ void TrainerCore<D, P>::restore(const StepReport& report, std::uint64_t seed,
   auto ops = model_.operations();
   step_.optimizer.clear_moments(model_.device(), ops);
   step_.optimizer.set_report(ops, report);
+  step_.optimizer.set_updates(model_.device(), updates);
   step_.seed = seed;
 }
 

@@ -95,23 +95,26 @@ __global__ void attention_kernel(AttentionShape shape, View<const T> qkv, View<T
   HeadSlice acc_o(shape.head_dim);
   float row_max = math::lowest;
   float row_sum = 0;
-  for (Index start = shape.first_key(query); start <= query; start += warp_size) {
+  shape.dropout.begin();
+  const Index end = shape.key_end(query);
+  for (Index start = shape.first_key(query); start < end; start += warp_size) {
     const Index key = start + threadIdx.x;
-    const float own = key <= query ? score(shape, qkv, head, query, key) : -INFINITY;
+    const float own = key < end ? score(shape, qkv, head, query, key) : -INFINITY;
     const float new_max = math::max(row_max, warp_reduce(own, [](float a, float b) { return math::max(a, b); }));
     const float rescale = math::exp(row_max - new_max);
     const float weight = math::exp(own - new_max);
     row_max = new_max;
     row_sum = row_sum * rescale + warp_sum(weight);
     acc_o.scale(rescale);
-    acc_o.accumulate(weight, qkv, start, rows_before(start, query + 1), shape.value_col(head / shape.group()));
+    acc_o.accumulate(weight * shape.kept<float>(head, query, key), qkv, start, rows_before(start, end),
+                     shape.value_col(head / shape.group()));
   }
   acc_o.scale(1 / row_sum);
   acc_o.write(out, query, shape.query_col(head));
   if (threadIdx.x == 0 && blockIdx.z == 0) log_sums(head, query) = row_max + math::log(row_sum);
 }
 
-/// The probability of one query and key, and the gradient of their unscaled score.
+/// The probability of one query and key after dropout, and the gradient of their unscaled score.
 struct ScoreGradient {
   float probability = 0;
   float gradient = 0;
@@ -124,7 +127,8 @@ __device__ ScoreGradient score_gradient(const AttentionShape& shape, const Atten
   const float p = math::exp(score(shape, io.qkv, head, query, key) - io.log_sums(head, query));
   const float dp = head_dot(shape.head_dim, io.d_out, query, shape.query_col(head), io.qkv, key,
                             shape.value_col(head / shape.group()));
-  return {p, p * (dp - delta) * shape.scale<float>()};
+  const float kept = shape.kept<float>(head, query, key);
+  return {kept * p, p * (kept * dp - delta) * shape.scale<float>()};
 }
 
 template <Floating T>
@@ -136,10 +140,12 @@ __global__ void attention_dq_kernel(AttentionShape shape, AttentionGradient<T> i
   const float delta = head_dot(shape.head_dim, io.d_out, query, col, io.out, query, col);
   if (threadIdx.x == 0 && blockIdx.z == 0) deltas(head, query) = delta;
   HeadSlice dq(shape.head_dim);
-  for (Index start = shape.first_key(query); start <= query; start += warp_size) {
+  shape.dropout.begin();
+  const Index end = shape.key_end(query);
+  for (Index start = shape.first_key(query); start < end; start += warp_size) {
     const Index key = start + threadIdx.x;
-    const float own = key <= query ? score_gradient(shape, io, head, query, key, delta).gradient : 0;
-    dq.accumulate(own, io.qkv, start, rows_before(start, query + 1), shape.key_col(head / shape.group()));
+    const float own = key < end ? score_gradient(shape, io, head, query, key, delta).gradient : 0;
+    dq.accumulate(own, io.qkv, start, rows_before(start, end), shape.key_col(head / shape.group()));
   }
   dq.write(io.d_qkv, query, col);
 }
@@ -151,10 +157,13 @@ __global__ void attention_dkv_kernel(AttentionShape shape, AttentionGradient<T> 
   if (key >= shape.rows) return;
   HeadSlice dk(shape.head_dim);
   HeadSlice dv(shape.head_dim);
-  for (Index start = key; start < shape.rows && shape.first_key(start) <= key; start += warp_size) {
+  shape.dropout.begin();
+  const Index first = shape.causal ? key : shape.first_key(key);
+  for (Index start = first; start < shape.rows && shape.first_key(start) <= key; start += warp_size) {
     const Index query = start + threadIdx.x;
-    const bool sees = query < shape.rows && shape.first_key(query) <= key;
-    const int count = __popc(__ballot_sync(whole_warp, sees));
+    const bool reaches = query < shape.rows && shape.first_key(query) <= key;
+    const int count = __popc(__ballot_sync(whole_warp, reaches));
+    const bool sees = reaches && key < shape.key_end(query);
     for (int head = kv_head * shape.group(); head < (kv_head + 1) * shape.group(); ++head) {
       const auto own = sees ? score_gradient(shape, io, head, query, key, deltas(head, query)) : ScoreGradient{};
       dk.accumulate(own.gradient, io.qkv, start, count, shape.query_col(head));

@@ -97,6 +97,7 @@ public:
   const Options& options() const { return options_; }
   const Card& card() const { return card_; }
   Ledger& memory() { return memory_; }
+  std::weak_ptr<const void> lifetime() const { return alive_; }
   bool plans_only() const { return options_.plan_only; }
   cudaStream_t stream() const { return options_.stream.value_or(own_stream_.get()); }
 
@@ -164,6 +165,7 @@ private:
   Options options_;
   Card card_;
   Ledger memory_;
+  std::shared_ptr<const void> alive_ = std::make_shared<char>();
   detail::gpu::OwnedStream own_stream_;
   detail::gpu::OwnedStream capture_stream_;  // the application's stream may be one that cannot be captured
   std::array<detail::gpu::OwnedStream, detail::stream_count - 1> other_streams_;  // all but Stream::main

@@ -7,7 +7,7 @@ namespace laminate {
 namespace detail {
 
 /// Source: the table's row for each id, or zeros for an id that has none.
-template <Floating T>
+template <Floating T, RangeCheck::Of Kind = RangeCheck::Of::token>
 struct LookUp {
   using Element = T;
   View<const T> table;
@@ -17,7 +17,7 @@ struct LookUp {
   template <int W>
   LAMINATE_HD Pack<RealOf<T>, W> operator()(Cell<W> at) const {
     const Token id = ids(at.row, 0);
-    if (!in_range(RangeCheck::Of::token, id, table.rows)) return {};
+    if (!in_range(Kind, id, table.rows)) return {};
     return load(table, Cell<W>{id, at.col});
   }
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <laminate/layers/basic/linear.hpp>
 
 namespace laminate {
@@ -14,17 +15,19 @@ concept PointwiseFunction = Functor<F> && requires(const F function, float x) {
 
 namespace detail {
 
-/// Epilogue: out = f(values), keeping the values in `before` if that is not empty.
-template <PointwiseFunction F, Floating T>
+/// Epilogue: passes f(values) to one that fetches nothing, keeping the values in `before` if that is not empty.
+template <PointwiseFunction F, Floating T, Epilogue Next = Store<T>>
 struct Activate : EpilogueBase<T> {
   F function;
   View<T> before;
-  View<T> out;
+  Next next;
+
+  LAMINATE_HD bool begin() { return next.begin(); }
 
   template <int W>
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
     if (before) store(before, at, values);
-    store(out, at, lanes<W>([&](int i) { return static_cast<RealOf<T>>(function(values[i])); }));
+    next.finish(at, lanes<W>([&](int i) { return static_cast<RealOf<T>>(function(values[i])); }), Nothing{});
   }
 };
 
@@ -58,7 +61,7 @@ struct Pointwise : LayerBase<> {
   auto forward(C& ctx, TensorOf<C> x) const {
     using T = typename C::Element;
     auto y = ctx.wants_input_gradient() ? ctx.tensor(x.rows(), x.cols()) : ctx.overwrite(x);
-    ctx.map("activation", x.rows(), x.cols(), Read<T>{x}, detail::Activate<F, T>{{}, function, {}, y.view()});
+    ctx.map("activation", x.rows(), x.cols(), Read<T>{x}, detail::Activate<F, T>{{}, function, {}, Store(y.view())});
     return Forward{std::move(y), std::move(x)};
   }
 
@@ -88,11 +91,17 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
+    return forward_through(ctx, "linear + activation", std::move(x), std::identity{});
+  }
+
+  /// `wrap` makes an epilogue around the one that stores the output.
+  template <LayerContext C, std::invocable<Store<typename C::Element>> Wrap>
+  auto forward_through(C& ctx, std::string_view name, TensorOf<C> x, const Wrap& wrap) const {
     using T = typename C::Element;
     auto before = ctx.saves() ? ctx.tensor(x.rows(), linear.out()) : Tensor<T>{};
     auto y = ctx.tensor(x.rows(), linear.out());
-    linear.project(ctx, "linear + activation", x,
-                   detail::Activate<F, T>{{}, activation.function, before.view(), y.view()});
+    auto next = wrap(Store(y.view()));
+    linear.project(ctx, name, x, detail::Activate<F, T, decltype(next)>{{}, activation.function, before.view(), next});
     return Forward{std::move(y), Saved<T>{linear.keep(ctx, std::move(x)), std::move(before)}};
   }
 

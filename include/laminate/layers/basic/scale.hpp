@@ -21,6 +21,14 @@ struct Scaled {
   }
 };
 
+/// factor × x, in x's place if nobody else holds it.
+template <LayerContext C>
+TensorOf<C> scaled(C& ctx, const TensorOf<C>& x, ScalarValue factor) {
+  auto y = ctx.overwrite(x);
+  ctx.map("scale", x.rows(), x.cols(), Scaled<typename C::Element>{x, factor}, Store(y.view()));
+  return y;
+}
+
 }  // namespace detail
 
 /// y = factor × x, where the application may change the factor between steps. Saves nothing.
@@ -37,9 +45,7 @@ struct Scale : LayerBase<> {
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Nothing /*saved*/, TensorOf<C> dy) const {
-    auto dx = ctx.overwrite(dy);
-    ctx.map("scale", dy.rows(), dy.cols(), detail::Scaled<typename C::Element>{dy, ctx.read(factor)}, Store(dx.view()));
-    return dx;
+    return detail::scaled(ctx, dy, ctx.read(factor));
   }
 };
 

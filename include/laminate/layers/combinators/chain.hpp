@@ -88,15 +88,21 @@ class Chain : public LayerBase<any_width, unknown_width> {
   using LayerAt = TypeAt<I, Layers...>;
 
   template <std::size_t I>
-  static constexpr bool fuses_with_next() {
+  using PairAt = Fusion<LayerAt<I>, LayerAt<I + 1>>;
+
+  /// How many layers fuse, from number I on: 1, 2 or 3.
+  template <std::size_t I>
+  static constexpr std::size_t fused_from() {
     if constexpr (I + 1 < size) {
-      return Fusion<LayerAt<I>, LayerAt<I + 1>>::enabled;
-    } else {
-      return false;
+      if constexpr (PairAt<I>::enabled && I + 2 < size) {
+        return Fusion<PairAt<I>, LayerAt<I + 2>>::enabled ? 3 : 2;
+      }
+      return PairAt<I>::enabled ? 2 : 1;
     }
+    return 1;
   }
 
-  /// A stage is one layer, or two that fuse. Pairs are taken from the front.
+  /// A stage is one layer, or some that fuse. They are taken from the front.
   struct Stages {
     std::array<std::size_t, size> first{};
     std::size_t count = 0;
@@ -104,24 +110,25 @@ class Chain : public LayerBase<any_width, unknown_width> {
 
   template <std::size_t... Is>
   static constexpr Stages find_stages(std::index_sequence<Is...> /*layers*/) {
-    const std::array<bool, size> fuses{fuses_with_next<Is>()...};
+    const std::array<std::size_t, size> fused{fused_from<Is>()...};
     Stages found;
-    for (std::size_t i = 0; i < size; i += fuses[i] ? 2 : 1) found.first[found.count++] = i;
+    for (std::size_t i = 0; i < size; i += fused[i]) found.first[found.count++] = i;
     return found;
   }
 
   static constexpr Stages stages = find_stages(std::index_sequence_for<Layers...>{});
 
-  template <std::size_t I, bool Fused = fuses_with_next<I>()>
+  template <std::size_t I, std::size_t Count = fused_from<I>()>
   struct StageAt {
-    using type = LayerAt<I>;
-    static const type& of(const Chain& chain) { return *item<I>(chain.layers_); }
+    using Front = StageAt<I, Count - 1>;
+    using type = Fusion<typename Front::type, LayerAt<I + Count - 1>>;
+    static type of(const Chain& chain) { return type(Front::of(chain), *item<I + Count - 1>(chain.layers_)); }
   };
 
   template <std::size_t I>
-  struct StageAt<I, true> {
-    using type = Fusion<LayerAt<I>, LayerAt<I + 1>>;
-    static type of(const Chain& chain) { return type(*item<I>(chain.layers_), *item<I + 1>(chain.layers_)); }
+  struct StageAt<I, 1> {
+    using type = LayerAt<I>;
+    static const type& of(const Chain& chain) { return *item<I>(chain.layers_); }
   };
 
   template <std::size_t S>
@@ -186,6 +193,8 @@ class Chain : public LayerBase<any_width, unknown_width> {
   }
 
 public:
+  using FirstStage = typename Stage<0>::type;
+
   explicit Chain(const Layers&... layers) : layers_{{&layers}...} {}
 
   template <LayerContext C, Value X>

@@ -35,15 +35,18 @@ public:
   struct Saved {
     BlockTrace trace;
     std::optional<X> input;
+    Index draws = 0;
   };
 
   template <LayerContext C, Value X>
+    requires detail::Takes<Block, C, X>
   auto forward(C& ctx, X x, Ending<C> ending = {}) const {
     Saved<TraceOf<Block, C, X>, X> saved;
     // Inside another checkpoint's second forward, the block's losses have been counted: run it plainly.
     const bool discard = ctx.mode() == C::Mode::train &&
                          (recompute_ == Recompute::if_needed ? ctx.must_recompute() : recompute_ == Recompute::always);
     if (discard) saved.input = x;
+    saved.draws = ctx.draws();
     auto result = ctx.in_mode(discard ? C::Mode::discard : ctx.mode(),
                               [&] { return ctx.forward(block_, std::move(x), std::move(ending)); });
     saved.trace = std::move(result.saved);
@@ -53,6 +56,7 @@ public:
   template <LayerContext C, std::movable BlockTrace, Value X, Value Y>
   X backward(C& ctx, Saved<BlockTrace, X> saved, Y dy) const {
     if (saved.input) {
+      const auto same_keys = ctx.draw_again(saved.draws);
       saved.trace = ctx.in_mode(C::Mode::redo, [&] {
         return ctx.forward(block_, std::move(*saved.input), Ending<C>{.wanted = false}).saved;
       });

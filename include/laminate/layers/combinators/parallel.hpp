@@ -6,6 +6,21 @@
 
 namespace laminate {
 
+namespace detail {
+
+template <class C, class X, class Branches>
+inline constexpr bool branches_take = false;
+
+template <LayerContext C, Scalar T, Layer... Branches>
+inline constexpr bool branches_take<C, Tensor<T>, std::tuple<Branches...>> = (Takes<Branches, C, Tensor<T>> && ...);
+
+template <LayerContext C, Value... Items, Layer... Branches>
+  requires(sizeof...(Items) == sizeof...(Branches))
+inline constexpr bool branches_take<C, std::tuple<Items...>, std::tuple<Branches...>> =
+    (Takes<Branches, C, Items> && ...);
+
+}  // namespace detail
+
 /// Runs its branches side by side, and returns a tuple of their outputs. Given a tensor, every branch gets
 /// it. Given a tuple, each branch gets its own item. The branches' parameters are named "0.…", "1.…".
 template <Layer... Branches>
@@ -28,6 +43,7 @@ public:
   };
 
   template <LayerContext C, Value X>
+    requires detail::branches_take<C, X, std::tuple<Branches...>>
   auto forward(C& ctx, X x) const {
     return forward_branches(ctx, x, Indices{});
   }
@@ -45,8 +61,6 @@ private:
     if constexpr (detail::is_tensor<X>) {
       return x;
     } else {
-      static_assert(std::tuple_size_v<X> == sizeof...(Branches),
-                    "a Parallel needs one branch for each item of a tuple");
       return std::move(std::get<I>(x));
     }
   }

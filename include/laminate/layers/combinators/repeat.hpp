@@ -43,6 +43,7 @@ public:
   }
 
   template <LayerContext C, Value X>
+    requires detail::Takes<Block, C, X>
   auto forward(C& ctx, X x) const {
     std::vector<TraceOf<Block, C, X>> traces;
     traces.reserve(blocks_.size());

@@ -52,6 +52,7 @@ public:
   }
 
   template <LayerContext C, Value X>
+    requires detail::Takes<typename detail::Chain<Layers...>::FirstStage, C, X>
   auto forward(C& ctx, X x, Ending<C> ending = {}) const {
     return followed_by().forward(ctx, std::move(x), std::move(ending));
   }

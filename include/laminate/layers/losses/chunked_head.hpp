@@ -8,7 +8,7 @@ namespace laminate {
 
 /// A head and its loss. Predictions beyond the budget are formed, scored and taken backward in chunks of
 /// rows, all during forward, so that only one chunk exists at a time.
-template <Index In, Index Out, Loss L, Scalar Target>
+template <Index In, Index Out, Loss L, Value Target>
 struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
   static constexpr bool enabled = true;
   const Linear<In, Out>& head;
@@ -27,7 +27,10 @@ struct Fusion<Linear<In, Out>, detail::Scored<L, Target>> : LayerBase<In, Out> {
     const Index chunk = chunk_rows<T>(x.rows(), fused);
     for (Index first = 0; first < x.rows(); first += chunk) {
       const Index count = std::min(chunk, x.rows() - first);
-      const auto rows_of = [&](const auto& tensor) { return tensor ? tensor.slice_rows(first, count) : tensor; };
+      const auto rows_of = [&]<Value V>(V value) {
+        for_each_tensor(value, [&](auto& tensor) { tensor = tensor ? tensor.slice_rows(first, count) : tensor; });
+        return value;
+      };
       if constexpr (may_fuse_loss<T>) {
         if (fused) detail::score_in_head(ctx, head.weight, rows_of(x), rows_of(scored.target), rows_of(dx));
       }
@@ -57,7 +60,7 @@ private:
   }
 
   template <LayerContext C>
-  void score(C& ctx, const TensorOf<C>& x, const Tensor<Target>& target, const TensorOf<C>& dx) const {
+  void score(C& ctx, const TensorOf<C>& x, const Target& target, const TensorOf<C>& dx) const {
     auto prediction = head.project(ctx, x);
     prediction.track(dx || ctx.learns(head.weight) || ctx.learns(head.bias));
     auto trace = ctx.forward(detail::Scored<L, Target>(scored.loss, target, x.rows(), 0), std::move(prediction)).saved;

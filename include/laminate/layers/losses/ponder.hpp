@@ -127,12 +127,13 @@ struct HaltingGradient {
 
 /// The head and its loss. As with any loss, forward already finds the gradient.
 template <Index Width, Index Vocabulary>
-struct Fusion<HaltingHead<Width, Vocabulary>, detail::Scored<PonderLoss, Token>> : LayerBase<Width, Vocabulary> {
+struct Fusion<HaltingHead<Width, Vocabulary>, detail::Scored<PonderLoss, Tensor<Token>>>
+    : LayerBase<Width, Vocabulary> {
   static constexpr bool enabled = true;
   const HaltingHead<Width, Vocabulary>& head;
-  const detail::Scored<PonderLoss, Token>& scored;
+  const detail::Scored<PonderLoss, Tensor<Token>>& scored;
 
-  Fusion(const HaltingHead<Width, Vocabulary>& first, const detail::Scored<PonderLoss, Token>& second)
+  Fusion(const HaltingHead<Width, Vocabulary>& first, const detail::Scored<PonderLoss, Tensor<Token>>& second)
       : LayerBase<Width, Vocabulary>(first), head(first), scored(second) {}
 
   template <LayerContext C>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/transformer/pre_norm.hpp>
 #include <laminate/layers/transformer/rotary.hpp>
 #include <laminate/ops/attention.hpp>
@@ -15,7 +16,7 @@ inline Index head_size(Index head_dim, Index width, Index heads) {
 
 }  // namespace detail
 
-/// Causal grouped-query self-attention with rotary embedding, over the batch's sequences and documents.
+/// Grouped-query self-attention with rotary embedding, over the batch's sequences and documents.
 /// Its weights are named q_proj, k_proj, v_proj and o_proj. The first three are stored as one matrix, with
 /// each rotary pair's rows adjacent, so that one product forms and rotates them all.
 /// Saves x, that product, the heads' outputs and one value for each row and head.
@@ -36,6 +37,8 @@ public:
     std::optional<Rotary> rotary = Rotary{};
     std::optional<Init> init{};
     std::optional<Init> out_init{};  ///< of o_proj, where that differs
+    bool causal = true;              ///< if false, a query sees later tokens too, but not the padding
+    double dropout = 0;              ///< of the probabilities, in training
   };
 
   template <Floating T>
@@ -44,6 +47,7 @@ public:
     Tensor<T> qkv;
     Tensor<T> mixed;
     Tensor<RealOf<T>> log_sums;
+    detail::DropMask mask;
   };
 
   Attention() : Attention(Options{}) {}
@@ -51,6 +55,7 @@ public:
   explicit Attention(const Options& options)
       : LayerBase<Width, Width>(options.width, options.width),
         shape_(shape_from(options)),
+        dropout_(detail::checked_dropout(options.dropout)),
         rotary_(options.rotary),
         qkv_(options.width, shape_.value_col(shape_.kv_heads), options.qkv_bias, options.init, parts()),
         out_(shape_.key_col(0), options.width, options.out_bias, options.out_init ? options.out_init : options.init) {}
@@ -74,7 +79,8 @@ public:
     saved.x = qkv_.keep(ctx, std::move(x));
     saved.mixed = ctx.tensor(rows, out_.weight.cols());
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
-    ctx.template attention<T>(shape_for(ctx, rows), saved.qkv, saved.mixed.view(), saved.log_sums.view());
+    saved.mask = detail::draw_mask(ctx, dropout_);
+    ctx.template attention<T>(shape_for(ctx, rows, saved.mask), saved.qkv, saved.mixed.view(), saved.log_sums.view());
     auto y = out_.project(ctx, saved.mixed, ending);
     return Forward{std::move(y), std::move(saved)};
   }
@@ -96,9 +102,9 @@ public:
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
     const detail::AttentionGradient<T> tensors{saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()};
     if (rotary_) {
-      ctx.attention_backward(shape_for(ctx, rows), tensors, rotation(ctx, d_qkv, -1));
+      ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors, rotation(ctx, d_qkv, -1));
     } else {
-      ctx.attention_backward(shape_for(ctx, rows), tensors);
+      ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors);
     }
     saved.mixed = saved.qkv = {};
     return d_qkv;
@@ -120,7 +126,14 @@ private:
       options.rotary->check();
       require(head_dim % 2 == 0, "rotary embedding needs an even head_dim, but it is ", head_dim);
     }
-    return {0, 0, static_cast<int>(heads), static_cast<int>(kv_heads), static_cast<int>(head_dim), options.window};
+    return {0,
+            0,
+            static_cast<int>(heads),
+            static_cast<int>(kv_heads),
+            static_cast<int>(head_dim),
+            options.window,
+            nullptr,
+            options.causal};
   }
 
   /// Queries and keys are permuted alike within each head, which leaves their dot products as they were.
@@ -140,12 +153,14 @@ private:
   }
 
   template <LayerContext C>
-  detail::AttentionShape shape_for(const C& ctx, Index rows) const {
+  detail::AttentionShape shape_for(const C& ctx, Index rows, const detail::DropMask& mask = {}) const {
     detail::require_sequences(ctx.sequences(), rows, "Attention");
     detail::AttentionShape shape = shape_;
     shape.rows = rows;
     shape.length = ctx.sequences().length;
     shape.starts = ctx.sequences().starts.view().data;
+    shape.lengths = ctx.sequences().lengths.view().data;
+    shape.dropout = mask;
     return shape;
   }
 
@@ -160,6 +175,7 @@ private:
   }
 
   detail::AttentionShape shape_;
+  double dropout_;
   std::optional<Rotary> rotary_;
   Projection qkv_;
   Projection out_;

@@ -73,9 +73,9 @@ struct FillRotaryTable {
 template <LayerContext C>
 auto rotary_table(C& ctx, const Rotary& rotary, Index head_dim) {
   using R = typename C::Real;
-  const auto key =
-      message("rotary ", std::hexfloat, head_dim, ' ', rotary.theta, ' ', static_cast<int>(rotary.scaling), ' ',
-              rotary.factor, ' ', rotary.low_turns, ' ', rotary.high_turns, ' ', rotary.original_length);
+  const auto key = message("rotary ", std::hexfloat, head_dim, ' ', rotary.theta, ' ', static_cast<int>(rotary.scaling),
+                           ' ', rotary.factor, ' ', rotary.low_turns, ' ', rotary.high_turns, ' ',
+                           rotary.original_length, ' ', ctx.grid().size());
   return ctx.shared_table(key, [&] {
     const Sequences& sequences = ctx.sequences();
     auto table = ctx.template allocate<R>(sequences.positions ? sequences.positions.rows() : sequences.length,

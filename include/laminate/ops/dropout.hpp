@@ -1,0 +1,89 @@
+#pragma once
+
+#include <laminate/core/functor.hpp>
+#include <laminate/core/random.hpp>
+
+namespace laminate::detail {
+
+/// Which elements dropout zeroes. It is never stored: each element's fate follows from the key and its place, and one
+/// hash decides four neighbours, with 16 bits for each. A default-made mask keeps everything.
+class DropMask {
+public:
+  DropMask() = default;
+
+  DropMask(double rate, StepKey key)
+      : step_key_(key),
+        threshold_(static_cast<std::uint32_t>(std::ceil(rate * 0x1p16))),
+        scale_(rate < 1 ? 1 / (1 - rate) : 0) {}
+
+  LAMINATE_HD explicit operator bool() const { return threshold_ != 0; }
+
+  /// Reads the step's key. Call it on the device, ahead of the other two.
+  LAMINATE_HD void begin() {
+    if (*this) key_ = step_key_();
+  }
+
+  /// 0 for an element that is dropped, and otherwise 1 / (1 − rate).
+  template <std::floating_point R>
+  LAMINATE_HD R factor(Index row, Index col) const {
+    return *this ? factor_from<R>(hash(row, col), col) : 1;
+  }
+
+  template <std::floating_point R, int W>
+  LAMINATE_HD Pack<R, W> apply(Cell<W> at, Pack<R, W> values) const {
+    std::uint64_t bits = 0;
+    LAMINATE_UNROLL
+    for (int i = 0; i < W; ++i) {
+      if (i % 4 == 0) bits = hash(at.row, at.col + i);
+      values[i] *= factor_from<R>(bits, at.col + i);
+    }
+    return values;
+  }
+
+private:
+  /// The odd multiplier spreads the rows' streams far apart.
+  LAMINATE_HD std::uint64_t hash(Index row, Index col) const {
+    const auto place = static_cast<std::uint64_t>(row) * 0xd1342543de82ef95ULL + static_cast<std::uint64_t>(col) / 4;
+    return key_.fork(static_cast<std::int64_t>(place)).bits();
+  }
+
+  template <std::floating_point R>
+  LAMINATE_HD R factor_from(std::uint64_t bits, Index col) const {
+    return ((bits >> (static_cast<unsigned>(col) % 4 * 16)) & 0xffffU) < threshold_ ? 0 : static_cast<R>(scale_);
+  }
+
+  StepKey step_key_;
+  RandomKey key_;
+  std::uint32_t threshold_ = 0;
+  double scale_ = 1;
+};
+
+inline double checked_dropout(double rate) {
+  require(rate >= 0 && rate <= 1, "a dropout rate must be from 0 to 1, but is ", rate);
+  return rate;
+}
+
+/// Epilogue: applies a mask, and passes the result on.
+template <Epilogue Next>
+struct Drop {
+  using Element = typename Next::Element;
+  DropMask mask;
+  Next next;
+
+  LAMINATE_HD bool begin() {
+    mask.begin();
+    return next.begin();
+  }
+
+  template <int W>
+  LAMINATE_HD auto fetch(Cell<W> at) const {
+    return next.fetch(at);
+  }
+
+  template <int W, Functor Fetched>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<Element>, W>& values, const Fetched& fetched) const {
+    next.finish(at, mask.apply(at, values), fetched);
+  }
+};
+
+}  // namespace laminate::detail

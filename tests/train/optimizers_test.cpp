@@ -1,0 +1,129 @@
+/// Groups with different rules, weights that are frozen for a while, and updates from Gradients.
+
+#include <laminate/io/checkpoint.hpp>
+
+#include "support/back_end.hpp"
+#include "support/folder.hpp"
+#include "support/networks.hpp"
+
+namespace laminate::test {
+namespace {
+
+using Optimizers = BackEnd;
+ON_THE_DEVICE(Optimizers);
+
+/// The run of `rules` in tests/reference/networks.py.
+struct MixedRules {
+  using Net = Stack<Linear<>, Attention<>, SwiGlu<>, Linear<>>;
+
+  explicit MixedRules(TestDevice& device, const TrainerOptions& options = {.clip = 0.3})
+      : model(device, Net(linear(5, 6), Attention<>({.width = 6, .heads = 2, .rotary = std::nullopt, .causal = false}),
+                          SwiGlu<>({.width = 6, .hidden = 10}), linear(6, 3))),
+        trainer(model, MeanSquaredError{}, AdamW{.lr = 0.02}, options) {
+    networks::load(model, "rules/start");
+    trainer.add_group("1.*", Muon{.lr = 0.05, .momentum = 0.8, .nesterov = false, .match_rms_adamw = true});
+    trainer.add_group("2.*", Muon{.lr = 0.03});
+    trainer.add_group("3.bias", Sgd{.lr = 0.1, .momentum = 0.5});
+  }
+
+  void steps(Index first, Index last, Gradients<Model<Net, float, TestDevice>>* gradients = nullptr) {
+    for (Index step = first; step <= last; ++step) {
+      step <= 2 || step == 5 ? model.freeze("0.*") : model.unfreeze("0.*");
+      const auto x = rows_of(inputs, 20 * (step - 1), 20);
+      const auto y = rows_of(targets, 20 * (step - 1), 20);
+      if (gradients == nullptr) {
+        trainer.step(x, y, {.length = 5, .micro_batches = 1 + step % 2});
+        continue;
+      }
+      gradients->clear();
+      gradients->add(MeanSquaredError{}, x, y, {.length = 5});
+      trainer.update(*gradients);
+      EXPECT_FLOAT_EQ(trainer.loss(), gradients->score().loss);
+    }
+  }
+
+  HostMatrix<float> inputs = networks::tensor("rules/inputs");
+  HostMatrix<float> targets = networks::tensor("rules/targets");
+  Model<Net, float, TestDevice> model;
+  Trainer<decltype(model), MeanSquaredError, AdamW> trainer;
+};
+
+TEST_P(Optimizers, MuonAdamWAndSgdTogetherMatchPyTorch) {
+  for (const SinkMode sink : {SinkMode::automatic, SinkMode::defer, SinkMode::apply}) {
+    MixedRules run(device(), {.clip = 0.3, .sink = sink, .backward_passes = sink == SinkMode::apply ? 2 : 1});
+    run.steps(1, 6);
+    networks::expect_weights(run.model, "rules/unrounded", 2e-5);
+    networks::expect_weights(run.model, "rules/end", 1.5e-2);  // PyTorch's own rounding is 8e-3
+  }
+}
+
+TEST_P(Optimizers, UpdatesFromGradientsMatchPyTorch) {
+  MixedRules run(device());
+  Gradients gradients(run.model);
+  run.steps(1, 6, &gradients);
+  networks::expect_weights(run.model, "rules/unrounded", 2e-5);
+
+  Trainer other(run.model, Sgd{.lr = 1});
+  auto expected = run.model.get("3.bias");
+  std::ranges::transform(expected, gradients.get("3.bias"), expected.begin(), std::minus{});
+  other.update(gradients);
+  EXPECT_EQ(run.model.get("3.bias"), expected);
+  gradients.clear();
+  other.update(gradients);
+  EXPECT_EQ(other.report().outcome, Outcome::no_targets);
+  EXPECT_TRUE(throws([&] { MixedRules(device()).trainer.update(gradients); }, {"another model"}));
+}
+
+TEST_P(Optimizers, ACheckpointKeepsEachWeightsCount) {
+  const ScratchFolder folder;
+  for (const Index stop : {2, 3}) {
+    MixedRules first(device());
+    first.steps(1, stop);
+    save_checkpoint(first.trainer, folder / "saved");
+    const auto counts = read_checkpoint_info(folder / "saved").weight_updates;
+    EXPECT_EQ(counts, stop == 2 ? decltype(counts){} : (decltype(counts){{"0.bias", 1}, {"0.weight", 1}}));
+    EXPECT_EQ(SafetensorsReader(folder / "saved").metadata().at("laminate_checkpoint_version"), stop == 2 ? "1" : "2");
+    MixedRules resumed(device());
+    load_checkpoint(resumed.trainer, folder / "saved");
+    resumed.steps(stop + 1, 6);
+    first.steps(stop + 1, 6);
+    EXPECT_EQ(all_weights(resumed.model), all_weights(first.model));
+  }
+}
+
+TEST_P(Optimizers, FreezingInTurnCapturesNothingAgain) {
+  MixedRules run(device());
+  const auto round = [&] { run.steps(4, 5); };
+  round();
+  const CaptureCounts before = run.trainer.counts();
+  for (int i = 0; i < 3; ++i) round();
+  EXPECT_EQ(run.trainer.counts().captures + run.trainer.counts().updates, before.captures + before.updates);
+  EXPECT_EQ(run.trainer.counts().replays, before.replays + 6);
+}
+
+TEST_P(Optimizers, ARuleOfTheWrongTypeIsNamed) {
+  MixedRules run(device());
+  EXPECT_EQ(run.trainer.rule<Muon>(2).lr, 0.03);
+  EXPECT_TRUE(throws([&] { run.trainer.set_rule(AdamW{}, 2); }, {"group 2 has another type"}));
+  run.trainer.set_rule(Muon{.lr = 0}, 2);
+  run.steps(3, 3);
+  EXPECT_EQ(run.model.get("2.up_proj.weight"), networks::tensor("rules/start/2.up_proj.weight").values);
+  EXPECT_TRUE(throws([&] { run.trainer.add_group("0.weight", Muon{}); }, {"0.weight already has the moments"}));
+  MixedRules vectors(device());
+  vectors.trainer.add_group("0.*", Muon{});
+  EXPECT_TRUE(throws([&] { vectors.steps(3, 3); }, {"only matrices", "0.bias"}));
+}
+
+/// One launch prepares the constants of 512 weights.
+TEST_P(Optimizers, EveryWeightOfAVeryDeepNetIsUpdated) {
+  auto model =
+      make_model(device(), Repeat<dynamic, Linear<>>(300, Linear<>({.in = 1, .out = 1, .init = Init::identity()})));
+  Trainer trainer(model, Mean{}, Sgd{.lr = 0.25});
+  trainer.step(HostMatrix<float>(2, 1, 1));
+  EXPECT_EQ(trainer.report().updates, 1);
+  for (const WeightInfo& weight : model.weights())
+    EXPECT_EQ(model.get(weight.name)[0], weight.shape.size() == 1 ? -0.25 : 0.75) << weight.name;
+}
+
+}  // namespace
+}  // namespace laminate::test
