@@ -72,6 +72,7 @@ foreach(source IN LISTS wrong_programs)
   cmake_path(GET source STEM stem)
   add_test(NAME MustNotCompile.${stem}
            COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER} -DINCLUDE=${PROJECT_SOURCE_DIR}/include -DSOURCE=${source}
+                   "-DEIGEN=$<TARGET_PROPERTY:Eigen3::Eigen,INTERFACE_INCLUDE_DIRECTORIES>"
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/must_not_compile/check.cmake)
 endforeach()
 

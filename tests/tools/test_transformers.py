@@ -47,6 +47,13 @@ class AgainstTransformers(Case):
 
         in_parallel(check, itertools.product(VARIANTS, OPTIMIZERS, (0, 0.5), (1, 4)))
 
+    def test_muon_takes_the_blocks_matrices_and_adamw_the_rest(self):
+        options = {"model": DECODERS / "llama", "data": DATA, "steps": 3, "no_shuffle": True, "schedule": "constant"}
+        options |= {"optimizer": "muon", "weight_decay": 0.1, "clip": 0.5, "batch": 2, "accumulate": 2}
+        run = self.train(**options | OPTIMIZERS["adamw"])
+        self.assert_close(weights_of(run), expected("muon", "muon/0.5/weights"), 5e-5)
+        self.refuse(["--moments 8bit", "muon"], "train", out=self.folder / "no", moments="8bit", **options)
+
     def test_greedy_generation_and_its_end(self):
         def check(variant):
             added = [str(int(token)) for token in expected(variant, "greedy")[3:]]

@@ -223,20 +223,24 @@ private:
       require(!settings.eight_bit || options.momentum > 0,
               "--moments 8bit needs --momentum, without which sgd has no moments");
       require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas",
-              " applies only to --optimizer adamw");
+              " applies only to --optimizer adamw or muon");
       settings.rule = Sgd{.lr = options.lr.value_or(pretrained() ? 1e-3 : 0.5 * (1 - options.momentum)),
                           .momentum = options.momentum,
                           .weight_decay = options.weight_decay.value_or(0)};
       return;
     }
-    require(options.momentum == 0, "--momentum applies only to --optimizer sgd; adamw has --betas");
+    require(options.momentum == 0, "--momentum applies only to --optimizer sgd; adamw has --betas, and muon's is 0.95");
     const double fresh =
         3e-3 * std::pow(128.0 / static_cast<double>(std::max<Index>(settings.config.decoder.shape.width, 128)), 0.7);
-    settings.rule = AdamW{.lr = options.lr.value_or(pretrained() ? 2e-5 : fresh),
-                          .beta1 = options.betas.empty() ? 0.9 : options.betas[0],
-                          .beta2 = options.betas.empty() ? 0.95 : options.betas[1],
-                          .eps = options.eps.value_or(1e-8),
-                          .weight_decay = options.weight_decay.value_or(0.01)};
+    const AdamW adamw{.lr = options.lr.value_or(pretrained() ? 2e-5 : fresh),
+                      .beta1 = options.betas.empty() ? 0.9 : options.betas[0],
+                      .beta2 = options.betas.empty() ? 0.95 : options.betas[1],
+                      .eps = options.eps.value_or(1e-8),
+                      .weight_decay = options.weight_decay.value_or(0.01)};
+    settings.rule = adamw;
+    if (options.optimizer != "muon") return;
+    require(!settings.eight_bit, "--moments 8bit does not apply to --optimizer muon");
+    settings.muon = {.lr = adamw.lr, .weight_decay = adamw.weight_decay, .match_rms_adamw = true};
   }
 };
 

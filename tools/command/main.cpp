@@ -106,7 +106,7 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   command.add_option("--epochs", o.epochs, "Stop after this many passes over the data")->transform(count_from(1));
   command.add_option("--accumulate", o.accumulate, "Micro-batches in each step")->transform(count_from(1));
   command.add_flag("--no-shuffle", o.no_shuffle, "Take rows in file order");
-  command.add_option("--optimizer", o.optimizer)->check(CLI::IsMember({"adamw", "sgd"}))->capture_default_str();
+  command.add_option("--optimizer", o.optimizer)->check(CLI::IsMember({"adamw", "sgd", "muon"}))->capture_default_str();
   command.add_option("--moments", o.moments, "The optimizer's state: in the weights' type, or in 8 bits")
       ->check(CLI::IsMember({"full", "8bit"}))
       ->capture_default_str();

@@ -7,6 +7,7 @@
 #include <laminate/models/generate.hpp>
 #include <laminate/models/hf/config.hpp>
 #include <laminate/optim/adamw.hpp>
+#include <laminate/optim/muon.hpp>
 #include <laminate/optim/sgd.hpp>
 #include <laminate/train/trainer.hpp>
 #include <variant>
@@ -27,6 +28,7 @@ struct SessionSettings {
   std::size_t memory_limit = no_limit;
   std::uint64_t seed = 0;
   std::variant<AdamW, Sgd> rule{};
+  std::optional<Muon> muon{};  ///< for the blocks' matrices, in place of `rule`
   bool fp8 = false;
   std::vector<std::string> fp8_weights{};  ///< patterns of weights that take FP8 at any size
   bool eight_bit = false;                  ///< of the rule's moments

@@ -93,10 +93,11 @@ struct Unfit final : Objective<C> {
 
 template <Layer Net, LayerContext C, Value X>
 constexpr bool check_input() {
-  static_assert(Takes<Net, C, X>,
+  constexpr bool fits = Takes<Net, C, X>;
+  static_assert(fits,
                 "the net cannot take this input: an Embedding takes integers, other layers floating-point values or "
                 "uint8, and a Parallel one of those or a tuple with an item for each branch");
-  return Takes<Net, C, X>;
+  return fits;
 }
 
 template <Layer Net, Loss L, LayerContext C, Value X>
