@@ -122,7 +122,7 @@ public:
   void count_targets(Ctx& ctx, const detail::BatchOf<Ctx>& batch) const override { rest_.count_targets(ctx, batch); }
 
   detail::Tensors<Ctx> forward_backward(Ctx& ctx, detail::BatchOf<Ctx>& part) const override {
-    Tensor<T> x = ctx.forward(net_.template layer<0>(), part.template take_input<Tensor<Token>>()).output;
+    Tensor<T> x = ctx.forward(net_.template layer<0>(), detail::take<Tensor<Token>>(part.inputs)).output;
     if (direction) ctx.map("move", x.rows(), x.cols(), Read<T>{direction}, MoveAlong<T>{{}, x.view(), distance});
     x.track(true);
     part.inputs.front().values = std::move(x);

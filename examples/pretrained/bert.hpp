@@ -15,7 +15,7 @@ constexpr Index width = 768;
 inline auto net(Index classes, double dropout = 0.1) {
   const LayerNorm<width> norm({.eps = 1e-12});
   const Dropout drop(dropout);
-  const Stack embeddings(Parallel(Embedding<30522, width>({.padding = 0}), Embedding<2, width>()), Add(),
+  const Stack embeddings(Parallel(Embedding<30522, width>({.padding = 0}), Embedding<2, width>()), AddBranches(),
                          LearnedPositions<512, width>(), norm, drop);
   const Attention<width, 12> attention(
       {.qkv_bias = true, .out_bias = true, .rotary = std::nullopt, .causal = false, .dropout = dropout});

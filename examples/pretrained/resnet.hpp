@@ -17,17 +17,17 @@ inline auto conv_norm(Index in, Index out, Index kernel, Index stride) {
 
 template <Layer Shortcut>
 auto block(Index in, Index out, Index stride, Shortcut shortcut) {
-  return Stack(Parallel(Stack(conv_norm(in, out, 3, stride), Relu(), conv_norm(out, out, 3, 1)), shortcut), Add(),
-               Relu());
+  return Stack(Parallel(Stack(conv_norm(in, out, 3, stride), Relu(), conv_norm(out, out, 3, 1)), shortcut),
+               AddBranches(), Relu());
 }
 
-inline auto plain(Index width) { return block(width, width, 1, Identity()); }
+inline auto plain(Index width) { return block(width, width, 1, Passthrough()); }
 
 /// Halves the images' sides, and doubles their channels.
 inline auto stage(Index in) { return Stack(block(in, 2 * in, 2, conv_norm(in, 2 * in, 1, 2)), plain(2 * in)); }
 
 inline auto net(Index classes = 1000) {
-  const Image<3> image(
+  const ImageInput<3> image(
       {.height = 224, .width = 224, .mean = {123.675, 116.28, 103.53}, .deviation = {58.395, 57.12, 57.375}});
   return Stack(image, conv_norm(3, 64, 7, 2), Relu(), MaxPool2d({.kernel = 3, .stride = 2, .padding = 1}),
                Stack(Stack(plain(64), plain(64)), stage(64), stage(128), stage(256)), MeanPool(),

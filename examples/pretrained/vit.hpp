@@ -12,7 +12,7 @@ using namespace laminate;
 constexpr Index width = 768;
 
 inline auto net(Index classes = 1000) {
-  const Image<3> image(
+  const ImageInput<3> image(
       {.height = 224, .width = 224, .mean = {127.5, 127.5, 127.5}, .deviation = {127.5, 127.5, 127.5}});
   const LayerNorm<width> norm({.eps = 1e-12});
   const Attention<width, 12> attention({.qkv_bias = true, .out_bias = true, .rotary = std::nullopt, .causal = false});

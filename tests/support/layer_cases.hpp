@@ -90,7 +90,7 @@ void for_each_layer_case(Index scale, const Check& check) {
   const Index side = scale == 1 ? 6 : 18;
   const Index channels = 2 * scale + 4;
   check("images",
-        Stack(Image<3>({.height = side, .width = side + 1, .order = PixelOrder::chw, .deviation = {1, 2, 4}}),
+        Stack(ImageInput<3>({.height = side, .width = side + 1, .order = PixelOrder::chw, .deviation = {1, 2, 4}}),
               Conv2d<>({.in = 3, .out = channels, .kernel = {3, 2}, .stride = {2, 1}, .padding = 1, .bias = false}),
               BatchNorm<>({.width = channels}), Conv2d<>({.in = channels, .out = channels, .kernel = 2, .groups = 2}),
               GroupNorm<>({.width = channels, .groups = 2}), Tanh{}, AvgPool2d({.kernel = 2, .stride = 1}),

@@ -21,12 +21,12 @@ auto image_net() {
   const Stack tokens(Patches<>({.channels = 9, .width = 4, .size = {2, 1}}), ClassToken<>({.width = 4}),
                      bidirectional(4), FirstTokenPool{});
   const Stack pooled(AvgPool2d({.kernel = 3, .stride = 2, .padding = 1}), Flatten(), linear(36, 4));
-  return Stack(Image<3>({.height = 15, .width = 12, .mean = {120, 110, 100}, .deviation = {60, 70, 80}}),
+  return Stack(ImageInput<3>({.height = 15, .width = 12, .mean = {120, 110, 100}, .deviation = {60, 70, 80}}),
                Conv2d<>({.in = 3, .out = 6, .kernel = 3, .stride = 2, .padding = 1, .bias = false}),
                Checkpoint(BatchNorm<>({.width = 6, .momentum = 0.3})), LeakyRelu({.slope = 0.2}),
                MaxPool2d({.kernel = 3, .stride = 2, .padding = 1}),
                Conv2d<>({.in = 6, .out = 9, .kernel = {1, 2}, .padding = {0, 1}, .groups = 3}),
-               GroupNorm<>({.width = 9, .groups = 3}), Tanh{}, Checkpoint(Parallel(pooled, tokens)), Add{});
+               GroupNorm<>({.width = 9, .groups = 3}), Tanh{}, Checkpoint(Parallel(pooled, tokens)), AddBranches{});
 }
 
 const CrossEntropyWith image_loss{.label_smoothing = 0.2, .class_weights = {0.1, 2, 0.5, 0.01}};
@@ -114,8 +114,8 @@ struct EncoderBatch {
 };
 
 auto encoder_loss() {
-  return LossSum(LossTerm("a", Weighted(CrossEntropy{})), LossTerm("b", HuberLoss({.delta = 0.2}), 4),
-                 LossTerm("c", BinaryCrossEntropy({.pos_weight = 3}), 0.5), LossTerm("d", Weighted(L1Loss{})),
+  return LossSum(LossTerm("a", SampleWeighted(CrossEntropy{})), LossTerm("b", HuberLoss({.delta = 0.2}), 4),
+                 LossTerm("c", BinaryCrossEntropy({.pos_weight = 3}), 0.5), LossTerm("d", SampleWeighted(L1Loss{})),
                  LossTerm("e", CrossEntropy{}, 2));
 }
 
@@ -126,7 +126,7 @@ TEST_P(Networks, APaddedEncoderWithFiveHeadsTrainsAsInPyTorch) {
     auto model = make_model(device(), encoder_body());
     networks::load(model, "encoder/start");
     const BatchOptions options{.micro_batches = micro_batches, .lengths = buffer(batch.lengths)};
-    const Scores scores = model.evaluate(encoder_loss(), batch.tokens, batch.targets(), options);
+    const TermScores scores = model.evaluate(encoder_loss(), batch.tokens, batch.targets(), options);
     EXPECT_NEAR(scores.loss, expected(0, 0), 1e-5);
     EXPECT_NEAR(scores.terms.at("c").loss, expected(0, 3), 1e-5);
     EXPECT_EQ(scores.terms.at("a").targets, 3);
@@ -206,7 +206,7 @@ TEST(NetworkSettings, ThoseThatMakeNoSenseAreNamed) {
   EXPECT_TRUE(throws([] { Conv2d<4, 6>({.groups = 4}); }, {"4 groups do not divide"}));
   EXPECT_TRUE(throws([] { Conv2d<4, 6>({.stride = 0}); }, {"stride", "but is 0"}));
   EXPECT_TRUE(throws([] { MaxPool2d({.kernel = 2, .padding = 2}); }, {"half"}));
-  EXPECT_TRUE(throws([] { Image<3>({.height = 2, .width = 2, .mean = {1}}); }, {"3 channels was given 1"}));
+  EXPECT_TRUE(throws([] { ImageInput<3>({.height = 2, .width = 2, .mean = {1}}); }, {"3 channels was given 1"}));
   EXPECT_TRUE(throws([] { GroupNorm<6, 4>(); }, {"4 groups do not divide 6"}));
   EXPECT_TRUE(throws([] { Dropout(1.5); }, {"1.5"}));
   EXPECT_TRUE(throws([] { HuberLoss({.delta = 0}); }, {"delta"}));

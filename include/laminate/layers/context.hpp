@@ -14,7 +14,7 @@ template <std::movable Saved, Value X>
 struct Trace {
   std::optional<Saved> saved;
   bool wants_input_gradient = false;
-  Grid grid{};
+  SampleGrid grid{};
 };
 
 namespace detail {
@@ -110,7 +110,7 @@ public:
   bool frozen(const Parameter& parameter) const { return state_.weights[parameter.slot()].frozen; }
 
   /// How the rows of the running layer's input form samples. It is empty until a layer has changed the batch's own.
-  Grid grid() const { return state_.grid; }
+  SampleGrid grid() const { return state_.grid; }
 
   /// The batch's sequences or, in another grid, its samples. Those have no positions and no padding.
   const Sequences& sequences() const {
@@ -151,7 +151,7 @@ public:
     static_assert(detail::Takes<L, Context, X>,
                   "a layer cannot take what comes before it: tokens, floating-point values and tuples do not mix");
     const auto scope = within(layer);
-    const Grid input_grid = detail::grid_of(x).value_or(state_.grid);
+    const SampleGrid input_grid = detail::grid_of(x).value_or(state_.grid);
     const detail::Override shaping(state_.grid, detail::is_tensor<X> ? input_grid : state_.grid);
     bool tracked = false;
     for_each_tensor(x,

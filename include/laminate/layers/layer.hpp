@@ -110,8 +110,8 @@ namespace detail {
 
 /// The grid of a value's first tensor that has one.
 template <Value V>
-std::optional<Grid> grid_of(const V& value) {
-  std::optional<Grid> grid;
+std::optional<SampleGrid> grid_of(const V& value) {
+  std::optional<SampleGrid> grid;
   for_each_tensor(value, [&](const auto& tensor) { grid = grid ? grid : tensor.grid(); });
   return grid;
 }

@@ -38,7 +38,7 @@ struct PassState {
   std::set<const void*> awaited{};               ///< the pools whose weights the stream has waited for
   UpdatesInFlight updates{};
   Pass pass{};
-  Grid grid{};                            ///< of the running layer's input
+  SampleGrid grid{};                      ///< of the running layer's input
   std::map<Index, Sequences> reshaped{};  ///< by their length: what layers see in place of `sequences` in other grids
   RandomKey random{};                     ///< the root of this micro-batch's keys
   Index draws = 0;                        ///< how many of them layers have asked for

@@ -44,13 +44,13 @@ std::size_t tensor_bytes(Index rows, Index cols) {
 
 /// How the rows of one sample lie: an image's pixels line by line, or with a height of 1 a sequence's tokens. An empty
 /// grid stands for the sequences that the batch came in.
-struct Grid {
+struct SampleGrid {
   Index height = 0;
   Index width = 0;
 
   LAMINATE_HD Index size() const { return height * width; }
   explicit operator bool() const { return height != 0; }
-  bool operator==(const Grid&) const = default;
+  bool operator==(const SampleGrid&) const = default;
 };
 
 /// A shared handle to a matrix. Its memory is free for reuse once the last handle is gone.
@@ -86,8 +86,8 @@ public:
 
   /// A layer that changes the number of rows in a sample sets its output's grid. Any other output gets its input's from
   /// the context, and later layers find it in ctx.grid() and ctx.sequences().
-  const std::optional<Grid>& grid() const { return grid_; }
-  void set_grid(Grid grid) { grid_ = grid; }
+  const std::optional<SampleGrid>& grid() const { return grid_; }
+  void set_grid(SampleGrid grid) { grid_ = grid; }
 
   Tensor slice_rows(Index first, Index count) const {
     Tensor slice = *this;
@@ -105,7 +105,7 @@ public:
 private:
   View<T> view_;
   detail::TensorMemory memory_;
-  std::optional<Grid> grid_;
+  std::optional<SampleGrid> grid_;
   bool tracked_ = Floating<T>;
 };
 

@@ -19,7 +19,7 @@ struct Score {
 };
 
 /// What a LossSum comes to, and by name each of its terms, without its weight.
-struct Scores : Score {
+struct TermScores : Score {
   std::map<std::string, Score> terms;
 };
 
@@ -27,11 +27,11 @@ namespace detail {
 
 inline Score score_of(const Totals& totals) { return {totals.loss, static_cast<Index>(totals.targets[0].rows)}; }
 
-/// Scores for a LossSum, and otherwise a Score.
+/// TermScores for a LossSum, and otherwise a Score.
 template <Loss L>
 auto score_of(const Totals& totals, [[maybe_unused]] const L& loss) {
   if constexpr (HasTerms<L>) {
-    Scores all{score_of(totals), {}};
+    TermScores all{score_of(totals), {}};
     for (int index = 0; const std::string& name : loss.names()) {
       all.terms[name] = {totals.term_losses[index], static_cast<Index>(totals.targets[1 + index].rows)};
       ++index;

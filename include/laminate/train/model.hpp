@@ -175,7 +175,7 @@ public:
     return core().predict(detail::buffers<Model>(input, Nothing{}, options), detail::inference<Input>(*this));
   }
 
-  /// The loss on a batch, as a Score, or for a LossSum as Scores. It waits for the device, and changes nothing.
+  /// The loss on a batch, as a Score, or for a LossSum as TermScores. It waits for the device, and changes nothing.
   template <Loss L, Matrices Input, Targets Target>
   auto evaluate(const L& loss, const Input& input, const Target& target, const BatchOptions& options = {}) {
     return detail::score_of(core().evaluate(detail::buffers<Model, typename L::Target>(input, target, options),

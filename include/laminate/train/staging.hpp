@@ -194,6 +194,11 @@ Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTabl
   }
   for (const auto& target : from.targets)
     batch.targets.push_back(target ? stage_target(ops, *target, sequences, length) : StagedTensor<typename C::Real>{});
+  for (const auto& target : batch.targets) {
+    // A Loop's passes lie one below another, so targets for each could not be cut into micro-batches by sequence.
+    require(!model.loops() || target.rows() <= batch.rows, "there are ", target.rows(), " targets for ", batch.rows,
+            " rows of input");
+  }
 
   require(options.depth >= 0, "the batch's depth must not be negative, but is ", options.depth);
   require(options.depth == 0 || model.loops(), "the batch gives a depth, but the model has no Loop");

@@ -48,8 +48,8 @@ struct TrainerOptions {
   /// Of the gradients that are summed over micro-batches, or stored for clipping.
   SumPrecision sums = SumPrecision::automatic;
 
-  /// Only updates from bf16 sums lag, and none with two backward passes, ranks, offloading, 8-bit moments, host work or
-  /// an ExpertPool.
+  /// Only updates from bf16 sums lag, and none with two backward passes, ranks, offloading, 8-bit moments, Muon, host
+  /// work or an ExpertPool.
   Lag lag = Lag::never;
 
   /// Whether each gradient takes its route with the least memory rather than its fastest, and none is formed beside

@@ -1,12 +1,12 @@
 #pragma once
-/// With a Parallel, these two make any shortcut: Stack<Parallel<Body, Identity>, Add> is a Residual<Body>.
+/// With a Parallel, these two make any shortcut: Stack<Parallel<Body, Passthrough>, AddBranches> is a Residual<Body>.
 
 #include <laminate/layers/context.hpp>
 
 namespace laminate {
 
 /// The sum of a tuple of tensors of one shape. Saves nothing.
-struct Add : LayerBase<any_width, unknown_width> {
+struct AddBranches : LayerBase<any_width, unknown_width> {
   template <Value X>
   struct Saved {};
 
@@ -26,7 +26,7 @@ struct Add : LayerBase<any_width, unknown_width> {
 };
 
 /// y = x.
-struct Identity : LayerBase<> {
+struct Passthrough : LayerBase<> {
   template <LayerContext C, Value X>
   auto forward(C& /*ctx*/, X x) const {
     return Forward{std::move(x), Nothing{}};

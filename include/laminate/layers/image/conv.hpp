@@ -62,8 +62,8 @@ public:
         window_(options.kernel, options.stride, options.padding),
         groups_(checked_groups(options)),
         projection_(options.in / groups_ * window_.taps(), options.out, options.bias, options.init) {
-    projection_.weight = Parameter::tensor(
-        {options.out, options.in / groups_, options.kernel.height, options.kernel.width}, projection_.weight.init());
+    const std::vector<Index> shape{options.out, options.in / groups_, options.kernel.height, options.kernel.width};
+    projection_.weight = Parameter::tensor(shape, projection_.weight.init());
   }
 
   void parameters(ParameterVisitor& visitor) { projection_.parameters(visitor); }
@@ -176,7 +176,7 @@ public:
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
-    const Grid grid = detail::image_grid(ctx, x.rows(), "Patches");
+    const SampleGrid grid = detail::image_grid(ctx, x.rows(), "Patches");
     require(grid.height % size_.height == 0 && grid.width % size_.width == 0, "patches of ", size_.height, " × ",
             size_.width, " do not divide images of ", grid.height, " × ", grid.width);
     return Conv2d<Channels, Width>::forward(ctx, std::move(x));

@@ -38,9 +38,9 @@ struct MovePixels {
 
 /// The grid of the running layer's input, which must be an image.
 template <LayerContext C>
-Grid image_grid(const C& ctx, Index rows, const char* layer) {
-  const Grid grid = ctx.grid();
-  require(static_cast<bool>(grid), layer, " needs to know the images' size: put an Image layer before it");
+SampleGrid image_grid(const C& ctx, Index rows, const char* layer) {
+  const SampleGrid grid = ctx.grid();
+  require(static_cast<bool>(grid), layer, " needs to know the images' size: put an ImageInput layer before it");
   require(rows % grid.size() == 0, layer, " is given ", rows, " rows, which are not whole images of ", grid.height,
           " × ", grid.width);
   return grid;
@@ -50,7 +50,7 @@ Grid image_grid(const C& ctx, Index rows, const char* layer) {
 
 /// Makes images of its input's rows, and normalises each channel: (x − mean) / deviation. Saves nothing.
 template <Index Channels = dynamic>
-class Image : public LayerBase<dynamic, Channels> {
+class ImageInput : public LayerBase<dynamic, Channels> {
 public:
   struct Options {
     Index height = dynamic;
@@ -61,19 +61,19 @@ public:
     std::vector<double> deviation{};  ///< the same; by default 1
   };
 
-  explicit Image(const Options& options)
+  explicit ImageInput(const Options& options)
       : LayerBase<dynamic, Channels>(values(options), options.channels), options_(options) {
     for (const auto* own : {&options.mean, &options.deviation}) {
-      require(own->empty() || std::ssize(*own) == options.channels, "an Image of ", options.channels,
+      require(own->empty() || std::ssize(*own) == options.channels, "an ImageInput of ", options.channels,
               " channels was given ", own->size(), " means or deviations");
     }
     for (const double value : options.deviation)
-      require(value > 0, "an Image's deviation must be positive, but is ", value);
+      require(value > 0, "an ImageInput's deviation must be positive, but is ", value);
   }
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
-    const Grid grid{options_.height, options_.width};
+    const SampleGrid grid{options_.height, options_.width};
     const auto mean = detail::constant_row(ctx, options_.mean);
     const auto deviation = detail::constant_row(ctx, options_.deviation);
     auto y = ctx.tensor(x.rows() * grid.size(), options_.channels);
@@ -94,10 +94,10 @@ public:
 
 private:
   static Index values(const Options& options) {
-    const Index height = checked_extent("an Image's height", dynamic, options.height);
-    const Index width = checked_extent("an Image's width", dynamic, options.width);
-    const Index channels = checked_extent("an Image's channels", Channels, options.channels);
-    require(channels <= INT32_MAX / height / width, "an Image can have at most ", INT32_MAX, " values");
+    const Index height = checked_extent("an ImageInput's height", dynamic, options.height);
+    const Index width = checked_extent("an ImageInput's width", dynamic, options.width);
+    const Index channels = checked_extent("an ImageInput's channels", Channels, options.channels);
+    require(channels <= INT32_MAX / height / width, "an ImageInput can have at most ", INT32_MAX, " values");
     return height * width * channels;
   }
 

@@ -35,7 +35,7 @@ public:
   /// This window, on the running layer's input of `rows` pixels. The rest of the calls are for such a one.
   template <LayerContext C>
   SlidingWindow over(const C& ctx, Index rows, const char* layer) const {
-    const Grid grid = image_grid(ctx, rows, layer);
+    const SampleGrid grid = image_grid(ctx, rows, layer);
     SlidingWindow placed = *this;
     require(placed.down_.place(grid.height) && placed.across_.place(grid.width), layer, " has a window of ",
             down_.kernel, " × ", across_.kernel, ", which does not fit into images of ", grid.height, " × ",
@@ -44,7 +44,7 @@ public:
     return placed;
   }
 
-  Grid output() const { return {down_.out, across_.out}; }
+  SampleGrid output() const { return {down_.out, across_.out}; }
   Index input_rows() const { return images_ * down_.in * across_.in; }
   Index output_rows() const { return images_ * output().size(); }
 

@@ -141,7 +141,7 @@ struct PointwiseLoss : LossBase<Target> {
     return score_through(ctx, y, target, ctx.target_count(), std::identity{});
   }
 
-  /// For Weighted.
+  /// For SampleWeighted.
   template <LayerContext C>
   TensorOf<C> score(C& ctx, TensorOf<C> y, const Tensor<typename C::Real>& target,
                     const Tensor<typename C::Real>& weights) const {

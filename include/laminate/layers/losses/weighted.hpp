@@ -106,7 +106,7 @@ struct CrossEntropyWith {
   double label_smoothing = 0;
   std::vector<double> class_weights{};  ///< by default, all 1
 
-  /// The last arguments of these two are for Weighted.
+  /// The last arguments of these two are for SampleWeighted.
   template <LayerContext C>
   void count(C& ctx, const Tensor<Token>& labels, Index rows, const Tensor<typename C::Real>& weights = {}) const {
     require(label_smoothing >= 0 && label_smoothing <= 1, "label_smoothing must be from 0 to 1, but is ",
@@ -141,13 +141,13 @@ struct CrossEntropyWith {
 /// Gives each row of a cross-entropy or a PointwiseLoss its own weight. The target is a tuple: the loss's own, and a
 /// column of weights that are not negative. A row with a weight of 0 does not count.
 template <Loss L>
-class Weighted {
+class SampleWeighted {
   using Inner = std::conditional_t<std::same_as<L, CrossEntropy>, CrossEntropyWith, L>;
 
 public:
   using Target = std::tuple<typename L::Target, float>;
 
-  explicit Weighted([[maybe_unused]] L loss = {}) {
+  explicit SampleWeighted([[maybe_unused]] L loss = {}) {
     if constexpr (std::same_as<L, Inner>) loss_ = std::move(loss);
   }
 

@@ -4,7 +4,7 @@
 
 namespace laminate {
 
-enum class Pooling : std::uint8_t { mean, max, first, last };
+enum class PoolKind : std::uint8_t { mean, max, first, last };
 
 namespace detail {
 
@@ -36,7 +36,7 @@ struct FindDocuments {
 };
 
 /// For `each` over the output. Unless it takes the mean, it notes in `chosen` which row each element came from.
-template <Pooling Kind, Floating T>
+template <PoolKind Kind, Floating T>
 struct PoolRows {
   using R = RealOf<T>;
   View<const T> x;
@@ -51,18 +51,18 @@ struct PoolRows {
       return;
     }
     const Token first = spans(row, 0);
-    Token best = Kind == Pooling::last ? first + count - 1 : first;
+    Token best = Kind == PoolKind::last ? first + count - 1 : first;
     R result = convert<R>(x(best, col));
-    for (Token own = first + 1; (Kind == Pooling::mean || Kind == Pooling::max) && own < first + count; ++own) {
+    for (Token own = first + 1; (Kind == PoolKind::mean || Kind == PoolKind::max) && own < first + count; ++own) {
       const R value = convert<R>(x(own, col));
-      if (Kind == Pooling::mean) {
+      if (Kind == PoolKind::mean) {
         result += value;
       } else if (math::exceeds(value, result)) {
         result = value;
         best = own;
       }
     }
-    y(row, col) = convert<T>(Kind == Pooling::mean ? result / static_cast<R>(count) : result);
+    y(row, col) = convert<T>(Kind == PoolKind::mean ? result / static_cast<R>(count) : result);
     if (chosen) chosen(row, col) = best;
   }
 };
@@ -88,7 +88,7 @@ struct SpreadPooled {
 
 /// Reduces each sequence, or each image, to one row, and leaves out its padding. Packed documents get a row each,
 /// BatchOptions::documents of them for every sequence, with zeros for those that it lacks. Saves only indices.
-template <Pooling Kind>
+template <PoolKind Kind>
 struct SequencePool : LayerBase<> {
   struct Saved {
     Tensor<Token> spans;
@@ -103,7 +103,7 @@ struct SequencePool : LayerBase<> {
     const Index count = x.rows() / sequences.length;
     auto y = ctx.tensor(count * sequences.documents, x.cols());
     Saved saved{ctx.template allocate<Token>(y.rows(), 2), ctx.template allocate<Token>(x.rows(), 1), {}};
-    if (Kind != Pooling::mean && ctx.saves()) saved.chosen = ctx.template allocate<Token>(y.rows(), y.cols());
+    if (Kind != PoolKind::mean && ctx.saves()) saved.chosen = ctx.template allocate<Token>(y.rows(), y.cols());
     ctx.each("find documents", count, 1,
              detail::FindDocuments{sequences.length, sequences.documents, sequences.positions, sequences.lengths,
                                    saved.spans.view(), saved.owners.view(), ctx.range_check()});
@@ -122,9 +122,9 @@ struct SequencePool : LayerBase<> {
   }
 };
 
-using MeanPool = SequencePool<Pooling::mean>;
-using MaxPool = SequencePool<Pooling::max>;
-using FirstTokenPool = SequencePool<Pooling::first>;
-using LastTokenPool = SequencePool<Pooling::last>;
+using MeanPool = SequencePool<PoolKind::mean>;
+using MaxPool = SequencePool<PoolKind::max>;
+using FirstTokenPool = SequencePool<PoolKind::first>;
+using LastTokenPool = SequencePool<PoolKind::last>;
 
 }  // namespace laminate
