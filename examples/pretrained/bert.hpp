@@ -2,7 +2,7 @@
 // BERT base, as a classifier of sequences. It takes a tuple of tokens and their segments, and the batch's `lengths` say
 // where the padding starts. Its weights are those of google-bert/bert-base-uncased.
 
-#include <laminate/laminate.hpp>
+#include <laminate/networks.hpp>
 
 #include "rename.hpp"
 

@@ -1,7 +1,7 @@
 #pragma once
 // ResNet-18. It takes a row of 224 × 224 × 3 bytes for each image. Its weights are those of timm/resnet18.a1_in1k.
 
-#include <laminate/laminate.hpp>
+#include <laminate/networks.hpp>
 
 #include "rename.hpp"
 

@@ -1,7 +1,7 @@
 #pragma once
 // ViT-B/16. It takes a row of 224 × 224 × 3 bytes for each image. Its weights are those of google/vit-base-patch16-224.
 
-#include <laminate/laminate.hpp>
+#include <laminate/networks.hpp>
 
 #include "rename.hpp"
 

@@ -3,12 +3,10 @@
 /// nvcc, and Cpu where Eigen is on the include path.
 
 #include <laminate/layers/basic/activations.hpp>
-#include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/basic/embedding.hpp>
 #include <laminate/layers/basic/linear.hpp>
 #include <laminate/layers/basic/norm.hpp>
 #include <laminate/layers/basic/scale.hpp>
-#include <laminate/layers/combinators/add.hpp>
 #include <laminate/layers/combinators/any_layer.hpp>
 #include <laminate/layers/combinators/checkpoint.hpp>
 #include <laminate/layers/combinators/concat.hpp>
@@ -19,25 +17,16 @@
 #include <laminate/layers/combinators/stack.hpp>
 #include <laminate/layers/combinators/where.hpp>
 #include <laminate/layers/host/branch.hpp>
-#include <laminate/layers/image/conv.hpp>
-#include <laminate/layers/image/norms.hpp>
-#include <laminate/layers/image/pool.hpp>
 #include <laminate/layers/losses/cross_entropy.hpp>
-#include <laminate/layers/losses/loss_sum.hpp>
 #include <laminate/layers/losses/pointwise_loss.hpp>
 #include <laminate/layers/losses/ponder.hpp>
-#include <laminate/layers/losses/weighted.hpp>
 #include <laminate/layers/moe/experts.hpp>
 #include <laminate/layers/recurrent/rg_lru.hpp>
 #include <laminate/layers/recurrent/samu.hpp>
-#include <laminate/layers/sequence/class_token.hpp>
-#include <laminate/layers/sequence/pool.hpp>
-#include <laminate/layers/sequence/positions.hpp>
 #include <laminate/layers/transformer/attention.hpp>
 #include <laminate/layers/transformer/swiglu.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/optim/eight_bit.hpp>
-#include <laminate/optim/muon.hpp>
 #include <laminate/optim/sgd.hpp>
 #include <laminate/train/gradient_check.hpp>
 #include <laminate/train/gradients.hpp>

@@ -7,3 +7,11 @@ laminate::HostMatrix<float> counting(laminate::Index rows, float step) {
   for (laminate::Index row = 0; row < rows; ++row) column(row, 0) = step * static_cast<float>(row);
   return column;
 }
+
+// laminate.hpp leaves these names to programs that have taken them.
+using namespace laminate;
+using Tanh = Relu;
+using Dropout = Tanh;
+using HuberLoss = Dropout;
+using Muon = HuberLoss;
+static_assert(Layer<Muon>);

@@ -6,7 +6,7 @@
 
 #include <gtest/gtest.h>
 
-#include <laminate/laminate.hpp>
+#include <laminate/networks.hpp>
 #include <list>
 
 #include "support/values.hpp"

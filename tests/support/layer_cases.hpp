@@ -1,7 +1,7 @@
 #pragma once
 /// Every layer, with awkward sizes. One list serves the finite differences and the comparison of back ends.
 
-#include <laminate/laminate.hpp>
+#include <laminate/networks.hpp>
 
 #include "support/values.hpp"
 

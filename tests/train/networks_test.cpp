@@ -76,7 +76,7 @@ TEST_P(Networks, AConvolutionIsSavedInPyTorchsShapeAndLoadedInPart) {
 
   SafetensorsWriter writer;
   writer.add("body.8.1.1.weight", {1, 1, 4}, [] { return std::vector<float>{1, 2, 3, 4}; });
-  writer.add("body.1.weight", {6, 27}, [] { return std::vector<float>(162); });
+  writer.add("body.1.weight", {6, 9, 3}, [] { return std::vector<float>(162); });
   writer.add("batches", {1}, [] { return std::vector<Index>{7}; });
   writer.write(folder / "some");
   const auto report =
@@ -198,6 +198,7 @@ TEST_P(Networks, BadLengthsPositionsAndTargetsAreNamedAndChangeNothing) {
   fails({.tokens = {4, 10}}, {}, "longer than the 9 learned positions");
   fails({.tags = zeros}, {}, "4 targets for 28 rows");
   fails({.values = {5, 2}}, {}, "5 targets for 4 sequences");
+  fails({.weights = {4, 1, -1}}, {}, "is negative or not finite");
   fails({.weights = {4, 2}}, {}, "one column");
   EXPECT_EQ(all_weights(model), before);
 }

@@ -68,9 +68,12 @@ TEST_P(Optimizers, UpdatesFromGradientsMatchPyTorch) {
   std::ranges::transform(expected, gradients.get("3.bias"), expected.begin(), std::minus{});
   other.update(gradients);
   EXPECT_EQ(run.model.get("3.bias"), expected);
-  gradients.clear();
+  gradients.add(MeanSquaredError{}, HostMatrix<float>(5, 5, NAN), rows_of(run.targets, 0, 5), {.length = 5});
+  gradients.add(MeanSquaredError{}, run.inputs, run.targets, {.length = 5});
   other.update(gradients);
-  EXPECT_EQ(other.report().outcome, Outcome::no_targets);
+  EXPECT_EQ(other.report().outcome, Outcome::non_finite);
+  gradients.clear();
+  EXPECT_TRUE(throws([&] { other.update(gradients); }, {"nothing to update from"}));
   EXPECT_TRUE(throws([&] { MixedRules(device()).trainer.update(gradients); }, {"another model"}));
 }
 
@@ -112,6 +115,27 @@ TEST_P(Optimizers, ARuleOfTheWrongTypeIsNamed) {
   MixedRules vectors(device());
   vectors.trainer.add_group("0.*", Muon{});
   EXPECT_TRUE(throws([&] { vectors.steps(3, 3); }, {"only matrices", "0.bias"}));
+}
+
+/// Every gradient is 1, so Adam's first update is its rate.
+TEST_P(Optimizers, AWeightThatChangesItsTypeOfRuleCountsFromZero) {
+  auto model = make_model(device(), linear(1, 1));
+  Trainer trainer(model, Mean{}, Sgd{});
+  const HostMatrix<float> x(2, 1, 1);
+  for (int step = 0; step < 20; ++step) trainer.step(x);
+  trainer.add_group("weight", AdamW{.lr = 0.01, .weight_decay = 0});
+  const float before = model.get("weight")[0];
+  trainer.step(x);
+  EXPECT_NEAR(before - model.get("weight")[0], 0.01, 1e-6);
+}
+
+TEST_P(Optimizers, OneGroupMayHaveEightBitMoments) {
+  auto model = make_model(device(), linear(256, 256, false));
+  Trainer trainer(model, Mean{}, AdamW{});
+  const HostMatrix<float> x(2, 256);
+  const std::size_t full = trainer.plan(x).optimizer_bytes;
+  trainer.add_group("weight", EightBit(AdamW{}));
+  EXPECT_LT(trainer.plan(x).optimizer_bytes, full / 3);
 }
 
 /// One launch prepares the constants of 512 weights.

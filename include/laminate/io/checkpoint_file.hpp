@@ -15,7 +15,7 @@ struct CheckpointInfo {
   std::uint64_t seed = 0;                      ///< with `steps`, the whole state of the rounding noise
   std::map<std::string, std::string> notes{};  ///< the application's own, such as its place in the data
 
-  /// By name, how often a weight has been updated, for those that were frozen for some of the steps.
+  /// By name, how often a weight has been updated, for those that got no gradient in some of the steps.
   std::map<std::string, std::int64_t> weight_updates{};
 };
 

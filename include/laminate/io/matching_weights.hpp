@@ -40,7 +40,8 @@ LoadReport load_matching_weights(ModelCore<D, P>& model, const WeightFiles& file
     const auto found = own.find(rename ? rename(name) : name);
     if (found == own.end()) {
       report.unused.push_back(name);
-    } else if (squeezed(file->entry(name).shape) != squeezed(found->second->file_shape)) {
+    } else if (const auto shape = squeezed(file->entry(name).shape);
+               shape != squeezed(found->second->file_shape) && shape != squeezed(found->second->shape)) {
       misshapen.insert(owner_of(*found->second));
     } else {
       file->template expect_readable<float>(name);

@@ -43,6 +43,8 @@ public:
     steps_ = steps;
   }
 
+  void refuse_keys() { state_.keys_change = false; }
+
   /// Starts a run over a batch.
   void clear_totals() { ops_.each("clear totals", 1, 1, ClearTotals{totals(), steps_}); }
 

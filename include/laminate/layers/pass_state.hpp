@@ -42,6 +42,7 @@ struct PassState {
   std::map<Index, Sequences> reshaped{};  ///< by their length: what layers see in place of `sequences` in other grids
   RandomKey random{};                     ///< the root of this micro-batch's keys
   Index draws = 0;                        ///< how many of them layers have asked for
+  bool keys_change = true;                ///< false if `random` would have to change between the replays of a graph
   bool moves_statistics = true;           ///< false in a pass that repeats another, or is only a trial
   int term = 0;                           ///< from 1, the term of a LossSum that is being counted or scored
   const char* why_not_fp8 = nullptr;      ///< while linear maps are kept in bf16

@@ -21,7 +21,8 @@ struct FaultNote {
                                            {"label ", " is outside the vocabulary of "},
                                            {"position ", " is outside the learned positions, of which there are "},
                                            {"the length ", " is not from 1 to the batch's "},
-                                           {"a sequence has ", " documents, but BatchOptions::documents is "}};
+                                           {"a sequence has ", " documents, but BatchOptions::documents is "},
+                                           {"the weight of sample ", " is negative or not finite, in a batch of "}};
     std::string fault;
     for (std::size_t i = std::size(words); i-- > 0;) {
       const std::uint64_t note = words[i];
@@ -38,7 +39,7 @@ struct FaultNote {
 
 /// For functors that index by a token or a label.
 struct RangeCheck {
-  enum class Of : std::uint8_t { token, label, position, length, documents };
+  enum class Of : std::uint8_t { token, label, position, length, documents, weight };
 
   detail::Totals* totals;
   detail::FaultNote* note;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <laminate/optim/routes.hpp>
 #include <laminate/optim/typed_rule_set.hpp>
 #include <map>
 #include <memory>
@@ -36,6 +37,7 @@ public:
     groups_.push_back(set->get());
     rules<Rule>(group).set_rule(group, rule);
     for (const int slot : slots) {
+      if (state_ && &set_of(slot) != set->get()) restarted_.push_back(slot);
       slots_[static_cast<std::size_t>(slot)].group = group;
       moments_.set_coded_kinds(slot, traits(slot).coded_kinds);
     }
@@ -62,8 +64,11 @@ public:
     return set.moments_used(group) != before;
   }
 
-  /// Brings the device's copy of the rules up to date, if there is one yet.
-  void send_rules(Ops& ops) const {
+  /// Brings the device's copy of the rules up to date, if there is one yet. A weight with a new type of rule counts
+  /// from 0 again.
+  void send_rules(Ops& ops) {
+    for (const int slot : std::exchange(restarted_, {}))
+      ops.each("clear counts", 1, 1, ClearCounts{device_counts() + slot});
     for (const auto& set : sets_) set->send_rules(ops);
   }
 
@@ -73,15 +78,17 @@ public:
   const typename RuleSet<D, P>::Traits& traits(int slot) const { return set_of(slot).traits(); }
 
   /// Runs once the loss and the norm are in `totals`. On the device, decides whether to skip the step, and computes
-  /// each weight's learning rate, clip scale and other constants.
-  void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
+  /// each weight's learning rate, clip scale and other constants. Only weights that `routes` gives a gradient count the
+  /// update.
+  void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed,
+             const std::vector<Route>& routes) const {
     const auto muting = ops.mute(false);
     UpdateStart start{
         device_progress(), device_counts(), totals, schedule, clip, stream_of(seed, RandomStream::rounding)};
     for (const auto& set : sets_) {
       std::vector<std::uint8_t> groups(slots_.size(), no_group);
       for (int slot = 0; slot < weights_.size(); ++slot) {
-        if (weights_[slot].learns() && &set_of(slot) == set.get())
+        if (routes[static_cast<std::size_t>(slot)].uses > 0 && &set_of(slot) == set.get())
           groups[static_cast<std::size_t>(slot)] = static_cast<std::uint8_t>(group_of(slot));
       }
       set->begin(ops, start, groups);
@@ -233,6 +240,7 @@ private:
   std::vector<SlotState> slots_;
   std::vector<std::unique_ptr<RuleSet<D, P>>> sets_;  // the first has group 0
   std::vector<RuleSet<D, P>*> groups_;
+  std::vector<int> restarted_;  // until `send_rules`
   Allocation state_;
 };
 

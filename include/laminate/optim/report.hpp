@@ -9,7 +9,7 @@ enum class Outcome : std::uint8_t {
   updated,
   no_targets,  ///< skipped: every label was ignored
   non_finite,  ///< skipped: the loss, or when clipping the gradient's norm, was infinite or NaN
-  bad_input,   ///< skipped: a token or label was out of range
+  bad_input,   ///< skipped: a token, label, position, length or sample weight was out of range
 };
 
 struct StepReport {

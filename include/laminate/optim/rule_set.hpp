@@ -12,8 +12,15 @@ namespace laminate::detail {
 
 inline constexpr int most_groups = 32;
 
-/// In place of a group's number: the weight is frozen, or another rule updates it.
+/// In place of a group's number: the weight gets no gradient, or another rule updates it.
 inline constexpr std::uint8_t no_group = 0xff;
+
+/// Specialised for a rule that needs all of a matrix's gradient at once. Its `direction` updates the one moment, and
+/// returns what the rule's functor then gets in place of the gradient.
+template <UpdateRule Rule>
+struct MatrixStep {
+  static constexpr bool enabled = false;
+};
 
 /// What a step leaves on the device.
 struct Progress {

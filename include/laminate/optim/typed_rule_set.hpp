@@ -5,7 +5,6 @@
 #include <laminate/optim/begin_update.hpp>
 #include <laminate/optim/coded_update.hpp>
 #include <laminate/optim/eight_bit.hpp>
-#include <laminate/optim/muon_update.hpp>
 #include <laminate/params/weights.hpp>
 #include <map>
 
@@ -13,7 +12,7 @@ namespace laminate::detail {
 
 /// Whether the megakernel's second launch can apply a rule.
 template <UpdateRule Rule, PrecisionPolicy P>
-inline constexpr bool fits_megakernel = !is_eight_bit<Rule> && !std::same_as<Rule, Muon> && !Fp8Policy<P>;
+inline constexpr bool fits_megakernel = !is_eight_bit<Rule> && !MatrixStep<Rule>::enabled && !Fp8Policy<P>;
 
 /// The settings of the groups that have this type of rule, and the kernels that apply them. Its state on the device is
 /// a WeightStep for each slot, and then a Rule for each group.
@@ -80,7 +79,7 @@ template <Device D, PrecisionPolicy P, UpdateRule Rule>
 TypedRuleSet<D, P, Rule>::TypedRuleSet(const Weights<P>& weights, const Moments<P>& moments)
     : RuleSet<D, P>({&type_tag<Rule>,
                      round_up(steps_bytes(weights.size()) + most_groups * sizeof(Rule), memory_alignment),
-                     Rule::moments, coded_kinds(), std::same_as<Rule, Muon>}),
+                     Rule::moments, coded_kinds(), MatrixStep<Rule>::enabled}),
       weights_(weights),
       moments_(moments) {}
 
@@ -136,9 +135,10 @@ template <Device D, PrecisionPolicy P, UpdateRule Rule>
 void TypedRuleSet<D, P, Rule>::apply(Ops& ops, int slot, const Gradient& gradient, std::size_t moments,
                                      StagedMoments staged) const {
   const char* name = gradient.pairs.empty() ? "update" : "weight gradient + update";
-  if constexpr (std::same_as<Rule, Muon>) {
+  if constexpr (MatrixStep<Rule>::enabled) {
     const auto momentum = moments_[slot].empty() ? View<typename P::Moment>{} : moments_[slot][0].view();
-    const auto direction = muon_direction<P>(ops, weights_[slot], gradient, momentum, device_steps() + slot, slot);
+    const auto direction =
+        MatrixStep<Rule>::template direction<P>(ops, weights_[slot], gradient, momentum, device_steps() + slot, slot);
     ops.map("update", gradient.rows, gradient.cols, Read<typename P::Compute>{direction},
             epilogue_for<Update>(slot, gradient.rows, 0, {}));
   } else if constexpr (!is_eight_bit<Rule>) {

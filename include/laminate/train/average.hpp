@@ -43,6 +43,8 @@ void average_in(ModelCore<D, P>& mean, const ModelCore<D, Other>& source, double
   using Master = typename P::Master;
   require(decay >= 0 && decay <= 1, "an average's decay must be from 0 to 1, but is ", decay);
   require(&mean.device() == &source.device(), "a model can be averaged only into one on the same device");
+  require(!ElementTraits<Master>::is_narrow || decay == 0 || !mean.device().capturing(),
+          "an average in bf16 cannot be captured, since each replay would round it the same way");
   auto& weights = mean.weights();
   const auto alike = [](const WeightInfo& a, const WeightInfo& b) {
     bool same = a.name == b.name && a.shape == b.shape && a.slot == b.slot && !a.place == !b.place;

@@ -7,23 +7,29 @@
 
 namespace laminate::detail {
 
-struct CopyTotals {
+/// For `each` over one element: keeps a batch's totals in `last`, and adds them to those of all batches.
+struct KeepTotals {
   const Totals* from;
-  Totals* to;
-
-  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const { *to = *from; }
-};
-
-/// For `each` over one element: makes the last loss of some Gradients that of the step that updates from them.
-struct AdoptTotals {
-  const Totals* from;
-  Totals* to;
+  Totals* last;
+  Totals* all;
 
   LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
-    Totals own = *from;
-    own.squared_norm = to->squared_norm;
-    own.step = to->step;
-    *to = own;
+    *last = *from;
+    all->targets[0].rows += from->targets[0].rows;
+    all->loss += from->loss;
+    all->faulted += from->faulted;
+  }
+};
+
+/// For `each` over one element: makes those sums the totals of the step that updates from the gradients.
+struct AdoptTotals {
+  const Totals* all;
+  Totals* step;
+
+  LAMINATE_HD void operator()(Index /*row*/, Index /*col*/) const {
+    step->targets[0] = all->targets[0];
+    step->loss = all->loss;
+    step->faulted = all->faulted;
   }
 };
 
@@ -69,7 +75,14 @@ public:
   bool reached(const std::string& name) const { return reached_.contains(weights().find(name).slot); }
   const ModelCore<D, P>& model() const { return model_; }
 
-  Index identity() const override { return identity_; }
+  Index identity() const override {
+    require(!reached_.empty(),
+            "there is nothing to update from: these Gradients have been given none since they were cleared");
+    Index& own = identities_[reached_];
+    if (own == 0) own = model_.new_identity();
+    return own;
+  }
+
   void count_targets(Ctx& /*ctx*/, const BatchOf<Ctx>& /*batch*/) const override {}
   Tensors<Ctx> forward_backward(Ctx& ctx, BatchOf<Ctx>& /*part*/) const override;
 
@@ -88,7 +101,9 @@ private:
   };
 
   Weights<P>& weights() const { return model_.weights(); }
-  void keep_totals(Run& run) const { run.ops().each("keep totals", 1, 1, CopyTotals{run.totals(), totals_}); }
+  void keep_totals(Run& run) const {
+    run.ops().each("keep totals", 1, 1, KeepTotals{run.totals(), totals_, totals_ + 1});
+  }
 
   const Tensor<Real>& sum_of(int slot) const {
     const auto found = sums_.find(slot);
@@ -127,15 +142,14 @@ private:
   PartSorter<Real> parts_;
   std::map<int, Tensor<Real>> sums_;  // by slot
   std::set<int> reached_;
-  Index identity_;
-  Totals* totals_ = nullptr;
+  mutable std::map<std::set<int>, Index> identities_;  // a step's plan depends on which weights were reached
+  Totals* totals_ = nullptr;                           // of the last batch, and then of all since `clear`
   std::unique_ptr<Pending> pending_;
 };
 
 template <Device D, PrecisionPolicy P>
-GradientsCore<D, P>::GradientsCore(ModelCore<D, P>& model)
-    : model_(model), parts_(weights(), layout_), identity_(model.new_identity()) {
-  const std::size_t totals = layout_.add<std::uint8_t>(1, sizeof(Totals));
+GradientsCore<D, P>::GradientsCore(ModelCore<D, P>& model) : model_(model), parts_(weights(), layout_) {
+  const std::size_t totals = layout_.add<std::uint8_t>(1, 2 * sizeof(Totals));
   std::map<int, std::size_t> offsets;
   for (int slot = 0; slot < weights().size(); ++slot) {
     const Parameter& p = weights()[slot].parameter;
@@ -143,7 +157,7 @@ GradientsCore<D, P>::GradientsCore(ModelCore<D, P>& model)
   }
   model.make_room(layout_.bytes());
   layout_.allocate(model.device().memory(), "the model with its gradients");
-  totals_ = reinterpret_cast<Totals*>(layout_.tensor<std::uint8_t>(totals, 1, sizeof(Totals)).view().data);
+  totals_ = reinterpret_cast<Totals*>(layout_.tensor<std::uint8_t>(totals, 1, 2 * sizeof(Totals)).view().data);
   for (const auto& [slot, offset] : offsets)
     sums_[slot] = layout_.tensor<Real>(offset, weights()[slot].parameter.rows(), weights()[slot].parameter.cols());
   auto ops = model.operations();
@@ -157,7 +171,7 @@ GradientsCore<D, P>::~GradientsCore() = default;
 template <Device D, PrecisionPolicy P>
 void GradientsCore<D, P>::clear() {
   auto ops = model_.operations();
-  ops.each("clear totals", 1, 1, Assign<Totals>{totals_, {}});
+  for (Totals* own : {totals_, totals_ + 1}) ops.each("clear totals", 1, 1, ClearTotals{own, nullptr});
   for (const auto& [slot, sum] : sums_)
     ops.map("clear gradients", sum.rows(), sum.cols(), Constant<Real>{0}, Store(sum.view()));
   reached_.clear();
@@ -216,10 +230,8 @@ void GradientsCore<D, P>::backward(const InputBuffers<Ctx>& output_gradients,
 
 template <Device D, PrecisionPolicy P>
 auto GradientsCore<D, P>::forward_backward(Ctx& ctx, BatchOf<Ctx>& /*part*/) const -> Tensors<Ctx> {
-  ctx.each("adopt totals", 1, 1, AdoptTotals{totals_, ctx.totals()});
-  for (int slot = 0; slot < weights().size(); ++slot) {
-    if (weights()[slot].learns()) ctx.sink().add_dense(weights()[slot].parameter, sum_of(slot));
-  }
+  ctx.each("adopt totals", 1, 1, AdoptTotals{totals_ + 1, ctx.totals()});
+  for (const int slot : reached_) ctx.sink().add_dense(weights()[slot].parameter, sum_of(slot));
   return {};
 }
 

@@ -60,6 +60,7 @@ public:
   void next_pass() { passes_ += in_trial_ ? 0 : 1; }
   void seed_pass(Driver<D, P>& run) const {
     run.seed(stream_of(seed_, RandomStream::layers).fork(-1 - passes_), nullptr);
+    if (this->device().capturing()) run.refuse_keys();
     if (in_trial_) run.keep_statistics();
   }
 

@@ -52,6 +52,9 @@ public:
     if (details.megakernel &&
         step_.held_with(dry_run({}).working_bytes, {}) > step_.engine.device().memory().capacity())
       details.megakernel = false;
+    const Index wanted = step_.options.recompute.value_or(0);
+    require(wanted <= first.recomputable || weights().loops() || objective.identity() != 0, "recompute is ", wanted,
+            ", but only ", first.recomputable, " blocks leave it to the plan");
     MemoryStrategy chosen = choose_strategy(uses, rows, first.recomputable, dry_run, placed);
     const bool was_last_tried = chosen.backward_passes == details.strategy.backward_passes &&
                                 chosen.frugal == details.strategy.frugal &&
@@ -148,10 +151,7 @@ private:
                                  FunctionRef<Trial(MemoryStrategy)> dry_run,
                                  const std::optional<MemoryStrategy>& placed) const {
     const TrainerOptions& options = step_.options;
-    const Index wanted = options.recompute.value_or(0);
-    require(wanted <= recomputable || weights().loops(), "recompute is ", wanted, ", but only ", recomputable,
-            " blocks leave it to the plan");
-    const Index recompute = std::min(wanted, recomputable);  // a loop's next batch may be deeper
+    const Index recompute = std::min(options.recompute.value_or(0), recomputable);  // a loop's next batch may be deeper
     D& device = step_.engine.device();
     std::vector<MemoryStrategy> starts;
     const auto add_starts = [&](int passes) {

@@ -124,9 +124,9 @@ private:
 
   int rank() const { return options.ranks != nullptr ? options.ranks->rank() : 0; }
 
-  void begin_update(Run& run) const {
+  void begin_update(Run& run, const StepDetails& details) const {
     run.updates().await_all(run.ops());
-    optimizer.begin(run.ops(), run.totals(), options.schedule, options.clip, seed);
+    optimizer.begin(run.ops(), run.totals(), options.schedule, options.clip, seed, details.routes);
   }
 
   UpdateOrder run_layers(Run& run, const Objective<Ctx>& objective, const BatchOf<Ctx>& batch,
@@ -141,7 +141,8 @@ private:
     };
     start_lagged_updates(run, details.lag);
     run.recompute(strategy.recomputed);
-    Updater<D, P> updater(engine, run, optimizer, strategy.paging, details.lag, options, [&] { begin_update(run); });
+    Updater<D, P> updater(engine, run, optimizer, strategy.paging, details.lag, options,
+                          [&] { begin_update(run, details); });
     for (int pass = 1; pass <= passes; ++pass) {
       if (pass == 2) {
         run.ops().each("clear loss", 1, 1, ClearLosses{run.totals()});
@@ -185,7 +186,7 @@ private:
     engine.forward_backward(run, Mode::train, objective, batch);
     run.router().release();
     run.ops().end_megakernel();
-    begin_update(run);
+    begin_update(run, details);
     megakernel.update_all(optimizer, run.ops(), gradients);
   }
 };

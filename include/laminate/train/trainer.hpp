@@ -9,6 +9,17 @@ namespace laminate {
 
 namespace detail {
 struct TrainerAccess;
+
+/// It converts to a trainer's rule, and has no arithmetic or storage of its own. So an EightBit trainer takes the plain
+/// rule for its own.
+template <class Given, class Rule>
+concept StandsFor =
+    std::same_as<Given, Rule> || (std::convertible_to<Given, Rule> && !is_eight_bit<Given> &&
+                                  (!UpdateRule<Given> || std::same_as<decltype(&Given::at), decltype(&Rule::at)>));
+
+template <class Given, class Rule>
+concept GroupRule = UpdateRule<Given> || StandsFor<Given, Rule>;
+
 }  // namespace detail
 
 /// The loss of a Trainer that only updates from Gradients.
@@ -37,7 +48,7 @@ public:
 
   /// Gives some weights their own rule, which may be of another type, and returns the group's number. The rest are
   /// group 0. A weight belongs to the last group that picks it.
-  template <UpdateRule Given = Rule>
+  template <detail::GroupRule<Rule> Given = Rule>
   int add_group(const Selector& selector, const Given& rule) {
     finish();
     const int group = optimizer_.template add_group<RuleFor<Given>>(selector.slots(model().weights()), rule);
@@ -46,13 +57,13 @@ public:
   }
 
   /// For a group with another type of rule, name that type: `trainer.rule<Muon>(1)`.
-  template <UpdateRule Given = Rule>
+  template <detail::GroupRule<Rule> Given = Rule>
   const auto& rule(int group = 0) const {
     return optimizer_.template rules<RuleFor<Given>>(group).rule(group);
   }
 
   /// Changes a group's settings from the next step on. No graph is captured again for it.
-  template <UpdateRule Given = Rule>
+  template <detail::GroupRule<Rule> Given = Rule>
   void set_rule(const Given& rule, int group = 0) {
     finish();
     core_.rules_changed(optimizer_.template set_rule<RuleFor<Given>>(group, rule));
@@ -66,7 +77,8 @@ public:
   }
 
   /// One update from gradients that the application has gathered, with this trainer's groups, schedule and clip. It
-  /// leaves them as they are. The report has their last loss, and the update is skipped if that was not finite.
+  /// leaves them as they are, and passes over weights that none has reached. The report has the sum of their losses,
+  /// and the update is skipped if that is not finite.
   void update(const Gradients<M>& gradients) {
     require(&gradients.core_.model() == &detail::engine_of(model()), "these Gradients belong to another model");
     core_.step(gradients.core_, {});
@@ -142,9 +154,8 @@ private:
   using D = typename M::DeviceType;
   using P = typename M::Policy;
 
-  /// A group's rule, from what the application gives: an EightBit trainer takes the plain rule for its own.
-  template <UpdateRule Given>
-  using RuleFor = std::conditional_t<std::convertible_to<Given, Rule>, Rule, Given>;
+  template <detail::GroupRule<Rule> Given>
+  using RuleFor = std::conditional_t<detail::StandsFor<Given, Rule>, Rule, Given>;
 
   template <Matrices Input, Targets Target>
   static auto buffers(const Input& input, const Target& target, const BatchOptions& options) {

@@ -163,7 +163,7 @@ void TrainerCore<D, P>::rules_changed(bool replan) {
 
 template <Device D, PrecisionPolicy P>
 void TrainerCore<D, P>::step(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers) {
-  require(objective.identity() == 0 || options().ranks == nullptr, "a trainer with ranks cannot update from Gradients");
+  require(options().ranks == nullptr || objective.identity() == 0, "a trainer with ranks cannot update from Gradients");
   wait_for_ranks();
   if (const Index own = buffers.options.micro_batches; step_.sums_shards()) {
     require(std::ranges::count(options().ranks->gather(own), own) == options().ranks->size(),

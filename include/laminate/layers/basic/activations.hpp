@@ -52,75 +52,8 @@ struct SiluFunction {
   }
 };
 
-/// GELU with Φ approximated by a tanh, as in GPT-2: Φ(x) ≈ σ(√(8/π) (x + 0.044715 x³)).
-struct GeluTanhFunction {
-  template <std::floating_point R>
-  LAMINATE_HD R operator()(R x) const {
-    return x * cumulative(x);
-  }
-
-  template <std::floating_point R>
-  LAMINATE_HD R derivative(R x) const {
-    const R s = cumulative(x);
-    return s + x * s * (1 - s) * static_cast<R>(slope) * (1 + 3 * static_cast<R>(cubic) * x * x);
-  }
-
-private:
-  static constexpr double slope = 1.59576912160573071176;
-  static constexpr double cubic = 0.044715;
-
-  template <std::floating_point R>
-  LAMINATE_HD static R cumulative(R x) {
-    return math::sigmoid(static_cast<R>(slope) * x * (1 + static_cast<R>(cubic) * x * x));
-  }
-};
-
-struct LeakyReluFunction {
-  double slope = 0.01;  ///< below zero
-
-  template <std::floating_point R>
-  LAMINATE_HD R operator()(R x) const {
-    return x * derivative(x);
-  }
-
-  template <std::floating_point R>
-  LAMINATE_HD R derivative(R x) const {
-    return x > 0 ? R{1} : static_cast<R>(slope);
-  }
-};
-
-struct TanhFunction {
-  template <std::floating_point R>
-  LAMINATE_HD R operator()(R x) const {
-    return math::tanh(x);
-  }
-
-  template <std::floating_point R>
-  LAMINATE_HD R derivative(R x) const {
-    const R y = math::tanh(x);
-    return 1 - y * y;
-  }
-};
-
-struct SigmoidFunction {
-  template <std::floating_point R>
-  LAMINATE_HD R operator()(R x) const {
-    return math::sigmoid(x);
-  }
-
-  template <std::floating_point R>
-  LAMINATE_HD R derivative(R x) const {
-    const R y = math::sigmoid(x);
-    return y * (1 - y);
-  }
-};
-
 using Relu = Pointwise<ReluFunction>;
 using Gelu = Pointwise<GeluFunction>;
 using Silu = Pointwise<SiluFunction>;
-using GeluTanh = Pointwise<GeluTanhFunction>;
-using LeakyRelu = Pointwise<LeakyReluFunction>;
-using Tanh = Pointwise<TanhFunction>;
-using Sigmoid = Pointwise<SigmoidFunction>;
 
 }  // namespace laminate

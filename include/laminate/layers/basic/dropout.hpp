@@ -1,17 +1,10 @@
 #pragma once
 
 #include <laminate/layers/basic/pointwise.hpp>
-#include <laminate/ops/dropout.hpp>
 
 namespace laminate {
 
 namespace detail {
-
-/// Outside training, or at a rate of 0, it keeps everything and takes no key.
-template <LayerContext C>
-DropMask draw_mask(C& ctx, double rate) {
-  return ctx.training() && rate > 0 ? DropMask(rate, ctx.random_key()) : DropMask{};
-}
 
 /// Calls `run` with the epilogue that drops, adds the Ending's addend if there is one, and stores to y.
 template <LayerContext C, std::invocable<Drop<Store<typename C::Element>>> Run>
@@ -34,7 +27,7 @@ public:
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x, Ending<C> ending = {}) const {
-    const detail::DropMask mask = detail::draw_mask(ctx, rate_);
+    const detail::DropMask mask = ctx.dropout_mask(rate_);
     if (!ending.wanted) return Forward{TensorOf<C>{}, mask};
     if (!mask) return Forward{detail::add(ctx, std::move(x), std::move(ending.addend)), mask};
     auto y = ctx.overwrite(x);
@@ -75,7 +68,7 @@ struct Fusion<Linear<In, Out>, Dropout> : LayerBase<In, Out> {
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending) const {
-    const detail::DropMask mask = detail::draw_mask(ctx, dropout.rate());
+    const detail::DropMask mask = ctx.dropout_mask(dropout.rate());
     const bool drops = mask && ending.wanted;
     auto y = drops ? ctx.tensor(x.rows(), linear.out()) : linear.project(ctx, x, ending);
     if (drops) {
@@ -111,7 +104,7 @@ struct Fusion<Fusion<Linear<In, Out>, Pointwise<F>>, Dropout> : LayerBase<In, Ou
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
     using T = typename C::Element;
-    const detail::DropMask mask = detail::draw_mask(ctx, dropout.rate());
+    const detail::DropMask mask = ctx.dropout_mask(dropout.rate());
     const auto drop = [&](const Store<T>& store) { return detail::Drop<Store<T>>{mask, store}; };
     auto result = mask ? front.forward_through(ctx, "linear + activation + dropout", std::move(x), drop)
                        : front.forward(ctx, std::move(x));

@@ -33,11 +33,14 @@ struct ListWeights {
   RowWeights<R> weights;
   Index rows;
   bool counts;
+  RangeCheck check;
 
   template <int W>
   LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
     return lanes<W>([&](int i) {
       const R weight = at.col + i < rows ? weights(at.col + i) : 0;
+      if (weight < 0 || !math::is_finite(weight))
+        check.fail(RangeCheck::Of::weight, static_cast<Token>(at.col + i), rows);
       return counts && weight != 0 ? R{1} : weight;
     });
   }
@@ -45,8 +48,10 @@ struct ListWeights {
 
 template <LayerContext C>
 void count_weights(C& ctx, const RowWeights<typename C::Real>& weights, Index rows) {
-  ctx.sum("count targets", 1, rows, ListWeights<typename C::Real>{weights, rows, true}, ctx.target_count());
-  ctx.sum("sum weights", 1, rows, ListWeights<typename C::Real>{weights, rows, false}, ctx.target_weight());
+  ctx.sum("count targets", 1, rows, ListWeights<typename C::Real>{weights, rows, true, ctx.range_check()},
+          ctx.target_count());
+  ctx.sum("sum weights", 1, rows, ListWeights<typename C::Real>{weights, rows, false, ctx.range_check()},
+          ctx.target_weight());
 }
 
 /// Cross-entropy against t, which is `smoothing` spread over the classes and the rest on the label, each class's times

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/transformer/pre_norm.hpp>
 #include <laminate/layers/transformer/rotary.hpp>
 #include <laminate/ops/attention.hpp>
@@ -79,7 +78,7 @@ public:
     saved.x = qkv_.keep(ctx, std::move(x));
     saved.mixed = ctx.tensor(rows, out_.weight.cols());
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
-    saved.mask = detail::draw_mask(ctx, dropout_);
+    saved.mask = ctx.dropout_mask(dropout_);
     ctx.template attention<T>(shape_for(ctx, rows, saved.mask), saved.qkv, saved.mixed.view(), saved.log_sums.view());
     auto y = out_.project(ctx, saved.mixed, ending);
     return Forward{std::move(y), std::move(saved)};
