@@ -18,16 +18,17 @@ function(add_test_program name back_end)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
-# These are compiled twice, for the CPU and for the GPU. Each list is one unit, since its tests expand the same templates.
-set(of_training train/reference_test.cpp train/trainer_test.cpp train/capture_test.cpp train/planner_test.cpp
-                train/gradients_test.cpp train/sums_test.cpp train/lag_test.cpp train/eight_bit_test.cpp
-                train/fp8_test.cpp train/networks_test.cpp train/optimizers_test.cpp train/model_test.cpp
-                io/io_test.cpp layers/long_stack_test.cpp)
-set(of_layers layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp layers/routing_test.cpp paging/experts_test.cpp
-              layers/dropout_test.cpp models/flash_decoder_test.cpp)
+# These are compiled twice, for the CPU and for the GPU. The tests of a list expand the same templates, so it is one unit.
+set(of_steps train/reference_test.cpp train/trainer_test.cpp train/gradients_test.cpp io/io_test.cpp)
+set(of_plans train/capture_test.cpp train/planner_test.cpp train/sums_test.cpp train/lag_test.cpp)
+set(of_precisions train/eight_bit_test.cpp train/fp8_test.cpp layers/long_stack_test.cpp)
+set(of_networks train/networks_test.cpp train/optimizers_test.cpp train/model_test.cpp layers/dropout_test.cpp)
+set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp models/flash_decoder_test.cpp)
+set(of_experts layers/routing_test.cpp paging/experts_test.cpp)
 
-laminate_join(training.cpp ${of_training} train/ranks_test.cpp memory/arena_test.cpp memory/host_test.cpp)
-laminate_join(layers.cpp ${of_layers} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
+laminate_join(training.cpp ${of_steps} ${of_plans} ${of_precisions} ${of_networks} train/ranks_test.cpp
+              memory/arena_test.cpp memory/host_test.cpp)
+laminate_join(layers.cpp ${of_decoders} ${of_experts} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
               models/decoder_test.cpp)
 add_test_program(cpu_tests laminate::compiled training.cpp layers.cpp)
 
@@ -37,10 +38,17 @@ target_compile_options(sanitized_tests PRIVATE -O0 -fsanitize=address,undefined 
 target_link_options(sanitized_tests PRIVATE -fsanitize=address,undefined)
 
 if(LAMINATE_HAS_CUDA)
-  laminate_join(training.cu ${of_training} cuda/host_test.cu cuda/capture_test.cu cuda/nccl_test.cu)
-  laminate_join(layers.cu ${of_layers} cuda/layers_test.cu cuda/large_test.cu)
+  # nvcc's time grows with the square of a unit's size, so its units are smaller.
+  laminate_join(steps.cu ${of_steps} cuda/nccl_test.cu)
+  laminate_join(plans.cu ${of_plans} cuda/capture_test.cu)
+  laminate_join(precisions.cu ${of_precisions} cuda/host_test.cu)
+  laminate_join(networks.cu ${of_networks})
+  laminate_join(decoders.cu ${of_decoders})
+  laminate_join(experts.cu ${of_experts} cuda/large_test.cu)
+  laminate_join(layers.cu cuda/layers_test.cu)
   laminate_join(kernels.cu cuda/gemm_test.cu cuda/update_test.cu cuda/attention_test.cu)
-  add_test_program(cuda_tests laminate::compiled_cuda training.cu layers.cu kernels.cu)
+  add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu steps.cu plans.cu precisions.cu networks.cu
+                   decoders.cu experts.cu)
   target_link_libraries(cuda_tests PRIVATE $<TARGET_NAME_IF_EXISTS:laminate::cudnn>
                                            $<TARGET_NAME_IF_EXISTS:laminate::nccl>)
 
