@@ -39,16 +39,17 @@ target_link_options(sanitized_tests PRIVATE -fsanitize=address,undefined)
 
 if(LAMINATE_HAS_CUDA)
   # nvcc's time grows with the square of a unit's size, so its units are smaller.
-  laminate_join(steps.cu ${of_steps} cuda/nccl_test.cu)
-  laminate_join(plans.cu ${of_plans} cuda/capture_test.cu)
-  laminate_join(precisions.cu ${of_precisions} cuda/host_test.cu)
-  laminate_join(networks.cu ${of_networks})
-  laminate_join(decoders.cu ${of_decoders})
-  laminate_join(experts.cu ${of_experts} cuda/large_test.cu)
   laminate_join(layers.cu cuda/layers_test.cu)
   laminate_join(kernels.cu cuda/gemm_test.cu cuda/update_test.cu cuda/attention_test.cu)
-  add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu steps.cu plans.cu precisions.cu networks.cu
-                   decoders.cu experts.cu)
+  laminate_join(runtime.cu cuda/host_test.cu cuda/capture_test.cu cuda/nccl_test.cu cuda/large_test.cu)
+  add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu runtime.cu)
+  option(LAMINATE_SHARED_TESTS_ON_GPU "Compile the tests that both back ends share for the GPU too" ON)
+  if(LAMINATE_SHARED_TESTS_ON_GPU)
+    foreach(unit IN ITEMS steps plans precisions networks decoders experts)
+      laminate_join(${unit}.cu ${of_${unit}})
+      target_sources(cuda_tests PRIVATE ${unit}.cu)
+    endforeach()
+  endif()
   target_link_libraries(cuda_tests PRIVATE $<TARGET_NAME_IF_EXISTS:laminate::cudnn>
                                            $<TARGET_NAME_IF_EXISTS:laminate::nccl>)
 

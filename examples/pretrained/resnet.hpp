@@ -16,7 +16,7 @@ inline auto conv_norm(Index in, Index out, Index kernel, Index stride) {
 }
 
 template <Layer Shortcut>
-auto block(Index in, Index out, Index stride, Shortcut shortcut) {
+auto block(Index in, Index out, Index stride, const Shortcut& shortcut) {
   return Stack(Parallel(Stack(conv_norm(in, out, 3, stride), Relu(), conv_norm(out, out, 3, 1)), shortcut),
                AddBranches(), Relu());
 }

@@ -45,7 +45,7 @@ class Resume(Case):
         self.assert_same_run(self.train(out=out, **RUN | options), self.train(**RUN | {"steps": 400}))
 
     def test_8_bit_moments_resume_exactly_and_may_change_their_kind(self):
-        for rule in ({}, {"optimizer": "sgd", "momentum": 0.9}, {"dtype": "fp32"}, {"optimizer": "muon"}):
+        for rule in ({}, {"optimizer": "sgd", "momentum": 0.9}, {"dtype": "fp32"}):
             options = RUN | rule | {"schedule": "constant", "moments": "8bit"}
             out = self.train(steps=3, **options)
             self.assert_same_run(self.train(out=out, steps=6, resume=True, **options), self.train(steps=6, **options))

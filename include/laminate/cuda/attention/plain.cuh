@@ -127,7 +127,7 @@ __device__ ScoreGradient score_gradient(const AttentionShape& shape, const Atten
   const float p = math::exp(score(shape, io.qkv, head, query, key) - io.log_sums(head, query));
   const float dp = head_dot(shape.head_dim, io.d_out, query, shape.query_col(head), io.qkv, key,
                             shape.value_col(head / shape.group()));
-  const float kept = shape.kept<float>(head, query, key);
+  const auto kept = shape.kept<float>(head, query, key);
   return {kept * p, p * (kept * dp - delta) * shape.scale<float>()};
 }
 
