@@ -109,10 +109,9 @@ headers() {
 
 # Our own build is the one for sm_90a.
 gpus() {
-  for code in 'compute_80,code=[sm_80,sm_86,sm_89]' 'compute_100,code=[sm_100,sm_120]'; do
-    quietly nvcc -std=c++20 -I"$root/include" -Werror=all-warnings "-gencode=arch=$code" -fatbin -o /dev/null \
-      "$root/tests/package/every_kernel.cu"
-  done
+  printf '%s\n' 'compute_80,code=[sm_80,sm_86,sm_89]' 'compute_100,code=[sm_100,sm_120]' |
+    xargs --max-procs="$jobs" -I CODE bash -c 'quietly "$@"' _ nvcc -std=c++20 -I"$root/include" -Werror=all-warnings \
+      -gencode=arch=CODE -fatbin -o /dev/null "$root/tests/package/every_kernel.cu"
   echo "every kernel compiles for sm_80, sm_86, sm_89, sm_100 and sm_120"
 }
 
