@@ -141,14 +141,45 @@ TEST_P(Gemms, AreExactOnManyTiles) {
 
 TEST_P(Gemms, AreExactOnWideTiles) {
   const Shape shape{2000, 4001, {3000, 1032}};
-  const Factors<bf16> term{{nullptr, shape.rows, 4032, 4032}, {nullptr, shape.cols, 4032, 4032}};
-  const detail::Gemm<Form::abt, bf16> gemm{{&term, 1}};
-  EXPECT_TRUE(detail::sm90::takes_wide_tiles<Store<bf16>>(gemm, 132));
-  EXPECT_FALSE(detail::sm90::takes_wide_tiles<detail::GateGradient<bf16>>(gemm, 132));
-  expect_exact_in_every_form<bf16>(device(), shape);  // its rows straddle cache lines, so any epilogue takes them
+  const Factors<bf16> term{{nullptr, shape.rows, 4032, 4040}, {nullptr, shape.cols, 4032, 4040}};
+  EXPECT_TRUE(detail::sm90::takes_wide_tiles<AddToSums<bf16>>(detail::Gemm<Form::abt, bf16>{{&term, 1}}, 132));
+  expect_exact_in_every_form<bf16>(device(), shape);  // its rows straddle cache lines too
 }
 
-/// They take our kernel on Hopper. Elsewhere cuBLASLt is given their remainders apart.
+/// On Hopper each block takes more than six tiles, so that the barriers of its epilogue warps go through all their
+/// phases.
+TEST_P(Gemms, PlainOnesRoundTheExactResult) {
+  constexpr std::size_t bytes = std::size_t{400} << 20;
+  Cuda& own = device();
+  CudaOperations ops(own, std::make_shared<detail::Arena>(own.memory().allocate("test", bytes), bytes));
+  const auto check = [&]<Form F>(std::integral_constant<Form, F> /*form*/, Index rows, Index cols, Index k) {
+    const auto a = ops.allocate<bf16>(rows, k);
+    const auto b = F == Form::abt ? ops.allocate<bf16>(cols, k) : ops.allocate<bf16>(k, cols);
+    const auto out = ops.allocate<bf16>(rows, cols);
+    const auto sums = ops.allocate<float>(rows, cols);
+    for (const auto& factor : {a, b}) {
+      ops.map("poison", factor.rows(), factor.cols(), Constant<bf16>{NAN}, Store(factor.view()));
+      ops.each("fill", factor.rows(), factor.cols(), FillFactor<bf16>{factor.view(), factor.rows(), false});
+    }
+    const Factors<bf16> term{a, b};
+    const auto before = own.launched(Path::hopper);
+    ops.product<F, bf16>("test", {&term, 1}, Store(out.view()));
+    EXPECT_EQ(own.launched(Path::hopper) - before, own.hopper() ? 1 : 0);
+    EXPECT_TRUE(detail::sm90::takes_wide_tiles<Store<bf16>>(detail::Gemm<F, bf16>{{&term, 1}}, 132));
+    ops.map("clear", rows, cols, Constant<float>{0}, Store(sums.view()));
+    ops.each("check", rows, cols, SubtractPlainly<bf16>{sums.view(), term, F});
+    HostMatrix<float> found(rows, cols);
+    HostMatrix<float> negated(rows, cols);
+    ops.copy_out(View<const bf16>(out), buffer(found));
+    ops.copy_out(View<const float>(sums), buffer(negated));
+    const auto agree = [](float value, float other) { return value == -static_cast<float>(bf16(other)); };
+    EXPECT_TRUE(std::ranges::equal(found.values, negated.values, agree)) << static_cast<int>(F);
+  };
+  check(std::integral_constant<Form, Form::abt>{}, 5601, 5299, 1601);
+  check(std::integral_constant<Form, Form::ab>{}, 2000, 4001, 1603);
+}
+
+/// They take our kernel on Hopper. Elsewhere their operands are padded, or cuBLASLt is given their remainders apart.
 TEST_P(Gemms, PlainOnesOfOddSizesMatchTheStrictOnes) {
   const auto outcome = [&]<class T>(T /*element*/) {
     auto model = make_model<T>(device(), Stack(linear(8, 1001, false), Residual(linear(1001, 1001, false))));

@@ -63,7 +63,7 @@ TEST_P(HostApplication, ItsAllocatorSuppliesExactlyThePlan) {
     Trainer trainer(model, MeanSquaredError{}, AdamW{});
     for (int step = 0; step < 10; ++step) trainer.step(x, target);
     EXPECT_EQ(held, trainer.plan(x, target).peak_bytes());
-    EXPECT_EQ(calls, 4) << "weights, moments, the rules and the arena";
+    EXPECT_EQ(calls, 5) << "weights, moments, the counts, the rules and the arena";
   }
   EXPECT_EQ(held, 0U);
 }

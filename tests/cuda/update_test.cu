@@ -91,10 +91,33 @@ ON_EVERY_PATH(FusedUpdate);
 
 TEST_P(FusedUpdate, IsExactInBf16WithTwoMoments) { expect_exact_on_many_tiles<bf16, 2>(); }
 
+/// The result has nearly 2²³ elements, so that dy is exact in bf16, and with it the sums.
+TEST_P(FusedUpdate, IsExactBesideALongMainloop) {
+  const Factors<bf16> term{{nullptr, 2049, 4095, 4096}, {nullptr, 2049, 1501, 1536}};
+  using Update = detail::UpdateEpilogue<Delay<2>, Precision<bf16>>;
+  EXPECT_TRUE(detail::sm90::takes_wide_tiles<Update>(detail::Gemm<Form::atb, bf16>{{&term, 1}}, 0));
+  expect_exact<bf16, 2>(2049, 1501, 4095);
+}
+
 TEST_P(FusedUpdate, IsExactInTf32WithOneMoment) { expect_exact_on_many_tiles<float, 1>(); }
 
 /// The weights' copy keeps this one out of the TMA epilogue.
 TEST_P(FusedUpdate, IsExactInMixedPrecision) { expect_exact_on_many_tiles<Mixed, 1>(); }
+
+/// On Hopper, which warps finish a tile depends on which block happens to take it, and when.
+TEST_P(FusedUpdate, RepeatsToTheBitInFp8) {
+  const auto outcome = [&](double clip) {
+    auto model = make_model<Fp8<>>(device(), Stack(linear(4112, 4112, false), linear(4112, 8, false)));
+    model.use_fp8("*");
+    Trainer trainer(model, Mean{}, AdamW{}, {.clip = clip, .sink = SinkMode::defer});
+    const auto x = random_matrix(300, 4112, 1);
+    EXPECT_TRUE(runs_on(tuned_path(), trainer.plan(x).launches, "fp8 weight gradient + update"));
+    for (int step = 0; step < 3; ++step) trainer.step(x);
+    return std::pair(model.get("0.weight"), trainer.report().grad_norm);
+  };
+  const auto first = outcome(1e-3);
+  for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(outcome(1e-3) == first);
+}
 
 }  // namespace
 }  // namespace laminate::test

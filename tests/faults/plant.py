@@ -37,9 +37,15 @@ FAULTS = {
         ("swapped", "held_[half][k], chunk, 4)", "held_[half][k], chunk ^ (FAULT && corner.row == 640), 4)"),
         ("tail", "row < rows && col < plane.cols;", "row < rows - (FAULT && rows > 1000) && col < plane.cols;"),
     ],
-    ("gemm/sm90_fp8.cuh", "*InFp8.EachForm*/Hopper"): [
-        ("swapped", "(half == 0 ? scales.x : scales.y)", "((half == 0) != (FAULT && blockIdx.x == 9) ? scales.x : scales.y)"),
-        ("stale", "- 1), k_tile))", "- 1), k_tile - (FAULT && k_tile == 5)))"),
+    ("gemm/sm90_async_epilogue.cuh", "*Gemms.Plain*/Hopper"): [
+        ("swapped", "(first + i, lane));", "(first + i, lane ^ (FAULT && tile.row == 1280)));"),
+        ("tail", "min(band_rows, order_.rows - top);", "min(band_rows, order_.rows - top - FAULT);"),
+        ("stale", "[&] { full(turn).wait(", "[&] { if (!FAULT || iteration != 4) full(turn).wait("),
+    ],
+    ("gemm/sm90_fp8.cuh", "*InFp8.*Emulation/Hopper"): [
+        ("swapped", "(half == 0 ? tile.scales.x :", "((half == 0) != (FAULT && blockIdx.x == 9) ? tile.scales.x :"),
+        ("tail", "if (promotes && index > 0) promote", "if (promotes && index > 0 && !(FAULT && index == 32)) promote"),
+        ("stale", "block) + k_tile);", "block) + k_tile - (FAULT && k_tile == 5));"),
     ],
     ("gemm/sm90_tiles.cuh", "*GramMatrices*/Hopper"): [
         ("swapped", "col * Tile::cols, tile / triangle_}", "(FAULT && row == 0 && col == 2 ? 1 : col) * Tile::cols, tile / triangle_}"),

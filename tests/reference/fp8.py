@@ -1,4 +1,4 @@
-"""Writes tests/data/fp8.safetensors: PyTorch's e4m3 rounding, and a small net's gradients with FP8 operands.
+"""Writes tests/data/fp8.safetensors: PyTorch's e4m3 rounding, and two small nets' gradients with FP8 operands.
 
 usage: fp8.py OUTPUT
 """
@@ -40,6 +40,35 @@ class Linear(torch.autograd.Function):
         return dy @ ctx.weight, dy.T @ ctx.x, None
 
 
+class Stored(torch.autograd.Function):
+    """A tensor that is kept in bf16, as is its gradient."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.bfloat16().double()
+
+    @staticmethod
+    def backward(_, dy):
+        return dy.bfloat16().double()
+
+
+def gated_block(x, target):
+    """An RMS norm, a SwiGLU in FP8, and a head."""
+    width, hidden = WIDTHS[:2]
+    shapes = {"1.gate_proj": (hidden, width), "1.up_proj": (hidden, width), "1.down_proj": (width, hidden)}
+    weights = {name: torch.randn(shape) / shape[1] ** 0.5 for name, shape in (shapes | {"2": (4, width)}).items()}
+    weights["0"] = 0.5 + torch.rand(1, width)
+    leaves = {name: weight.bfloat16().double().requires_grad_() for name, weight in weights.items()}
+    normed = Stored.apply(torch.nn.functional.rms_norm(x.double(), [width], leaves["0"][0], 1e-5))
+    alternating = torch.stack([leaves["1.gate_proj"], leaves["1.up_proj"]], 1).flatten(0, 1)
+    both = Linear.apply(normed, alternating, rounded)
+    gated = Stored.apply(torch.nn.functional.silu(both[:, ::2]) * both[:, 1::2])
+    y = Linear.apply(Linear.apply(gated, leaves["1.down_proj"], rounded), leaves["2"], torch.clone)
+    torch.nn.functional.mse_loss(y, target.double()).backward()
+    starts = {f"block/start/{name}.weight": leaf.detach().bfloat16() for name, leaf in leaves.items()}
+    return starts | {f"block/{name}.weight": leaf.grad.float() for name, leaf in leaves.items()}
+
+
 def main(output):
     torch.manual_seed(0)
     # Every bf16 from below half of the least subnormal to beyond the largest value, ties among them.
@@ -58,7 +87,7 @@ def main(output):
     tensors |= {"x": x, "target": target}
     for index, (weight, leaf) in enumerate(zip(weights, leaves, strict=True)):
         tensors |= {f"start/{index}.weight": weight, f"{index}.weight": leaf.grad.float()}
-    save_file(tensors, output)
+    save_file(tensors | gated_block(x, target), output)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ protected:
     return Stack(linear(70, in), linear(in, out), linear(out, 9), linear(9, 70));
   }
 
-  static HostMatrix<float> batch(std::uint64_t seed) { return random_matrix(150, 70, seed); }
+  Index rows = 150;
+
+  HostMatrix<float> batch(std::uint64_t seed) const { return random_matrix(rows, 70, seed); }
 
   /// From the state after two steps, the third must give the right weights and codes. Returns its plan.
   template <class Types, class Rule>
@@ -125,6 +127,14 @@ TEST_P(EightBitMoments, AreRightInsideTheGemm) {
   for (const Plan& plan : {expect_right_step<bf16>(adamw, {}), expect_right_step<bf16>(Sgd{1, 0.9}, {})})
     EXPECT_TRUE(runs_on(tuned_path(), plan.launches, "weight gradient + update"));
 }
+
+#ifdef __CUDACC__
+/// On Hopper these rows take the asynchronous epilogue, which gets the gradient in bf16.
+TEST_P(EightBitMoments, AreRightBesideALongMainloop) {
+  rows = 3100;
+  EXPECT_TRUE(runs_on(tuned_path(), expect_right_step<bf16>(adamw, {}, 0.02).launches, "weight gradient + update"));
+}
+#endif
 
 TEST_P(EightBitMoments, AreRightInMixedPrecision) {
   EXPECT_TRUE(runs_on(tuned_path(), expect_right_step<Mixed>(adamw, {}).launches, "weight gradient + update"));

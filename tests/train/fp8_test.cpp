@@ -1,7 +1,6 @@
 /// FP8 GEMMs: the rounding and a small net against PyTorch, the kernels against the CPU's emulation, and the sink's
 /// routes against each other.
 
-#include <laminate/cpu/fp8.hpp>
 #include <numeric>
 
 #include "support/back_end.hpp"
@@ -20,51 +19,76 @@ Fp8Mlp fp8_mlp(TestDevice& device, Index in, Index wide, Index narrow) {
 
 class InFp8 : public BackEnd {
 protected:
-  /// Normal values, whose blocks of 128 × 128 differ in size by powers of two. `shift` is their mean.
+  /// Normal values, whose blocks of 128 × 128 differ in size by powers of two. `shift` is their mean. If there is none,
+  /// a block in sixteen is tiny.
   static HostMatrix<bf16> uneven(Index rows, Index cols, std::uint64_t seed, float shift) {
     HostMatrix<bf16> matrix(rows, cols);
     for (Index i = 0; i < rows * cols; ++i) {
       const auto block = RandomKey(seed).fork(-1 - i / cols / 128).fork(i % cols / 128).bits();
-      matrix(i / cols, i % cols) =
-          bf16((RandomKey(seed).fork(i).normal() + shift) * static_cast<float>(1U << block % 4));
+      const float size = shift == 0 && block % 64 >= 60 ? 0x1p-50F : static_cast<float>(1U << block % 4);
+      matrix(i / cols, i % cols) = bf16((RandomKey(seed).fork(i).normal() + shift) * size);
     }
     return matrix;
   }
 
-  /// The result must be the bf16 GEMM of operands that the CPU has rounded, in every element.
-  template <Form F>
+  /// Each block of 128 × 128 of a matrix on its own, as core/fp8.hpp says.
+  static void round_to_fp8(HostMatrix<bf16>& matrix) {
+    const Index across = ceil_div<Index>(matrix.cols, 128);
+    const auto block = [&](std::size_t i) { return i / matrix.cols / 128 * across + i % matrix.cols / 128; };
+    std::vector<float> peaks(block(matrix.values.size() - 1) + 1);
+    for (std::size_t i = 0; const bf16 value : matrix.values) {
+      float& peak = peaks[block(i++)];
+      peak = std::max(peak, std::abs(static_cast<float>(value)));
+    }
+    for (std::size_t i = 0; bf16& value : matrix.values) {
+      const float scale = detail::fp8_scale(detail::bits_of(peaks[block(i++)]));
+      value = bf16(detail::from_e4m3(detail::to_e4m3(static_cast<float>(value) / scale)) * scale);
+    }
+  }
+
+  /// In fp32 as a weight's gradient is formed, and in bf16 as an activation. The result must be the bf16 GEMM of
+  /// operands that the host has rounded, in every element.
+  template <Form F, class Out = float>
   void expect_as_emulated(Index rows, Index cols, const std::vector<Index>& depths, float shift = 0,
                           double tolerance = 0.002) {
-    constexpr std::size_t bytes = std::size_t{200} << 20U;
+    constexpr std::size_t bytes = std::size_t{300} << 20U;
     TestDevice& own = device();
     TestDevice::Operations ops(own, std::make_shared<detail::Arena>(own.memory().allocate("test", bytes), bytes));
     std::vector<Tensor<bf16>> owners;
+    std::vector<detail::Fp8Operand> casts;
     const auto operand = [&](Index extent, Index k, bool k_major) {
       auto values = uneven(k_major ? extent : k, k_major ? k : extent, owners.size(), shift);
-      const auto uploaded = [&] {
-        const View<bf16> view = owners.emplace_back(ops.allocate<bf16>(values.rows, values.cols)).view();
-        own.copy_bytes(view.data, values.values.data(), values.values.size() * sizeof(bf16));
-        return view;
-      };
-      const View<bf16> plain = uploaded();
-      const View<bf16> on_host{values.values.data(), values.rows, values.cols, values.cols};
-      detail::cpu::round_to_fp8(on_host, on_host);
-      return std::pair(plain, uploaded());
+      const View<bf16> view = owners.emplace_back(ops.allocate<bf16>(values.rows, values.cols)).view();
+      const auto upload = [&] { own.copy_bytes(view.data, values.values.data(), values.values.size() * sizeof(bf16)); };
+      upload();
+      const detail::PendingCast cast(ops, view.rows, view.cols, Read<bf16>{view}, {true, true});
+      ops.fp8_cast("test", view.rows, cast.work);
+      casts.push_back(cast.operand);
+      round_to_fp8(values);
+      upload();
+      return std::pair(k_major ? cast.work.plain : cast.work.transposed, view);
     };
-    std::vector<Factors<bf16>> plain;
+    std::vector<detail::Fp8Factors> codes;
     std::vector<Factors<bf16>> rounded;
     for (const Index k : depths) {
       const auto a = operand(rows, k, F != Form::atb);
       const auto b = operand(cols, k, F == Form::abt);
-      plain.push_back({a.first, b.first});
+      codes.push_back({a.first, b.first});
       rounded.push_back({a.second, b.second});
     }
+    const auto result = ops.allocate<Out>(rows, cols);
+    constexpr auto promotion = std::same_as<Out, float> ? detail::Promotion::each_block : detail::Promotion::seldom;
+    if constexpr (std::same_as<Out, float>) {
+      ops.fp8_product<promotion>("test", codes, detail::Accumulate<float>{{}, result.view(), false});
+    } else {
+      ops.map("clear", rows, cols, Constant<bf16>{0}, Store(result.view()));  // so that a cell finished twice shows
+      ops.fp8_product<promotion>("test", codes, AddBias<StoreSum<bf16>>{{}, {result.view(), result}});
+    }
     const auto sums = ops.allocate<float>(rows, cols);
+    ops.product<F, bf16>("test", rounded, Store(sums.view()));
     HostMatrix<float> found(rows, cols);
     HostMatrix<float> expected(rows, cols);
-    ops.fp8_product<F>("test", plain, detail::Accumulate<float>{{}, sums.view(), false});
-    ops.copy_out(View<const float>(sums), buffer(found));
-    ops.product<F, bf16>("test", rounded, Store(sums.view()));
+    ops.copy_out(View<const Out>(result), buffer(found));
     ops.copy_out(View<const float>(sums), buffer(expected));
     own.synchronize();
     // The tensor cores keep about 14 bits of each block's sum, so the error goes by the size of the result's own tile.
@@ -81,7 +105,8 @@ protected:
                                               : std::max<double>(error, std::abs(found(row, col) - expected(row, col)));
         }
       }
-      worst = std::max(worst, error / largest);
+      // Under cuBLASLt's one scale for an operand, a tiny block is zeros.
+      worst = std::max(worst, error / std::max(largest, 1e-3));
     }
     EXPECT_LT(worst, tolerance) << static_cast<int>(F) << ": " << rows << " x " << cols;
   }
@@ -96,6 +121,14 @@ TEST_P(InFp8, EachFormEqualsItsEmulation) {
   expect_as_emulated<Form::atb>(2064, 2320, {333, 1, 515});
 }
 
+/// Each block of the Hopper kernel takes over six tiles, so that the barriers of its epilogue warps go through all
+/// their phases.
+TEST_P(InFp8, AResultInBf16EqualsItsEmulation) {
+  expect_as_emulated<Form::abt, bf16>(5201, 5648, {400}, 0, 0.008);
+  expect_as_emulated<Form::ab, bf16>(144, 16, {144}, 0, 0.008);
+  expect_as_emulated<Form::ab, bf16>(300, 528, {5008}, 0, 0.012);  // its totals are rounded several times
+}
+
 /// The tensor cores alone would lose about 2% of it.
 TEST_P(InFp8, ADeepSumOfOneSignKeepsItsDigits) { expect_as_emulated<Form::atb>(144, 272, {16000}, 4, 0.005); }
 
@@ -104,6 +137,11 @@ TEST(Fp8Cards, AnOlderOneIsRefusedByName) {
   EXPECT_NO_THROW(detail::gpu::require_fp8(Card{"NVIDIA L40S", 89}));
 }
 #else
+TEST_P(InFp8, EachFormEqualsItsEmulation) {
+  expect_as_emulated<Form::abt>(131, 144, {272}, 0, 1e-6);
+  expect_as_emulated<Form::atb>(144, 272, {133, 1}, 0, 1e-6);
+}
+
 TEST(Fp8Codes, AreRoundedAndReadAsInPyTorch) {
   const auto values = fp8_reference("values").values;
   const auto codes = fp8_reference("codes").values;
@@ -141,6 +179,18 @@ TEST(Fp8Rule, TakesWhatIsLargeEnoughAndSaysWhyNotOfTheRest) {
   EXPECT_EQ(verdicts(2048), "1.weight: ; " + rest);
 }
 
+TEST(Fp8Rule, CastsEachActivationAndGradientOnceAndSavesOnlyCodes) {
+  Cpu cpu({.plan_only = true});
+  auto model = make_model<Fp8<>>(cpu, Repeat(40, linear(2048, 2048, false)));
+  const Buffer<const float> x{nullptr, 4096, 2048, 2048};
+  Trainer trainer(model, Mean{}, Sgd{});
+  const Plan plan = trainer.plan(x);
+  // x, dy and the weight twice. The first map has no dx, but casts the batch twice.
+  EXPECT_EQ(std::ranges::count(plan.launches, "cast to fp8", &Launch::name), 40 * 4);
+  model.use_bf16("*");
+  EXPECT_LT(plan.working_bytes, trainer.plan(x).working_bytes * 2 / 3);
+}
+
 TEST(Fp8Rule, LeavesARouterAndItsExpertsInBf16) {
   Cpu cpu({.plan_only = true});
   auto model = make_model<Fp8<>>(cpu, Experts<32, 32>({.experts = 16}));
@@ -171,6 +221,26 @@ TEST_P(InFp8, GradientsMatchPyTorchsEmulationAndEvaluationStaysInBf16) {
     }
   }
   EXPECT_EQ(model.evaluate(MeanSquaredError{}, x, target).loss, loss);
+}
+
+/// The norm's output and the gate's gradient exist only in FP8 here.
+TEST_P(InFp8, AGatedBlocksGradientsMatchPyTorchsEmulation) {
+  auto model = make_model<Fp8<>>(device(), Stack(RmsNorm<16>(), SwiGlu<16, 144>(), linear(16, 4, false)));
+  model.use_fp8("1.*");
+  for (const WeightInfo& weight : model.weights())
+    model.set(weight.name, fp8_reference("block/start/" + weight.name).values);
+  const auto x = fp8_reference("x");
+  const auto target = fp8_reference("target");
+  Gradients gradients(model);
+  gradients.add(MeanSquaredError{}, x, target);
+  for (const WeightInfo& weight : model.weights()) {
+    EXPECT_LT(relative_error(gradients.get(weight.name), fp8_reference("block/" + weight.name).values),
+              TestDevice::uses_host_memory ? 0.002 : 0.015)
+        << weight.name;
+  }
+  const auto launches = Trainer(model, MeanSquaredError{}, Sgd{}).plan(x, target).launches;
+  EXPECT_EQ(std::ranges::count(launches, "norm + cast to fp8", &Launch::name), 2);
+  EXPECT_EQ(std::ranges::count(launches, "swiglu gradient + cast to fp8", &Launch::name), 1);
 }
 
 /// The rate is so large that the old weights vanish beside the step, and the new ones show the gradient in bf16.
@@ -205,6 +275,14 @@ TEST_P(InFp8, EveryRouteAppliesTheSameGradientAndReportsItsNorm) {
   check(sgd, {.clip = 1e30, .sink = SinkMode::defer}, 2, "fp8 gradient squares");
   check(sgd, {.clip = 1e30, .sink = SinkMode::materialise, .sums = SumPrecision::bf16}, 2, "fp8 gradient + norm");
   check(sgd, {.clip = 1e30, .sink = SinkMode::materialise, .sums = SumPrecision::fp32}, 2, "fp8 gradient");
+}
+
+TEST(Fp8Routes, AWeightThatIsUsedInBothPrecisionsIsMaterialised) {
+  detail::UseCounts counts(1);
+  const detail::Fp8Products<bf16> products{};
+  for (const auto* fp8 : {&products, decltype(&products){}})
+    counts.count(0, detail::Gradient<bf16>{.rows = 16, .cols = 16, .pairs = {{}}, .fp8 = fp8}, false, 1);
+  EXPECT_EQ(counts.routes({SinkMode::defer, true, true, false, 0, 1, 1})[0].mode, SinkMode::materialise);
 }
 
 TEST_P(InFp8, SaturationHidesNoInfinityOrNan) {

@@ -42,20 +42,20 @@
   LAMINATE_GROUPED_GEMM(EXTERN, ab, T, Store<T>)            \
   LAMINATE_GROUPED_GEMM(EXTERN, ab, T, detail::GateGradient<T>)
 
-#define LAMINATE_FP8_GEMM(EXTERN, ...)                                                                           \
-  EXTERN template void detail::gpu::run_fp8_gemm(CudaOperations&, std::string_view, const detail::gpu::Fp8Gemm&, \
-                                                 const __VA_ARGS__&, double*);
+#define LAMINATE_FP8_GEMM(EXTERN, WHEN, ...)                               \
+  EXTERN template void detail::gpu::run_fp8_gemm<detail::Promotion::WHEN>( \
+      CudaOperations&, std::string_view, std::span<const detail::Fp8Factors>, const __VA_ARGS__&, double*);
 
-#define LAMINATE_LAYER_FP8_GEMMS(EXTERN)                   \
-  LAMINATE_FP8_GEMM(EXTERN, Store<bf16>)                   \
-  LAMINATE_FP8_GEMM(EXTERN, StoreSum<bf16>)                \
-  LAMINATE_FP8_GEMM(EXTERN, AddBias<Store<bf16>>)          \
-  LAMINATE_FP8_GEMM(EXTERN, AddBias<StoreSum<bf16>>)       \
-  LAMINATE_FP8_GEMM(EXTERN, AddBias<detail::Rotate<bf16>>) \
-  LAMINATE_FP8_GEMM(EXTERN, AddBias<detail::Gate<bf16>>)   \
-  LAMINATE_FP8_GEMM(EXTERN, detail::GateGradient<bf16>)    \
-  LAMINATE_FP8_GEMM(EXTERN, detail::Accumulate<float>)     \
-  LAMINATE_FP8_GEMM(EXTERN, detail::NarrowSum<float>)
+#define LAMINATE_LAYER_FP8_GEMMS(EXTERN)                           \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, Store<bf16>)                   \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, StoreSum<bf16>)                \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<Store<bf16>>)          \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<StoreSum<bf16>>)       \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<detail::Rotate<bf16>>) \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<detail::Gate<bf16>>)   \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, detail::GateGradient<bf16>)    \
+  LAMINATE_FP8_GEMM(EXTERN, each_block, detail::Accumulate<float>) \
+  LAMINATE_FP8_GEMM(EXTERN, each_block, detail::NarrowSum<float>)
 
 #define LAMINATE_LAYER_SCANS(EXTERN, T)              \
   LAMINATE_SCAN(EXTERN, detail::RgLruCell<float>, T) \

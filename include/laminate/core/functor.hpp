@@ -139,6 +139,25 @@ struct AddBias {
 
 namespace detail {
 
+/// Above 0 for an epilogue that loses next to nothing if a bf16 GEMM's result is first rounded to bf16, as it would be
+/// between two kernels. The Hopper GEMM can then run it asynchronously. The number is roughly its instructions for each
+/// element.
+template <class>
+inline constexpr int rounded_cost = 0;
+template <>
+inline constexpr int rounded_cost<Store<bf16>> = 4;
+template <>
+inline constexpr int rounded_cost<StoreSum<bf16>> = 8;
+
+/// The same for an epilogue that does `own` work, and then runs `Next`.
+template <Epilogue Next>
+constexpr int rounded_cost_before(int own) {
+  return rounded_cost<Next> > 0 ? own + rounded_cost<Next> : 0;
+}
+
+template <Epilogue Next>
+inline constexpr int rounded_cost<AddBias<Next>> = rounded_cost_before<Next>(1);
+
 /// Epilogue: runs `Inner` on a block whose corner is (row, col).
 template <Epilogue Inner>
 struct Shifted {

@@ -132,8 +132,9 @@ LAMINATE_HD void store(View<T> view, Cell<W> at, const Pack<RealOf<T>, W>& pack)
 /// `pack` with `filler` in the lanes that lie beyond column `cols`.
 template <std::floating_point R, int W>
 LAMINATE_HD Pack<R, W> without_padding(const Pack<R, W>& pack, Cell<W> at, Index cols, R filler = 0) {
-  if (at.col + W <= cols) return pack;
-  return lanes<W>([&](int i) { return at.col + i < cols ? pack[i] : filler; });
+  const auto inside = static_cast<int>(cols - at.col);
+  if (inside >= W) return pack;
+  return lanes<W>([&](int i) { return i < inside ? pack[i] : filler; });
 }
 
 template <std::floating_point R, int W>

@@ -150,22 +150,28 @@ public:
                               [&](const auto& keeping) { product<F, T>(name, terms, keeping); });
   }
 
-  template <Form F, Epilogue E>
-  void fp8_product(std::string_view name, std::span<const Factors<bf16>> terms, const E& epilogue,
+  template <Source... Sources>
+  void fp8_cast(std::string_view name, Index rows, const detail::Fp8Cast<Sources>&... casts) {
+    launch(name, [&] { (detail::cpu::cast_to_fp8(rows, casts), ...); });
+  }
+
+  template <detail::Promotion, Epilogue E>
+  void fp8_product(std::string_view name, std::span<const detail::Fp8Factors> terms, const E& epilogue,
                    [[maybe_unused]] double* total = nullptr) {
+    detail::check_fp8_terms(terms);
     std::vector<Tensor<bf16>> copies;
-    const auto rounded = [&](View<const bf16> operand) {
-      const View<bf16> copy = copies.emplace_back(allocate<bf16>(operand.rows, operand.cols)).view();
-      launch("cast to fp8", [&] { detail::cpu::round_to_fp8(operand, copy); });
+    const auto decoded = [&](detail::Fp8View operand) {
+      const View<bf16> copy = copies.emplace_back(allocate<bf16>(operand.rows, operand.k)).view();
+      launch("decode fp8", [&] { detail::cpu::decode_fp8(operand, copy); });
       return copy;
     };
     std::vector<Factors<bf16>> own;
     own.reserve(terms.size());
-    for (const auto& term : terms) own.push_back({rounded(term.a), rounded(term.b)});
+    for (const auto& term : terms) own.push_back({decoded(term.a), decoded(term.b)});
     if constexpr (detail::SummingEpilogue<E>) {
-      summed_product<F, bf16>(message("fp8 ", name), own, epilogue, total);
+      summed_product<Form::abt, bf16>(message("fp8 ", name), own, epilogue, total);
     } else {
-      product<F, bf16>(message("fp8 ", name), own, epilogue);
+      product<Form::abt, bf16>(message("fp8 ", name), own, epilogue);
     }
   }
 

@@ -2,6 +2,7 @@
 
 #include <laminate/core/buffer.hpp>
 #include <laminate/cuda/attention/runner.cuh>
+#include <laminate/cuda/elementwise/fp8_cast.cuh>
 #include <laminate/cuda/elementwise/persistent_map.cuh>
 #include <laminate/cuda/gemm/block_diagonal.cuh>
 #include <laminate/cuda/gemm/fp8.cuh>
@@ -129,13 +130,18 @@ public:
     });
   }
 
-  template <Form F, Epilogue E>
-  void fp8_product(std::string_view name, std::span<const Factors<bf16>> terms, const E& epilogue,
+  template <Source... Sources>
+  void fp8_cast(std::string_view name, Index rows, const detail::Fp8Cast<Sources>&... casts) {
+    detail::gpu::require_fp8(device().card());
+    launch(name, [&](cudaStream_t stream) { detail::gpu::fp8_cast(stream, rows, casts...); });
+  }
+
+  template <detail::Promotion When, Epilogue E>
+  void fp8_product(std::string_view name, std::span<const detail::Fp8Factors> terms, const E& epilogue,
                    double* total = nullptr) {
-    const detail::Gemm<F, bf16> problem{terms};
-    problem.check();
-    log().count_gemm(problem.rows(), problem.cols(), problem.k());
-    detail::gpu::run_fp8_gemm(*this, message("fp8 ", name), detail::gpu::Fp8Gemm(*this, problem), epilogue, total);
+    detail::check_fp8_terms(terms);
+    for (const auto& [a, b] : terms) log().count_gemm(a.rows, b.rows, a.k, detail::fp8_speed);
+    detail::gpu::run_fp8_gemm<When>(*this, message("fp8 ", name), terms, epilogue, total);
   }
 
   template <Form F, Floating T>

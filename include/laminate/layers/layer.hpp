@@ -138,6 +138,10 @@ concept LayerContext = Floating<typename C::Element> && requires(C& context) { c
 template <LayerContext C>
 using TensorOf = Tensor<typename C::Element>;
 
+/// The x or dy of a linear map in context C: a TensorOf<C>, unless its precision has FP8.
+template <LayerContext C>
+using OperandOf = typename C::Operand;
+
 /// What becomes of a layer's output.
 template <LayerContext C>
 struct Ending {

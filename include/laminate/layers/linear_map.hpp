@@ -1,9 +1,13 @@
 #pragma once
 
+#include <laminate/layers/fp8_operand.hpp>
 #include <laminate/layers/pass_state.hpp>
 #include <string_view>
 
 namespace laminate::detail {
+
+template <class X, class T>
+concept LinearInput = std::convertible_to<const X&, View<const T>> || std::same_as<X, Fp8Operand>;
 
 /// The part of a Context that knows how weights are held. A linear map y = x Wᵀ has three GEMMs, and every layer runs
 /// them here, from the weight's handle: so a layer need not know its weight's form.
@@ -12,27 +16,75 @@ class LinearMaps {
   using T = typename P::Compute;
 
 public:
+  /// What the three GEMMs take as x and dy. A tensor converts to it.
+  using Operand = std::conditional_t<Fp8Policy<P>, Fp8Operand, Tensor<T>>;
+
+  static constexpr bool has_fp8 = Fp8Policy<P>;
+
   LinearMaps(Ops& ops, PassState<Ops, P>& state) : ops_(ops), state_(state) {}
 
   /// Passes x Wᵀ to `epilogue`, with x [rows, in] and W [out, in].
-  template <Epilogue E>
-  void linear(const Parameter& weight, View<const T> x, const E& epilogue, std::string_view name = "linear") {
+  template <LinearInput<T> X, Epilogue E>
+  void linear(const Parameter& weight, const X& x, const E& epilogue, std::string_view name = "linear") {
     multiply_by<Form::abt>(name, x, weight, epilogue);
   }
 
   /// Passes dx = dy W to `epilogue`.
-  template <Epilogue E>
-  void linear_input_gradient(const Parameter& weight, View<const T> dy, const E& epilogue,
+  template <LinearInput<T> Y, Epilogue E>
+  void linear_input_gradient(const Parameter& weight, const Y& dy, const E& epilogue,
                              std::string_view name = "input gradient") {
     multiply_by<Form::ab>(name, dy, weight, epilogue);
   }
 
   /// Hands dW += dyᵀ x to the sink. That may update W, so dx comes first. It may also keep both tensors until backward
   /// ends, so do not write to them again. `x` may be empty unless the weight `learns`.
-  void linear_weight_gradient(const Parameter& weight, Tensor<T> dy, Tensor<T> x) {
-    const Fp8Products<T>* fp8 = nullptr;
-    if constexpr (Fp8Policy<P>) fp8 = runs_in_fp8(weight, dy.rows()) ? fp8_products<Ops>() : nullptr;
-    state_.sink.add_product(weight, std::move(dy), std::move(x), fp8);
+  void linear_weight_gradient(const Parameter& weight, Operand dy, Operand x) {
+    if constexpr (has_fp8) {
+      if (!in_fp8(weight, dy.rows()) || !learns(weight))
+        return state_.sink.add_product(weight, std::move(dy.values), std::move(x.values));
+      for (Fp8Operand* own : {&dy, &x}) {
+        if (!own->transposed) *own = cast(own->values, {.transposed = true});
+        own->values = {};
+        own->plain = {};
+      }
+      state_.sink.add_fp8_product(weight, std::move(dy.transposed), std::move(x.transposed), fp8_products<Ops>());
+    } else {
+      state_.sink.add_product(weight, std::move(dy), std::move(x));
+    }
+  }
+
+  /// Whether a weight's GEMMs on so many rows run in FP8. A scale ties each row to its neighbours, later tokens among
+  /// them, so only those of training do.
+  [[gnu::noinline]] bool in_fp8(const Parameter& weight, Index rows)
+    requires has_fp8
+  {
+    if (state_.mode == Mode::infer) return false;
+    const Fp8Choice choice = state_.weights.handle(weight.slot()).fp8;
+    if (choice == Fp8Choice::never) return false;
+    const std::string why_not =
+        state_.why_not_fp8 != nullptr ? state_.why_not_fp8 : why_not_fp8(choice, rows, weight.rows(), weight.cols());
+    if (why_not.empty() || !state_.fp8.contains(weight.slot())) state_.fp8[weight.slot()] = why_not;
+    return why_not.empty();
+  }
+
+  /// For a map that is `in_fp8`: an operand straight from a source, whose values never reach memory in bf16.
+  template <Source S>
+  Fp8Operand cast(std::string_view name, Index rows, Index cols, const S& source, Fp8Layouts layouts) {
+    PendingCast<S> pending = plan_cast(rows, cols, source, layouts);
+    ops_.fp8_cast(name, rows, pending.work);
+    return std::move(pending.operand);
+  }
+
+  Fp8Operand cast(View<const T> values, Fp8Layouts layouts)
+    requires has_fp8
+  {
+    return cast("cast to fp8", values.rows, values.cols, Read<T>{values}, layouts);
+  }
+
+  /// The first half of `cast`, for two that are to share a pass.
+  template <Source S>
+  PendingCast<S> plan_cast(Index rows, Index cols, const S& source, Fp8Layouts layouts) {
+    return {ops_, rows, cols, source, layouts};
   }
 
   /// While the result lives, linear maps stay out of FP8. `why` is for the plan: "it is the head".
@@ -42,9 +94,9 @@ public:
   template <Epilogue E>
   void grouped_linear(const Parameter& weight, View<const T> x, const Dispatch& dispatch, const E& epilogue,
                       std::string_view name = "grouped linear") {
-    if constexpr (Fp8Policy<P>) {
+    if constexpr (has_fp8) {
       const auto scope = without_fp8("grouped GEMMs have no FP8 kernel");
-      runs_in_fp8(weight, x.rows);  // for the plan to say so
+      in_fp8(weight, x.rows);  // for the plan to say so
     }
     ops_.template grouped_product<Form::abt, T>(name, {x, handle(weight).dense.compute}, dispatch.groups(), epilogue);
   }
@@ -90,22 +142,19 @@ public:
 private:
   template <Form F, Epilogue E>
   void multiply_by(std::string_view name, View<const T> rows, const Parameter& weight, const E& epilogue) {
-    const Factors<T> term{rows, handle(weight).dense.compute};
-    if constexpr (Fp8Policy<P>) {
-      if (runs_in_fp8(weight, rows.rows)) return ops_.template fp8_product<F>(name, {&term, 1}, epilogue);
+    if constexpr (has_fp8) {
+      if (in_fp8(weight, rows.rows)) return multiply_by<F>(name, cast(rows, {.plain = true}), weight, epilogue);
     }
+    const Factors<T> term{rows, handle(weight).dense.compute};
     ops_.template product<F, T>(name, {&term, 1}, epilogue);
   }
 
-  /// A scale ties each row to its neighbours, later tokens among them, so only training takes FP8.
-  [[gnu::noinline]] bool runs_in_fp8(const Parameter& weight, Index rows) {
-    if (state_.mode == Mode::infer) return false;
-    const Fp8Choice choice = state_.weights.handle(weight.slot()).fp8;
-    if (choice == Fp8Choice::never) return false;
-    const std::string why_not =
-        state_.why_not_fp8 != nullptr ? state_.why_not_fp8 : why_not_fp8(choice, rows, weight.rows(), weight.cols());
-    if (why_not.empty() || !state_.fp8.contains(weight.slot())) state_.fp8[weight.slot()] = why_not;
-    return why_not.empty();
+  template <Form F, std::same_as<Fp8Operand> X, Epilogue E>
+  void multiply_by(std::string_view name, const X& rows, const Parameter& weight, const E& epilogue) {
+    if (!rows.plain) return multiply_by<F>(name, View<const T>(rows.values), weight, epilogue);
+    const Fp8Operand codes = cast(handle(weight).dense.compute, {F == Form::abt, F == Form::ab});
+    const Fp8Factors term{rows.plain.view(), (F == Form::abt ? codes.plain : codes.transposed).view()};
+    ops_.template fp8_product<Promotion::seldom>(name, {&term, 1}, epilogue);
   }
 
   [[gnu::noinline]] const WeightHandle<P>& handle(const Parameter& parameter) {

@@ -86,4 +86,7 @@ struct Drop {
   }
 };
 
+template <Epilogue Next>
+inline constexpr int rounded_cost<Drop<Next>> = rounded_cost_before<Next>(12);
+
 }  // namespace laminate::detail

@@ -10,6 +10,7 @@
 #include <laminate/core/team.hpp>
 #include <laminate/ops/attention.hpp>
 #include <laminate/ops/dispatch.hpp>
+#include <laminate/ops/fp8.hpp>
 #include <laminate/ops/gram.hpp>
 #include <laminate/ops/scan.hpp>
 #include <laminate/ops/summing.hpp>
@@ -110,12 +111,18 @@ public:
     ops_.template summed_product<F, T>(name, terms, epilogue, total);
   }
 
-  /// `product`, or for a SummingEpilogue `summed_product`, with each operand rounded to FP8 as core/fp8.hpp says. The
-  /// columns of both operands must be multiples of 16.
-  template <Form F, Epilogue E>
-  void fp8_product(std::string_view name, std::span<const Factors<bf16>> terms, const E& epilogue,
+  /// Casts one or two sources with the same number of rows to FP8, in one pass.
+  template <Source... Sources>
+  void fp8_cast(std::string_view name, Index rows, const Fp8Cast<Sources>&... casts) {
+    ops_.fp8_cast(name, rows, casts...);
+  }
+
+  /// `product`, or for a SummingEpilogue `summed_product`, of operands in FP8. The result's columns must be a multiple
+  /// of 16. An epilogue whose Element is bf16 may get it rounded to that.
+  template <Promotion When, Epilogue E>
+  void fp8_product(std::string_view name, std::span<const Fp8Factors> terms, const E& epilogue,
                    double* total = nullptr) {
-    ops_.template fp8_product<F>(name, terms, epilogue, total);
+    ops_.template fp8_product<When>(name, terms, epilogue, total);
   }
 
   /// A block-diagonal GEMM: writes each block's product to its part of the result, or with `add` adds it.

@@ -93,4 +93,7 @@ private:
   int row_bytes_;
 };
 
+template <UpdateRule Rule, PrecisionPolicy P>
+inline constexpr int rounded_cost<CodedUpdateEpilogue<Rule, P>> = 15 + 20 * Rule::moments;
+
 }  // namespace laminate::detail

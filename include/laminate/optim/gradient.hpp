@@ -47,6 +47,8 @@ struct Gradient {
   struct Pair {
     Tensor<T> dy;
     Tensor<T> x;
+    Fp8Matrix dy_codes{};  ///< with `fp8`, the two transposes take their place
+    Fp8Matrix x_codes{};
   };
 
   /// The same for each group of rows, and its block of dW.
@@ -76,7 +78,7 @@ struct Gradient {
   /// The summed length of the first form's GEMMs.
   Index k() const {
     Index total = 0;
-    for (const Pair& pair : pairs) total += pair.x.rows();
+    for (const Pair& pair : pairs) total += fp8 != nullptr ? pair.x_codes.view().k : pair.x.rows();
     return total;
   }
 
@@ -87,11 +89,21 @@ struct Gradient {
     return all;
   }
 
-  /// The gradient of some of the weight's rows. `top` must be a multiple of row_padding, and the form not the fourth.
+  std::vector<Fp8Factors> fp8_terms() const {
+    std::vector<Fp8Factors> all;
+    all.reserve(pairs.size());
+    for (const Pair& pair : pairs) all.push_back({pair.dy_codes.view(), pair.x_codes.view()});
+    return all;
+  }
+
+  /// The gradient of some of the weight's rows. `top` must be a multiple of fp8_block, and the form not the fourth.
   Gradient slice_rows(Index top, Index count) const {
     Gradient slice = *this;
     slice.rows = count;
-    for (Pair& pair : slice.pairs) pair.dy = pair.dy.slice_cols(top, count);
+    for (Pair& pair : slice.pairs) {
+      if (pair.dy) pair.dy = pair.dy.slice_cols(top, count);
+      if (pair.dy_codes) pair.dy_codes = pair.dy_codes.slice_rows(top, count);
+    }
     if (dense) slice.dense = dense.slice_rows(top, count);
     if (first) slice.first = first.slice_rows(top, count);
     if (narrow) slice.narrow = narrow.slice_rows(top, count);
@@ -100,7 +112,8 @@ struct Gradient {
 
   std::size_t bytes() const {
     std::size_t total = dense.bytes() + first.bytes() + sums.bytes() + narrow.bytes();
-    for (const Pair& pair : pairs) total += pair.dy.bytes() + pair.x.bytes();
+    for (const Pair& pair : pairs)
+      total += pair.dy.bytes() + pair.x.bytes() + pair.dy_codes.bytes() + pair.x_codes.bytes();
     return total;
   }
 
@@ -109,8 +122,9 @@ struct Gradient {
     for (const Allocation& memory : {dense.memory(), first.memory(), sums.memory(), narrow.memory()})
       streams.pin(memory);
     const auto pin_pair = [&](const Pair& pair) {
-      streams.pin(pair.dy.memory());
-      streams.pin(pair.x.memory());
+      for (const Allocation& memory :
+           {pair.dy.memory(), pair.x.memory(), pair.dy_codes.memory(), pair.x_codes.memory()})
+        streams.pin(memory);
     };
     for (const Pair& pair : pairs) pin_pair(pair);
     for (const GroupedPair& pair : grouped) {
@@ -120,7 +134,7 @@ struct Gradient {
   }
 
   /// Passes the gradient's values to `epilogue`. If it is a GEMM, the values never reach memory. Only with `MayBeFp8`
-  /// is `fp8` heeded.
+  /// may it be in FP8.
   template <bool MayBeFp8 = false, Operations Ops, Epilogue E>
   void into(Ops& ops, std::string_view name, const E& epilogue) const {
     if (dense) return ops.map(name, rows, cols, Read<R>{dense}, epilogue);
@@ -129,7 +143,7 @@ struct Gradient {
       if (narrow) return ops.template map_aside<T>(name, narrow, epilogue);
     }
     if constexpr (MayBeFp8) {
-      if (fp8 != nullptr) return ops.template fp8_product<Form::atb>(name, terms(), epilogue);
+      if (fp8 != nullptr) return ops.template fp8_product<Promotion::each_block>(name, fp8_terms(), epilogue);
     }
     ops.template product<Form::atb, T>(name, terms(), epilogue);
   }
@@ -137,7 +151,7 @@ struct Gradient {
   /// The first form's GEMM, which adds the squares that `sum` returns to `*squares`, unless that is null.
   template <Operations Ops>
   void into_summing(Ops& ops, std::string_view name, const NarrowSum<R>& sum, double* squares) const {
-    if (fp8 != nullptr) return fp8->into_narrow(ops, name, terms(), sum, squares);
+    if (fp8 != nullptr) return fp8->into_narrow(ops, name, fp8_terms(), sum, squares);
     ops.template summed_product<Form::atb, T>(name, terms(), sum, squares);
   }
 
@@ -145,7 +159,7 @@ struct Gradient {
   template <Operations Ops>
   void add_to(Ops& ops, View<R> total, bool replace) const {
     if (!grouped.empty()) return add_grouped(ops, *this, total, replace);
-    if (fp8 != nullptr) return fp8->into_dense(ops, terms(), {{}, total, !replace});
+    if (fp8 != nullptr) return fp8->into_dense(ops, fp8_terms(), {{}, total, !replace});
     if (replace) return into(ops, "gradient", Store(total));
     const StoreSum<R> sum(total, total);
     if (!first) return into(ops, "gradient", sum);

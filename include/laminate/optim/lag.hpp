@@ -53,7 +53,7 @@ public:
     if (found == fences_.end()) return;
     ops.streams().wait(std::move(found->second));
     fences_.erase(found);
-    flops_beside_ = ops.log().flops();
+    flops_beside_ = ops.log().gemm_time();
     if (fences_.empty()) ops.set_aside(0);
   }
 
@@ -61,7 +61,7 @@ public:
     while (!fences_.empty() && ops.streams().current() != Stream::side) await(ops, fences_.begin()->first);
   }
 
-  /// In a dry run: the FLOPs of the GEMMs that could run beside the updates.
+  /// In a dry run: the time, in FLOPs, of the GEMMs that could run beside the updates.
   double flops_beside() const { return flops_beside_; }
 
 private:

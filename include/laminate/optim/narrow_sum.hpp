@@ -47,4 +47,7 @@ struct NarrowSum {
   }
 };
 
+template <>
+inline constexpr int rounded_cost<NarrowSum<float>> = 20;
+
 }  // namespace laminate::detail

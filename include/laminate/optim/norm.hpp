@@ -39,11 +39,14 @@ struct Squares {
   }
 };
 
+/// The time of a weight gradient's GEMM over `k` rows, in FLOPs for each element of the weight.
+inline double gemm_cost(Index k, bool fp8) { return 2 * static_cast<double>(k) / (fp8 ? fp8_speed : 1); }
+
 /// What the norm of Σ dYᵢᵀXᵢ costs by either way, in FLOPs for each element of the weight. `k` counts the rows of all
-/// the terms. Gram matrices of the operands would not give the norm of their product in `fp8`.
+/// the terms. There are no Gram matrices in `fp8`.
 struct NormCosts {
   NormCosts(Index rows, Index cols, Index k, Index terms, bool fp8)
-      : by_gemm(2 * static_cast<double>(k)),
+      : by_gemm(gemm_cost(k, fp8)),
         by_gram(static_cast<double>(k) * static_cast<double>(k) *
                 (1 / static_cast<double>(rows) + 1 / static_cast<double>(cols))),
         // Gram matrices take more memory and more launches, so they have to save at least half.

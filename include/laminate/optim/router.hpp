@@ -112,8 +112,8 @@ private:
     } else if (route.mode == SinkMode::materialise) {
       materialise(own, std::move(gradient), own.uses == route.uses);
     } else {
+      require(gradient.fp8 == own.gradient.fp8, unlike_dry_run, weights_[slot].name, " in FP8");
       own.gradient.pairs.push_back(std::move(gradient.pairs.front()));
-      if (gradient.fp8 == nullptr) own.gradient.fp8 = nullptr;  // the terms share one GEMM
     }
     gradient = {};
     if (own.uses == route.uses && !hold_) consume(slot);

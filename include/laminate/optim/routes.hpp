@@ -51,16 +51,19 @@ public:
   explicit UseCounts(int slots) : entries_(static_cast<std::size_t>(slots)) {}
 
   /// A `conditional` contribution lies behind a host's branch and may be skipped, so it cannot be one term of a GEMM.
+  /// Nor can those in FP8 share one with others.
   template <Floating T>
   void count(int slot, const Gradient<T>& gradient, bool conditional, int times) {
     Entry& entry = entries_[static_cast<std::size_t>(slot)];
     entry.rows = gradient.rows;
     entry.cols = gradient.cols;
+    const bool fp8 = gradient.fp8 != nullptr;
+    const bool mixed = entry.uses > 0 && entry.fp8 != fp8;
     entry.uses += times;
     entry.k += gradient.k() * times;
-    entry.only_pairs = entry.only_pairs && !gradient.pairs.empty() && !conditional;
+    entry.only_pairs = entry.only_pairs && !gradient.pairs.empty() && !conditional && !mixed;
     entry.any_dense = entry.any_dense || gradient.dense || !gradient.grouped.empty();
-    entry.fp8 = entry.fp8 && gradient.fp8 != nullptr;
+    entry.fp8 = fp8;
     any_conditional_ = any_conditional_ || conditional;
     entry.kept_bytes += gradient.bytes() * static_cast<std::size_t>(times);
     entry.dense_bytes = tensor_bytes<RealOf<T>>(gradient.rows, gradient.cols);
@@ -92,7 +95,7 @@ private:
     Index k = 0;  // the rows of all its GEMMs' operands
     bool only_pairs = true;
     bool any_dense = false;
-    bool fp8 = true;  // of all its uses
+    bool fp8 = false;  // its last use was
     std::size_t kept_bytes = 0;
     std::size_t dense_bytes = 0;
   };
@@ -122,14 +125,14 @@ private:
   static double deferred_cost(const Entry& entry, const RoutePolicy& policy) {
     const double norm =
         policy.needs_norm ? NormCosts(entry.rows, entry.cols, entry.k, entry.uses, entry.fp8).least() : 0;
-    return norm + overlapped(2.0 * static_cast<double>(entry.k), policy.update_bytes * policy.flops_per_byte);
+    return norm + overlapped(gemm_cost(entry.k, entry.fp8), policy.update_bytes * policy.flops_per_byte);
   }
 
   /// Each GEMM writes the sum, and all but the first read it. The update reads it, as does the norm unless it is
   /// narrow.
   static double summed_cost(const Entry& entry, const RoutePolicy& policy, bool narrow) {
     const double pass = (narrow ? 2 : 4) * policy.flops_per_byte;
-    const double gemms = overlapped(2.0 * static_cast<double>(entry.k), (2 * entry.uses - 1) * pass);
+    const double gemms = overlapped(gemm_cost(entry.k, entry.fp8), (2 * entry.uses - 1) * pass);
     return gemms + (policy.needs_norm && !narrow ? 2 : 1) * pass + policy.update_bytes * policy.flops_per_byte;
   }
 

@@ -8,9 +8,8 @@ namespace laminate {
 
 /// What a rule is told about the update that is about to happen.
 struct Step {
-  std::int64_t
-      count;  ///< of this weight's updates, from 1; steps that were skipped, or gave it no gradient, do not count
-  double lr;  ///< the rule's own learning rate, scaled by the schedule
+  std::int64_t count;  ///< of this weight's updates, from 1. A skipped step, or one without its gradient, is none
+  double lr;           ///< the rule's own learning rate, scaled by the schedule
 };
 
 /// What a moment holds, which decides how EightBit stores it.

@@ -17,9 +17,17 @@ public:
   GradientSink(Ops& ops, const detail::ParameterTable& weights, detail::GradientRouter<Ops, T>& router)
       : ops_(ops), weights_(weights), router_(router) {}
 
-  /// dW += dyᵀ x. The sink may keep both tensors until backward ends: do not write to them again. `fp8` is for
-  /// ctx.linear_weight_gradient.
-  void add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x, const detail::Fp8Products<T>* fp8 = nullptr);
+  /// dW += dyᵀ x. The sink may keep both tensors until backward ends: do not write to them again.
+  void add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x);
+
+  /// For ctx.linear_weight_gradient: the same from dyᵀ and xᵀ in FP8.
+  void add_fp8_product(const Parameter& weight, detail::Fp8Matrix dy, detail::Fp8Matrix x,
+                       const detail::Fp8Products<T>* products) {
+    check_shape(weight, dy.view().rows, x.view().rows);
+    Gradient gradient{.rows = weight.rows(), .cols = weight.cols(), .fp8 = products};
+    gradient.pairs.push_back({{}, {}, std::move(dy), std::move(x)});
+    router_.receive(weight.slot(), std::move(gradient));
+  }
 
   /// The same for each group of `dispatch`, and that group's block of the weight's rows.
   void add_grouped_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x, const Dispatch& dispatch);
@@ -58,11 +66,10 @@ private:
 };
 
 template <Operations Ops, Floating T>
-void GradientSink<Ops, T>::add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x,
-                                       const detail::Fp8Products<T>* fp8) {
+void GradientSink<Ops, T>::add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x) {
   if (frozen(weight)) return;
   check_shape(weight, dy.cols(), x.cols());
-  Gradient gradient{.rows = weight.rows(), .cols = weight.cols(), .fp8 = fp8};
+  Gradient gradient{.rows = weight.rows(), .cols = weight.cols()};
   gradient.pairs.push_back({std::move(dy), std::move(x)});
   router_.receive(weight.slot(), std::move(gradient));
 }

@@ -162,4 +162,7 @@ private:
   Moment* moments_[slots]{};
 };
 
+template <UpdateRule Rule, PrecisionPolicy P>
+inline constexpr int rounded_cost<UpdateEpilogue<Rule, P>> = 15 + 10 * Rule::moments;
+
 }  // namespace laminate::detail

@@ -20,7 +20,7 @@ template <PrecisionPolicy P>
 struct WeightHandle {
   DenseWeight<P> dense;
   std::shared_ptr<Residency<typename P::Real>> residency{};  ///< while an ExpertPool pages it
-  Fp8Choice fp8 = Fp8Choice::automatic;  ///< only for an Fp8Policy. Each GEMM casts its operands anew
+  Fp8Choice fp8 = Fp8Choice::automatic;                      ///< only for an Fp8Policy. Each GEMM casts the weight anew
 };
 
 }  // namespace laminate::detail

@@ -64,8 +64,12 @@ public:
   /// Lists the operations inside the last launch.
   void set_parts(std::vector<std::string> parts) { launches_.back().parts = std::move(parts); }
 
-  void count_gemm(Index m, Index n, Index k) {
-    if (counts_flops_) flops_ += static_cast<double>(2 * m * n) * static_cast<double>(k * repeats_);
+  /// `speed` is a multiple of that of a GEMM in the model's compute type.
+  void count_gemm(Index m, Index n, Index k, double speed = 1) {
+    if (!counts_flops_) return;
+    const double flops = static_cast<double>(2 * m * n) * static_cast<double>(k * repeats_);
+    flops_ += flops;
+    gemm_time_ += flops / speed;
   }
 
   /// While the result lives, GEMMs add nothing to `flops`.
@@ -84,11 +88,15 @@ public:
   Index collectives() const { return collectives_; }
   double flops() const { return flops_; }
 
+  /// How long the GEMMs take, in FLOPs of the model's compute type.
+  double gemm_time() const { return gemm_time_; }
+
 private:
   std::vector<Launch> launches_;
   std::vector<std::string> slow_paths_;
   std::string_view layer_;
   double flops_ = 0;
+  double gemm_time_ = 0;
   bool counts_flops_ = true;
   Index repeats_ = 1;
   Index unlisted_ = 0;

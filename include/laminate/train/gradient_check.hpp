@@ -37,8 +37,8 @@ auto in_double(const M& matrices) {
 
 /// The largest disagreement that check_gradients found.
 struct GradientError {
-  double error =
-      0;  ///< |backward − difference| / max(1, |difference|); infinite if either is NaN, or a weight gets no gradient
+  /// |backward − difference| / max(1, |difference|); infinite if either is NaN, or a weight gets no gradient.
+  double error = 0;
   std::string where;  ///< such as "0.weight[17]" or "input 0[3]"
   Index checked = 0;  ///< how many elements were compared
 };

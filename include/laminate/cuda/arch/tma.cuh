@@ -36,6 +36,11 @@ __device__ inline void bulk_load(std::uint32_t to, const void* from, int bytes, 
   ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, shared_pointer(to), from, bytes, barrier.pointer());
 }
 
+/// Starts bringing contiguous bytes into L2. Their address and number must be multiples of 16.
+__device__ inline void prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 /// Each thread that has written shared memory calls this before TMA or wgmma may read it.
 __device__ inline void fence_async_shared() { ptx::fence_proxy_async(ptx::space_shared); }
 

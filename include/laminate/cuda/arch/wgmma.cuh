@@ -112,10 +112,16 @@ __device__ void wgmma(float (&acc)[Count], SharedTile<AMajor, ARows> a, SharedTi
 }
 
 /// The same for operands in e4m3. The tensor cores keep only about 14 bits of such sums.
-__device__ inline void wgmma_fp8(float (&acc)[64], SharedTile<Major::k> a, SharedTile<Major::k> b, int step,
-                                 bool accumulate) {
-  asm volatile(LAMINATE_WGMMA("%66", "m64n128k32.f32.e4m3.e4m3 {" LAMINATE_NAMES_64 "}, %64, %65, add, 1, 1")
-               : LAMINATE_ACC_64(0) : "l"(a.descriptor(step)), "l"(b.descriptor(step)), "r"(static_cast<int>(accumulate)));
+template <int Count>
+  requires(Count == 64 || Count == 128)
+__device__ void wgmma_fp8(float (&acc)[Count], SharedTile<Major::k> a, SharedTile<Major::k> b, int step, bool accumulate) {
+  if constexpr (Count == 64) {
+    asm volatile(LAMINATE_WGMMA("%66", "m64n128k32.f32.e4m3.e4m3 {" LAMINATE_NAMES_64 "}, %64, %65, add, 1, 1")
+                 : LAMINATE_ACC_64(0) : "l"(a.descriptor(step)), "l"(b.descriptor(step)), "r"(static_cast<int>(accumulate)));
+  } else {
+    asm volatile(LAMINATE_WGMMA("%130", "m64n256k32.f32.e4m3.e4m3 {" LAMINATE_NAMES_128 "}, %128, %129, add, 1, 1")
+                 : LAMINATE_ACC_128 : "l"(a.descriptor(step)), "l"(b.descriptor(step)), "r"(static_cast<int>(accumulate)));
+  }
 }
 
 /// The same with A in registers, as gpu::to_operand leaves it.

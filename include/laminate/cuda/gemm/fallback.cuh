@@ -4,30 +4,16 @@
 /// for an elementwise kernel to run the epilogue on.
 
 #include <laminate/cuda/gemm/blas.cuh>
+#include <laminate/cuda/gemm/odd_sizes.cuh>
 #include <vector>
 
 namespace laminate::detail::gpu {
-
-/// Unless both operands' rows are whole cells, cuBLASLt gives a weight gradient with a large K to a kernel that is
-/// hundreds of times slower. Such a one goes through scratch, which has room for what the padding adds to the result.
-template <Form F, Floating T>
-bool is_ragged(const Gemm<F, T>& gemm) {
-  return F == Form::atb && gemm.k() >= 256 && (gemm.rows() | gemm.cols()) % row_padding != 0;
-}
 
 /// Where the block of an `extent` that starts at `first` ends. Blocks have at most `most`, a multiple of row_padding or
 /// the whole extent. With `whole_cells`, what is left beyond the last whole cell is a block of its own.
 inline Index block_end(Index first, Index extent, Index most, bool whole_cells) {
   const Index even = whole_cells ? extent / row_padding * row_padding : extent;
   return first < even ? std::min(even, first + most) : extent;
-}
-
-/// In the other forms, cuBLASLt is several times slower unless the result's columns and K are whole cells. Where that
-/// would cost more than a launch, the remainder is split off.
-template <Form F, Floating T>
-bool has_slow_remainder(const Gemm<F, T>& gemm) {
-  return F != Form::atb && (gemm.cols() | gemm.k()) % row_padding != 0 &&
-         static_cast<double>(gemm.rows() * gemm.cols()) * static_cast<double>(gemm.k()) >= 0x1p28;
 }
 
 /// The terms, split along K wherever an operand would have too many rows for cuBLASLt.
@@ -86,17 +72,20 @@ void gemm_through_scratch(CudaQueue& queue, std::string_view name, const Gemm<F,
   };
   const Index width = even_part(gemm.cols(), std::max<Index>(4096, scratch_elements / gemm.rows()));
   const Index height = even_part(gemm.rows(), std::max<Index>(1, scratch_elements / width));
-  const auto formed = [&](Index extent) { return is_ragged(gemm) ? round_up(extent, row_padding) : extent; };
-  const auto scratch = queue.allocate<float>(formed(height), width);
+  const PaddedGemm padded(queue, gemm, sizeof(float));
+  const auto formed = [&](Index extent, bool even) { return even ? round_up(extent, row_padding) : extent; };
+  const bool even_rows = is_ragged(gemm);
+  const bool even_cols = even_rows || padded.gemm().cols() % row_padding == 0;
+  const auto scratch = queue.allocate<float>(formed(height, even_rows), width);
   std::vector<Factors<T>> terms(gemm.terms.size());
   for (Index row = 0; row < gemm.rows(); row += height) {
     for (Index col = 0; col < gemm.cols(); col += width) {
       const auto block = scratch.view()
                              .slice_rows(0, std::min(height, gemm.rows() - row))
                              .slice_cols(0, std::min(width, gemm.cols() - col));
-      const View<float> whole{block.data, formed(block.rows), formed(block.cols), block.stride};
+      const View<float> whole{block.data, formed(block.rows, even_rows), formed(block.cols, even_cols), block.stride};
       for (std::size_t i = 0; i < terms.size(); ++i)
-        terms[i] = gemm.block_of(gemm.terms[i], row, whole.rows, col, whole.cols);
+        terms[i] = gemm.block_of(padded.gemm().terms[i], row, whole.rows, col, whole.cols);
       gemm_on_blas<F, T, float>(queue, name, Path::portable, {terms}, whole, {}, fp8);
       queue.launch(name, [&](cudaStream_t stream) { epilogue(stream, block, row, col); });
     }

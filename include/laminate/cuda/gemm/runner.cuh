@@ -88,8 +88,8 @@ void sum_through_warps(CudaQueue& queue, std::pair<Index, Index> shape, const E&
 template <Form F, Floating T, SummingEpilogue E>
 void summed_gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue,
                          double* total) {
-  sum_through_warps(queue, sm90::warp_sums_shape(gemm, takes_wide_tiles<E>(queue, gemm)), epilogue, total,
-                    [&](const auto& summing) { gemm_on_sm90(queue, name, gemm, summing); });
+  sum_through_warps(queue, sm90::warp_sums_shape(gemm.rows(), gemm.cols(), takes_wide_tiles<E>(queue, gemm)), epilogue,
+                    total, [&](const auto& summing) { gemm_on_sm90(queue, name, gemm, summing); });
 }
 
 template <Form F, Floating T, Epilogue E>
@@ -107,7 +107,8 @@ void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, c
   using Out = typename E::Element;
   if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
     if constexpr (std::same_as<T, bf16> && std::same_as<Out, bf16> && F != Form::atb) {
-      if (has_slow_remainder(gemm) && suits_sm90_gemm(queue.device(), gemm)) {
+      if ((has_slow_remainder(gemm) || sm90::beats_blas(gemm, queue.multiprocessors())) &&
+          suits_sm90_gemm(queue.device(), gemm)) {
         // A forward GEMM shares the kernel of those with a bias.
         if constexpr (F == Form::abt) {
           return gemm_on_sm90(queue, name, gemm, AddBias<E>{{}, epilogue});
@@ -120,7 +121,8 @@ void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, c
     if (!(ElementTraits<Out>::is_narrow && blas_terms(gemm).size() > 1) && !is_ragged(gemm)) {
       View<const Out> addend;
       if constexpr (std::same_as<E, StoreSum<Out>>) addend = epilogue.addend;
-      return gemm_on_blas(queue, name, Path::vendor, gemm, epilogue.out, addend);
+      const PaddedGemm padded(queue, gemm, sizeof(Out));
+      return gemm_on_blas(queue, name, Path::vendor, padded.gemm(), padded.widen(epilogue.out), padded.widen(addend));
     }
   } else if constexpr (MmaTraits<T>::mma_transposes || F != Form::ab) {
     // Transposing dY and X is cheap beside the update that follows, but transposing W for an input gradient is not.

@@ -2,7 +2,7 @@
 /// The Hopper GEMM: a persistent, warp-specialized kernel, here with its ping-pong schedule.
 ///
 ///   warp 0       producer           one thread loads A and B by TMA, and takes tiles from the scheduler
-///   warps 1-2    epilogue producer  one thread moves the epilogue's tensors, if it is a TmaEpilogue
+///   warps 1-3    assistants         move a TmaEpilogue's tensors, or run an AsyncEpilogue
 ///   warps 4-7    consumer 0         | mainloop 0 | epilogue 0 | mainloop 2 | epilogue 2 |
 ///   warps 8-11   consumer 1                      | mainloop 1 | epilogue 1 | mainloop 3 |
 ///
@@ -12,6 +12,7 @@
 /// operand that they share, and multicasts it.
 ///
 /// In the cooperative schedule, the warpgroups instead take the upper and lower half of every tile of 128 × 256.
+/// sm90_async_epilogue.cuh shows how its epilogue is hidden.
 
 #include <algorithm>
 #include <cstdint>
@@ -31,12 +32,15 @@
 
 namespace laminate::detail::sm90 {
 
-/// Passes a tile's accumulators to an epilogue functor, its `Function`. It is a SharedEpilogue or a TmaEpilogue.
+/// Passes a tile's accumulators to an epilogue functor, its `Function`. It is a SharedEpilogue, a TmaEpilogue or
+/// an AsyncEpilogue.
 ///   Setup                              what the host prepares from the functor
+///   producer_registers                 for each thread of the first warpgroup. The consumers get the rest
 ///   init()                             run by one thread, before the warps take up their roles
-///   produce(scheduler)                 the work of one thread in each of its `producers` warps
+///   assist(warp, scheduler)            the work of the three warps beside the producer's
 ///   begin_tile(coord, end_row)         run by a consumer warpgroup before a tile's mainloop
 ///   finish_tile(acc, iteration, last)  run by that warpgroup after the mainloop
+///   end()                              if there is one, run by the consumers after their last tile
 template <class Collective>
 concept CollectiveEpilogue =
     Epilogue<typename Collective::Function> && Functor<typename Collective::Setup> && (Collective::shared_bytes >= 0);
@@ -82,9 +86,10 @@ struct GemmProblem {
   }
 };
 
-template <Tiling Tile>
+template <Tiling Tile, Promotion When>
 struct ScaledProblem : GemmProblem<bf16, Tile> {
-  Factors<float> block_scales;
+  using Sums = Fp8Sums<When>;
+  Fp8Factors codes;
 };
 
 /// One block's operand pipeline, with the work of its producer and its consumers.
@@ -106,7 +111,7 @@ public:
   const TileScheduler<Tile> scheduler{block_memory() + 16 * Tile::stages};
 
   __device__ explicit GemmBlock(const P& problem)
-      : problem_(problem), barriers_{shared_address(block_memory())}, ring_(barriers_.address + ring_offset) {}
+      : problem_(problem), barriers_{first_address()}, ring_(barriers_.address + ring_offset) {}
 
   __device__ void init() const {
     scheduler.init();
@@ -163,7 +168,7 @@ public:
         // The mainloop leaves few registers for what an epilogue reads ahead.
         if (Collective::holds_little) begin_tile();
         float acc[1][Tile::cols / 2]{};
-        fp8_mainloop(acc[0], first_box, k_tiles, state);
+        fp8_mainloop(acc[0], group, k_tiles, state);
         if (!Collective::holds_little) begin_tile();
         tile = uniform(scheduler[iteration + 1]);
         collective.finish_tile(acc, iteration, tile == scheduler.end);
@@ -196,7 +201,7 @@ private:
   __device__ void load_stage(PipelineState<Tile::stages> state, int term, TileCoord coord, KRange from, int k) const {
     const std::uint32_t to = ring_ + state.stage * stage_bytes;
     if constexpr (Fp8Problem<P>) {
-      const float2 scales = tile_scales(problem_.block_scales, coord, k / box_cols<T>);
+      const float2 scales = tile_scales(problem_.codes, coord, k / box_cols<T>);
       barriers_[state.stage].empty().wait(state.phase ^ 1U);
       scales_of(state.stage) = scales;
     }
@@ -210,12 +215,13 @@ private:
   /// Loads one operand's boxes of a K tile. If `Sharers` blocks use the same boxes, each loads a part of them and
   /// multicasts it.
   template <int Boxes, int Sharers, Major Layout>
-  __device__ static void load_boxes(std::uint32_t to, const CUtensorMap& map, int first, int k, Mbarrier barrier) {
+  __device__ void load_boxes(std::uint32_t to, const CUtensorMap& map, int first, int k, Mbarrier barrier) const {
 #pragma unroll
     for (int i = 0; i < Boxes; i += Sharers) {
       const int box = i + cluster_rank<Tile>() % Sharers;
-      const TileCoord from =
-          Layout == Major::k ? TileCoord{first + box * box_rows, k} : TileCoord{k, first + box * box_rows};
+      const int top = first + box * box_rows;
+      TileCoord from = Layout == Major::k ? TileCoord{top, k} : TileCoord{k, top};
+      if constexpr (Fp8Problem<P>) from = box_of_codes(top, k / box_cols<T>, problem_.total_k_tiles);
       if constexpr (Sharers > 1) {
         tma_load_multicast(to + box * box_bytes, map, from.row, from.col, barrier, (1U << Sharers) - 1);
       } else {
@@ -260,19 +266,27 @@ private:
     return previous;
   }
 
-  __device__ static float2& scales_of(std::uint32_t stage) {
-    return reinterpret_cast<float2*>(block_memory() + scales_offset)[stage];
+  /// The compiler would work this out anew for each K tile, from a special register that is slow to read. The FP8
+  /// mainloop has no wgmma in flight to hide that.
+  __device__ static std::uint32_t first_address() {
+    const std::uint32_t address = shared_address(block_memory());
+    return Fp8Problem<P> ? uniform(static_cast<int>(address)) : address;
   }
 
-  __device__ void fp8_mainloop(float (&acc)[128], int first_box, int k_tiles,
-                               PipelineState<Tile::stages>& state) const {
+  __device__ float2& scales_of(std::uint32_t stage) const {
+    return shared_pointer<float2>(barriers_.address + scales_offset)[stage];
+  }
+
+  __device__ void fp8_mainloop(float (&acc)[128], int group, int k_tiles, PipelineState<Tile::stages>& state) const {
+    typename P::Sums sums;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
       const std::uint32_t stage = ring_ + state.stage * stage_bytes;
       barriers_[state.stage].full().wait(state.phase);
-      add_fp8_tile(acc, stage + first_box * box_bytes, stage + a_boxes * box_bytes, scales_of(state.stage),
-                   [&] { release(state.stage); });
+      const Fp8Tile tile{stage + group * box_bytes, stage + a_boxes * box_bytes, scales_of(state.stage)};
+      sums.add(acc, tile, k_tile, [&] { release(state.stage); });
     }
+    sums.finish(acc);
   }
 
   const P& problem_;
@@ -299,13 +313,14 @@ __global__ void __launch_bounds__(3 * warpgroup_size, 1)
   if (Tile::cluster > 1) cluster_sync();
   const int warp = uniform_warp();
   if (warp < 4) {
-    warpgroup_reg_dealloc<40>();
+    warpgroup_reg_dealloc<Collective::producer_registers>();
     if (warp == 0 && elect_one()) block.produce();
-    if (warp >= 1 && warp <= Collective::producers && elect_one()) collective.produce(block.scheduler);
+    if (warp > 0) collective.assist(warp - 1, block.scheduler);
     __syncwarp();
   } else {
-    warpgroup_reg_alloc<232>();
+    warpgroup_reg_alloc<(3 * 168 - Collective::producer_registers) / 2>();  // each thread starts with 168
     block.consume(warp / 4 - 1, collective);
+    if constexpr (requires { collective.end(); }) collective.end();
   }
   if (Tile::cluster > 1) cluster_sync();  // a block must not exit while another may still arrive on its barriers
 #else
@@ -327,10 +342,9 @@ void launch_gemm(const gpu::PersistentLaunch& where, const P& problem, Index til
 }
 
 /// How many columns of B to keep in L2 while the rows of A pass.
-template <Form F, Floating T>
-Index band_cols(const Gemm<F, T>& args) {
+inline Index band_cols(Index k_bytes) {
   constexpr Index band_bytes = 4 << 20;
-  return std::max<Index>(2048, band_bytes / (args.k() * Index{sizeof(T)}));
+  return std::max<Index>(2048, band_bytes / k_bytes);
 }
 
 /// `order` may split K only if the GEMM has a single term.
@@ -355,7 +369,7 @@ void gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& args, const Tile
 
 template <Tiling Tile, CollectiveEpilogue Collective, Form F, Floating T>
 void gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& args, const typename Collective::Function& epilogue) {
-  gemm<Tile, Collective>(where, args, {args.rows(), args.cols(), band_cols(args)}, epilogue);
+  gemm<Tile, Collective>(where, args, {args.rows(), args.cols(), band_cols(args.k() * Index{sizeof(T)})}, epilogue);
 }
 
 }  // namespace laminate::detail::sm90

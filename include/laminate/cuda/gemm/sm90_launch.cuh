@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <laminate/core/functor.hpp>
+#include <laminate/cuda/gemm/sm90_async_epilogue.cuh>
 #include <laminate/cuda/gemm/sm90_coded_chunk.cuh>
 #include <laminate/cuda/gemm/sm90_kernel.cuh>
 #include <laminate/cuda/gemm/sm90_shared_epilogue.cuh>
@@ -17,9 +18,15 @@ struct SquareTiling {
   static constexpr int m_atoms = 2, cols = 128, cluster = Cluster, stages = Stages, sharers = 1;
 };
 
-/// Cooperative: the warpgroups share a tile of 128 × 256. It loads a third less from L2, but hides no epilogue.
+/// Cooperative: the warpgroups share a tile of 128 × 256. It loads a third less from L2, but waits for a
+/// SharedEpilogue.
 struct WideTiling {
   static constexpr int m_atoms = 1, cols = 256, cluster = 2, stages = 4, sharers = 2;
+};
+
+/// The same, with a stage less to make room for an AsyncEpilogue.
+struct AsyncTiling : WideTiling {
+  static constexpr int stages = 3;
 };
 
 /// A TmaEpilogue has room for eight boxes, and needs at least two stages with a box of each plane. A
@@ -29,37 +36,61 @@ concept SuitsPlainChunks = InPlaceEpilogue<E> && E::planes <= 4;
 template <class E>
 concept SuitsCodedChunks = InPlaceGroupEpilogue<E> && std::same_as<typename E::Element, bf16> && E::coded_planes <= 2;
 
+/// Whether an epilogue's cooperative kernel is the asynchronous one.
 template <Floating T, Epilogue E>
-inline constexpr bool has_wide_tiles = gpu::MmaTraits<T>::mma_exact && !SuitsPlainChunks<E> && !GroupEpilogue<E>;
+inline constexpr bool runs_async =
+    std::same_as<T, bf16> && std::same_as<typename E::Element, bf16> && rounded_cost<E> > 0;
+template <Floating T, SummingEpilogue E>
+inline constexpr bool runs_async<T, WithWarpSums<E>> = runs_async<T, E>;
 
-/// Whether WideTiling is the faster. `multiprocessors` is 0 if other kernels will fill what the last wave leaves idle.
+template <Floating T, Epilogue E>
+inline constexpr bool has_wide_tiles =
+    runs_async<T, E> || (gpu::MmaTraits<T>::mma_exact && !SuitsPlainChunks<E> && !GroupEpilogue<E>);
+
+/// How many tiles of 128 × `cols` each multiprocessor takes. `multiprocessors` is 0 if other kernels will fill what the
+/// last wave leaves idle, and then this is all the tiles.
+template <Form F, Floating T>
+double waves(const Gemm<F, T>& problem, Index cols, int multiprocessors) {
+  const Index tiles = ceil_div<Index>(problem.rows(), 256) * 2 * ceil_div(problem.cols(), cols);
+  return static_cast<double>(multiprocessors > 0 ? ceil_div<Index>(tiles, multiprocessors) : tiles);
+}
+
+/// Whether the cooperative schedule is the faster.
 template <Epilogue E, Form F, Floating T>
 bool takes_wide_tiles(const Gemm<F, T>& problem, int multiprocessors) {
   if (!has_wide_tiles<T, E>) return false;
-  const auto waves = [&](Index cols) {
-    const Index tiles = ceil_div<Index>(problem.rows(), 256) * 2 * ceil_div(problem.cols(), cols);
-    return static_cast<double>(multiprocessors > 0 ? ceil_div<Index>(tiles, multiprocessors) : tiles);
-  };
   // TMA takes twice as long over a row that straddles two cache lines, and square tiles then wait for their operands.
   const bool aligned = std::ranges::all_of(
       problem.terms, [](const Factors<T>& term) { return (term.a.stride | term.b.stride) % box_cols<T> == 0; });
-  // Times are in steps of K. A card at its power limit runs the wide mainloop about 6% faster.
+  // Times are in steps of K. A card at its power limit runs the wide mainloop about 6% faster. An asynchronous
+  // epilogue has only three warps, so a short mainloop waits for it.
   constexpr std::size_t fetched = sizeof(std::declval<E>().fetch(Cell<row_padding>{}));
-  constexpr double epilogue = fetched <= 16 ? 180 : 20.0 * fetched;
+  constexpr double shared_epilogue = fetched <= 16 ? 180 : 20.0 * fetched;
   const auto k = static_cast<double>(problem.k());
-  return 2 * waves(256) * (0.94 * k + epilogue) < waves(128) * (aligned ? k : 1.4 * k);
+  const double wide = runs_async<T, E> ? std::max(0.94 * k + 50, 52.0 * rounded_cost<E>) : 0.94 * k + shared_epilogue;
+  return 2 * waves(problem, 256, multiprocessors) * wide <
+         waves(problem, 128, multiprocessors) * (aligned ? k : 1.4 * k);
+}
+
+/// Whether a GEMM with nothing to fuse is faster here than in cuBLASLt, which hides no epilogue behind tiles of this
+/// size, but has other sizes for a result that these would not cover well.
+template <Form F>
+bool beats_blas(const Gemm<F, bf16>& problem, int multiprocessors) {
+  const double covered = waves(problem, 256, multiprocessors) * multiprocessors * 128 * 256;
+  return problem.k() >= 1536 && static_cast<double>(problem.rows() * problem.cols()) >= 0.92 * covered;
 }
 
 /// The rows and columns of a WithWarpSums' sums.
-template <Form F, Floating T>
-std::pair<Index, Index> warp_sums_shape(const Gemm<F, T>& problem, bool wide) {
-  return {ceil_div<Index>(problem.rows(), 256) * (wide ? 16 : 8), ceil_div<Index>(problem.cols(), wide ? 256 : 128)};
+inline std::pair<Index, Index> warp_sums_shape(Index rows, Index cols, bool wide) {
+  return {ceil_div<Index>(rows, 256) * (wide ? 16 : 8), ceil_div<Index>(cols, wide ? 256 : 128)};
 }
 
 template <Form F, Floating T, Epilogue E>
 void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, const E& epilogue,
                 [[maybe_unused]] bool wide) {
-  if constexpr (has_wide_tiles<T, E>) {
+  if constexpr (runs_async<T, E>) {
+    if (wide) return gemm<AsyncTiling, AsyncEpilogue<E, AsyncTiling, 152>>(where, problem, epilogue);
+  } else if constexpr (has_wide_tiles<T, E>) {
     if (wide) return gemm<WideTiling, SharedEpilogue<E, WideTiling>>(where, problem, epilogue);
   }
   if constexpr (SuitsPlainChunks<E>) {
@@ -72,13 +103,26 @@ void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, c
   }
 }
 
-/// Each element of `pairs` is two FP8 codes.
-template <Epilogue E>
-void fp8_gemm(const gpu::PersistentLaunch& where, const Gemm<Form::abt, bf16>& pairs, const Factors<float>& scales,
-              const E& epilogue) {
-  const TileOrder<WideTiling> order(pairs.rows(), pairs.cols(), band_cols(pairs));
-  const ScaledProblem<WideTiling> problem{problem_of(where, pairs, order), scales};
-  launch_gemm<Form::abt, bf16, SharedEpilogue<E, WideTiling>>(where, problem, order.count(), epilogue);
+template <Promotion When, Tiling Tile, CollectiveEpilogue Collective>
+void launch_fp8_gemm(const gpu::PersistentLaunch& where, const Fp8Factors& term,
+                     const typename Collective::Function& epilogue) {
+  const TileOrder<Tile> order(term.a.rows, term.b.rows, band_cols(term.a.k));
+  const auto k_tiles = static_cast<int>(term.a.k_blocks());
+  const auto map = [](Fp8View operand) { return tensor_map(column_of_blocks(operand)); };
+  const ScaledProblem<Tile, When> problem{{order, where.counter, 1, {k_tiles}, k_tiles, {map(term.a)}, {map(term.b)}},
+                                          term};
+  launch_gemm<Form::abt, bf16, Collective>(where, problem, order.count(), epilogue);
+}
+
+/// Beside FP8's own rounding, that of the result to bf16 is nothing, so any epilogue that stores bf16 runs
+/// asynchronously.
+template <Promotion When, Epilogue E>
+void fp8_gemm(const gpu::PersistentLaunch& where, const Fp8Factors& term, const E& epilogue) {
+  if constexpr (std::same_as<typename E::Element, bf16>) {
+    launch_fp8_gemm<When, AsyncTiling, AsyncEpilogue<E, AsyncTiling, 72>>(where, term, epilogue);
+  } else {
+    launch_fp8_gemm<When, WideTiling, SharedEpilogue<E, WideTiling>>(where, term, epilogue);
+  }
 }
 
 /// The split-K factor of a Gram matrix, whose tiles alone would not fill the card.

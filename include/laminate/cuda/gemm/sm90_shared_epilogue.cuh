@@ -24,7 +24,27 @@ namespace laminate::detail::sm90 {
 template <SummingEpilogue E>
 struct WithWarpSums : E {
   View<float> sums;
+
+  /// Adds up the lanes' sums, and leaves the result at (row, col).
+  __device__ void keep(int row, int col, float sum) const {
+    sum = gpu::warp_sum(sum);
+    if (sums && gpu::lane_id() == 0) sums(row, col) = sum;
+  }
 };
+
+/// Passes a cell to any kind of epilogue. `inside` of its elements lie in the result, which is 0 or less past its edge.
+/// `sum` gains what a SummingEpilogue returns. The whole warp must call this.
+template <Epilogue E, int W, Functor Fetched>
+__device__ void finish_cell(const E& epilogue, Cell<W> at, int inside, const Pack<float, W>& values,
+                            const Fetched& fetched, [[maybe_unused]] float& sum) {
+  if constexpr (GroupEpilogue<E>) {
+    gpu::finish_in_group(epilogue, at, inside, [&] { return epilogue.finish(at, values, fetched); });
+  } else if constexpr (SummingEpilogue<E>) {
+    if (inside > 0) sum += epilogue.finish(at, values, fetched);
+  } else {
+    if (inside > 0) epilogue.finish(at, values, fetched);
+  }
+}
 
 template <class>
 inline constexpr bool adds_bias = false;
@@ -38,7 +58,7 @@ class SharedEpilogue {
 public:
   using Function = E;
   static constexpr int shared_bytes = 8 * warp_bytes;
-  static constexpr int producers = 0;
+  static constexpr int producer_registers = 40;
 
   /// Whether what begin_tile reads ahead is small enough to stay in registers through an FP8 mainloop.
   static constexpr bool holds_little = sizeof(std::declval<E>().fetch(Cell<row_padding>{})) <= 16;
@@ -54,7 +74,7 @@ public:
         staging_(reinterpret_cast<float*>(shared + threadIdx.x / 32 % 8 * warp_bytes)) {}
 
   __device__ void init() const {}
-  __device__ void produce(const TileScheduler<Tile>& /*scheduler*/) const {}
+  __device__ void assist(int /*warp*/, const TileScheduler<Tile>& /*scheduler*/) const {}
 
   __device__ void begin_tile(TileCoord coord, int end_row) {
     end_row_ = end_row;
@@ -85,9 +105,8 @@ public:
       __syncwarp();
     }
     if constexpr (SummingEpilogue<E>) {
-      const float sum = gpu::warp_sum(sum_);
       const int row = row_ / (Tile::m_atoms * box_rows) * 4 + static_cast<int>(threadIdx.x / 32 % 4);
-      if (epilogue_.sums && lane() == 0) epilogue_.sums(row, col_ / Tile::cols) = sum;
+      epilogue_.keep(row, col_ / Tile::cols, sum_);
     }
   }
 
@@ -136,16 +155,13 @@ private:
       const Cell<width> at = cell(subtile, i);
       const Pack<float, width> values = next;
       if (i + 1 < cells) next = staged(i + 1);
-      if (!GroupEpilogue<E> && !inside<Interior>(at)) continue;
-      if constexpr (GroupEpilogue<E>) {
-        const int elements = Interior ? width : inside<false>(at) ? cols_ - static_cast<int>(at.col) : 0;
-        gpu::finish_in_group(epilogue_, at, elements, [&] { return epilogue_.finish(at, values, ready[i]); });
-      } else if constexpr (SummingEpilogue<E>) {
-        sum_ += epilogue_.finish(at, values, ready[i]);
-      } else if constexpr (holds_bias) {
-        epilogue_.next.finish(at, plus(values, widen(bias_)), ready[i]);
+      const int elements = Interior                              ? width
+                           : static_cast<int>(at.row) < end_row_ ? cols_ - static_cast<int>(at.col)
+                                                                 : 0;
+      if constexpr (holds_bias) {
+        finish_cell(epilogue_.next, at, elements, plus(values, widen(bias_)), ready[i], sum_);
       } else {
-        epilogue_.finish(at, values, ready[i]);
+        finish_cell(epilogue_, at, elements, values, ready[i], sum_);
       }
     }
     if (!(Interior && fetches_early) && subtile + 1 < subtiles) fetch<Interior>(subtile + 1);

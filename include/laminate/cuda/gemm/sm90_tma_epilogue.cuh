@@ -20,6 +20,7 @@
 #include <laminate/cuda/arch/pipeline.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
 #include <laminate/cuda/arch/tma.cuh>
+#include <laminate/cuda/arch/warpgroup.cuh>
 #include <laminate/cuda/gemm/sm90_tiles.cuh>
 #include <laminate/cuda/runtime/tensor_map.cuh>
 
@@ -43,7 +44,7 @@ class TmaEpilogue {
 public:
   using Function = E;
   static constexpr int shared_bytes = Rings * Stages * (chunk_bytes + 16);
-  static constexpr int producers = Rings;
+  static constexpr int producer_registers = 40;
 
   struct Setup {
     CUtensorMap maps[planes]{};
@@ -67,6 +68,10 @@ public:
 
   __device__ void init() const {
     for (int stage = 0; stage < Rings * Stages; ++stage) barriers_[stage].init(4);
+  }
+
+  __device__ void assist(int warp, const TileScheduler<Tile>& scheduler) const {
+    if (warp < Rings && elect_one()) produce(scheduler);
   }
 
   /// The work of a ring's producer thread.

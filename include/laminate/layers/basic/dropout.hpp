@@ -60,9 +60,9 @@ struct Fusion<Linear<In, Out>, Dropout> : LayerBase<In, Out> {
   Fusion(const Linear<In, Out>& first, const Dropout& second)
       : LayerBase<In, Out>(first), linear(first), dropout(second) {}
 
-  template <Floating T>
+  template <LayerContext C>
   struct Saved {
-    Tensor<T> x;
+    OperandOf<C> x;
     detail::DropMask mask;
   };
 
@@ -70,17 +70,18 @@ struct Fusion<Linear<In, Out>, Dropout> : LayerBase<In, Out> {
   auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending) const {
     const detail::DropMask mask = ctx.dropout_mask(dropout.rate());
     const bool drops = mask && ending.wanted;
-    auto y = drops ? ctx.tensor(x.rows(), linear.out()) : linear.project(ctx, x, ending);
+    auto input = linear.for_forward(ctx, std::move(x));
+    auto y = drops ? ctx.tensor(input.rows(), linear.out()) : linear.project(ctx, input, ending);
     if (drops) {
       detail::drop_into(y, mask, ending, [&](const auto& epilogue) {
-        linear.project(ctx, ending.addend ? "linear + dropout + residual" : "linear + dropout", x, epilogue);
+        linear.project(ctx, ending.addend ? "linear + dropout + residual" : "linear + dropout", input, epilogue);
       });
     }
-    return Forward{std::move(y), Saved<typename C::Element>{linear.keep(ctx, std::move(x)), mask}};
+    return Forward{std::move(y), Saved<C>{linear.keep(ctx, std::move(input)), mask}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<C> saved, TensorOf<C> dy) const {
     dy = dropout.backward(ctx, saved.mask, std::move(dy));
     return linear.backward(ctx, std::move(saved.x), std::move(dy));
   }
@@ -95,9 +96,9 @@ struct Fusion<Fusion<Linear<In, Out>, Pointwise<F>>, Dropout> : LayerBase<In, Ou
 
   Fusion(const Front& first, const Dropout& second) : LayerBase<In, Out>(first), front(first), dropout(second) {}
 
-  template <Floating T>
+  template <LayerContext C>
   struct Saved {
-    typename Front::template Saved<T> front;
+    typename Front::template Saved<typename C::Element, OperandOf<C>> front;
     detail::DropMask mask;
   };
 
@@ -108,11 +109,11 @@ struct Fusion<Fusion<Linear<In, Out>, Pointwise<F>>, Dropout> : LayerBase<In, Ou
     const auto drop = [&](const Store<T>& store) { return detail::Drop<Store<T>>{mask, store}; };
     auto result = mask ? front.forward_through(ctx, "linear + activation + dropout", std::move(x), drop)
                        : front.forward(ctx, std::move(x));
-    return Forward{std::move(result.output), Saved<T>{std::move(result.saved), mask}};
+    return Forward{std::move(result.output), Saved<C>{std::move(result.saved), mask}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<C> saved, TensorOf<C> dy) const {
     using T = typename C::Element;
     if (!saved.mask) return front.backward(ctx, std::move(saved.front), std::move(dy));
     auto gradient = std::move(saved.front.before);

@@ -23,8 +23,9 @@ struct Linear : Projection, LayerBase<In, Out> {
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
-    auto y = project(ctx, x, ending);
-    return Forward{std::move(y), keep(ctx, std::move(x))};
+    auto input = for_forward(ctx, std::move(x));
+    auto y = project(ctx, input, ending);
+    return Forward{std::move(y), keep(ctx, std::move(input))};
   }
 
 private:

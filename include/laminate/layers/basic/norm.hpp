@@ -33,13 +33,29 @@ LAMINATE_HD Pack<RealOf<T>, W> scaled_by(View<const T> vector, Cell<W> at, const
   return times(values, factors);
 }
 
+/// Source: a norm's output, from the statistics that it has saved.
+template <Floating T, bool Centred>
+struct NormOutput {
+  using Element = T;
+  Normalised<T, Centred> input;
+  View<const T> weight;
+  View<const T> bias;
+
+  template <int W>
+  LAMINATE_HD Pack<RealOf<T>, W> operator()(Cell<W> at) const {
+    const auto unit = input.with(at, Centred ? input.statistics(1, at.row) : 0, input.statistics(0, at.row));
+    const auto scaled = scaled_by(weight, at, unit);
+    return bias ? plus(scaled, load_vector(bias, at)) : scaled;
+  }
+};
+
 template <Floating T, bool Centred>
 struct NormRows {
   using Element = T;
   using R = RealOf<T>;
   Normalised<T, Centred> input;
   View<const T> weight;
-  AddBias<Store<T>> output;
+  AddBias<Store<T>> output;  ///< if its view is empty, only the statistics are written
   R eps;
 
   template <Threads Group>
@@ -55,6 +71,7 @@ struct NormRows {
       input.statistics(0, team.row()) = scale;
       input.statistics(1, team.row()) = mean;
     }
+    if (!output.next.out) return;
     team.each([&](At at) { output.finish(at, scaled_by(weight, at, input.with(at, mean, scale)), Nothing{}); });
   }
 };
@@ -144,15 +161,29 @@ struct Norm : LayerBase<Width, Width> {
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
+    return normalise(ctx, std::move(x), /*wants_output=*/true);
+  }
+
+  /// `forward`, which unless it `wants_output` only finds the statistics.
+  template <LayerContext C>
+  auto normalise(C& ctx, TensorOf<C> x, bool wants_output) const {
     using T = typename C::Element;
     auto statistics = ctx.template allocate<RealOf<T>>(2, x.rows());
-    auto y = ctx.tensor(x.rows(), x.cols());
-    ctx.rows("norm", x.rows(), x.cols(),
+    auto y = wants_output ? ctx.tensor(x.rows(), x.cols()) : Tensor<T>{};
+    ctx.rows(wants_output ? "norm" : "norm statistics", x.rows(), x.cols(),
              detail::NormRows<T, Centred>{{x, statistics.view()},
                                           ctx.weight(weight),
                                           {ctx.weight(bias), Store(y.view())},
                                           static_cast<RealOf<T>>(eps)});
     return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
+  }
+
+  /// y, for a linear map that runs in FP8.
+  template <LayerContext C>
+  detail::Fp8Operand output_in_fp8(C& ctx, const Saved<bf16>& saved, detail::Fp8Layouts layouts) const {
+    const detail::NormOutput<bf16, Centred> output{
+        {saved.x, saved.statistics.view()}, ctx.weight(weight), ctx.weight(bias)};
+    return ctx.cast("norm + cast to fp8", saved.x.rows(), saved.x.cols(), output, layouts);
   }
 
   /// The pass that forms dx also writes y to `again`, unless that is empty.

@@ -31,6 +31,9 @@ struct Activate : EpilogueBase<T> {
   }
 };
 
+template <PointwiseFunction F, Epilogue Next>
+inline constexpr int rounded_cost<Activate<F, bf16, Next>> = rounded_cost_before<Next>(30);
+
 /// Source: dy f′(x).
 template <PointwiseFunction F, Floating T>
 struct ThroughDerivative {
@@ -83,9 +86,9 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
   Fusion(const Linear<In, Out>& first, const Pointwise<F>& second)
       : LayerBase<In, Out>(first), linear(first), activation(second) {}
 
-  template <Floating T>
+  template <Floating T, std::movable X = Tensor<T>>
   struct Saved {
-    Tensor<T> x;
+    X x;
     Tensor<T> before;
   };
 
@@ -98,15 +101,17 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
   template <LayerContext C, std::invocable<Store<typename C::Element>> Wrap>
   auto forward_through(C& ctx, std::string_view name, TensorOf<C> x, const Wrap& wrap) const {
     using T = typename C::Element;
-    auto before = ctx.saves() ? ctx.tensor(x.rows(), linear.out()) : Tensor<T>{};
-    auto y = ctx.tensor(x.rows(), linear.out());
+    auto input = linear.for_forward(ctx, std::move(x));
+    auto before = ctx.saves() ? ctx.tensor(input.rows(), linear.out()) : Tensor<T>{};
+    auto y = ctx.tensor(input.rows(), linear.out());
     auto next = wrap(Store(y.view()));
-    linear.project(ctx, name, x, detail::Activate<F, T, decltype(next)>{{}, activation.function, before.view(), next});
-    return Forward{std::move(y), Saved<T>{linear.keep(ctx, std::move(x)), std::move(before)}};
+    linear.project(ctx, name, input,
+                   detail::Activate<F, T, decltype(next)>{{}, activation.function, before.view(), next});
+    return Forward{std::move(y), Saved<T, OperandOf<C>>{linear.keep(ctx, std::move(input)), std::move(before)}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element, OperandOf<C>> saved, TensorOf<C> dy) const {
     dy = activation.backward(ctx, std::move(saved.before), std::move(dy));
     return linear.backward(ctx, std::move(saved.x), std::move(dy));
   }

@@ -25,12 +25,12 @@ struct Projection {
 
   /// Passes x Wᵀ + b to `epilogue`.
   template <LayerContext C, Epilogue E>
-  void project(C& ctx, std::string_view name, const TensorOf<C>& x, const E& epilogue) const {
+  void project(C& ctx, std::string_view name, const OperandOf<C>& x, const E& epilogue) const {
     ctx.linear(weight, x, AddBias<E>{ctx.weight(bias), epilogue}, name);
   }
 
   template <LayerContext C>
-  TensorOf<C> project(C& ctx, const TensorOf<C>& x, const Ending<C>& ending = {}) const {
+  TensorOf<C> project(C& ctx, const OperandOf<C>& x, const Ending<C>& ending = {}) const {
     ctx.depends_on(weight);
     ctx.depends_on(bias);
     if (!ending.wanted) return {};
@@ -48,15 +48,41 @@ struct Projection {
     return y;
   }
 
+  /// x, for `project` and then `keep`. In FP8, one pass casts it for both, unless its values are kept elsewhere anyway.
+  template <LayerContext C>
+  OperandOf<C> for_forward([[maybe_unused]] C& ctx, OperandOf<C> x) const {
+    if constexpr (C::has_fp8) {
+      if (x.values.unique() && ctx.saves()) return in_both_layouts(ctx, std::move(x));
+    }
+    return x;
+  }
+
+  /// dy, for `input_gradient` and then `learn`.
+  template <LayerContext C>
+  OperandOf<C> for_backward([[maybe_unused]] C& ctx, OperandOf<C> dy) const {
+    if constexpr (C::has_fp8) {
+      auto values = ctx.learns(bias) ? dy.values : TensorOf<C>{};
+      dy = in_both_layouts(ctx, std::move(dy));
+      if (values) dy.values = std::move(values);
+    }
+    return dy;
+  }
+
   /// `x` if `learn` will need it, else nothing.
   template <LayerContext C>
   TensorOf<C> keep(C& ctx, TensorOf<C> x) const {
     return ctx.learns(weight) ? std::move(x) : TensorOf<C>{};
   }
 
+  template <LayerContext C>
+  detail::Fp8Operand keep(C& ctx, detail::Fp8Operand x) const {
+    x.plain = {};
+    return ctx.learns(weight) ? std::move(x) : detail::Fp8Operand{};
+  }
+
   /// dx = dy W.
   template <LayerContext C>
-  TensorOf<C> input_gradient(C& ctx, const TensorOf<C>& dy) const {
+  TensorOf<C> input_gradient(C& ctx, const OperandOf<C>& dy) const {
     auto dx = ctx.tensor(dy.rows(), weight.cols());
     ctx.linear_input_gradient(weight, dy, Store(dx.view()));
     return dx;
@@ -64,17 +90,28 @@ struct Projection {
 
   /// Hands both gradients to the sink. That may update W, so dx has to be computed first.
   template <LayerContext C>
-  void learn(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
-    if (bias) ctx.sink().add_column_sums(bias, dy);
+  void learn(C& ctx, OperandOf<C> x, OperandOf<C> dy) const {
+    if (bias) ctx.sink().add_column_sums(bias, detail::values_of(dy));
     ctx.linear_weight_gradient(weight, std::move(dy), std::move(x));
   }
 
   /// Both, in that order, for a projection that takes its layer's input.
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, TensorOf<C> x, TensorOf<C> dy) const {
-    auto dx = ctx.wants_input_gradient() ? input_gradient(ctx, dy) : TensorOf<C>{};
+  TensorOf<C> backward(C& ctx, OperandOf<C> x, OperandOf<C> dy) const {
+    TensorOf<C> dx;
+    if (ctx.wants_input_gradient()) {
+      dy = for_backward(ctx, std::move(dy));
+      dx = input_gradient(ctx, dy);
+    }
     learn(ctx, std::move(x), std::move(dy));
     return dx;
+  }
+
+private:
+  template <LayerContext C>
+  detail::Fp8Operand in_both_layouts(C& ctx, detail::Fp8Operand x) const {
+    if (x.plain || !ctx.learns(weight) || !ctx.in_fp8(weight, x.rows())) return x;
+    return ctx.cast(x.values, {.plain = true, .transposed = true});
   }
 };
 

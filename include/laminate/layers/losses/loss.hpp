@@ -71,9 +71,11 @@ struct LossBase {
 
 namespace detail {
 
+struct LossSumBase {};
+
 /// A loss that is made of others, each with rows of its own.
 template <class L>
-concept HasTerms = Loss<L> && requires(const L& loss) { loss.names(); };
+concept HasTerms = Loss<L> && std::derived_from<L, LossSumBase>;
 
 /// Has a loss count its rows: those of its target or, if it has none, the batch's.
 template <LayerContext C, Loss L, Value Target>

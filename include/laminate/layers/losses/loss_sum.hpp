@@ -54,7 +54,7 @@ struct CloseTerm {
 /// item for each term. Given a tuple, as from a Parallel, each term scores its own item; given a tensor, all score
 /// that.
 template <Loss... Losses>
-class LossSum {
+class LossSum : public detail::LossSumBase {
   static_assert(sizeof...(Losses) > 0 && sizeof...(Losses) <= detail::most_terms, "a LossSum has from 1 to 8 terms");
 
 public:

@@ -40,9 +40,9 @@ public:
     double dropout = 0;              ///< of the probabilities, in training
   };
 
-  template <Floating T>
+  template <Floating T, std::movable X = Tensor<T>>
   struct Saved {
-    Tensor<T> x;
+    X x;
     Tensor<T> qkv;
     Tensor<T> mixed;
     Tensor<RealOf<T>> log_sums;
@@ -65,10 +65,11 @@ public:
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
+  auto forward(C& ctx, OperandOf<C> x, const Ending<C>& ending = {}) const {
     using T = typename C::Element;
     const Index rows = x.rows();
-    Saved<T> saved;
+    Saved<T, OperandOf<C>> saved;
+    x = qkv_.for_forward(ctx, std::move(x));
     if (rotary_) {
       saved.qkv = ctx.tensor(rows, qkv_.weight.rows());
       qkv_.project(ctx, "linear + rotary", x, rotation(ctx, saved.qkv, 1));
@@ -85,7 +86,7 @@ public:
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element, OperandOf<C>> saved, TensorOf<C> dy) const {
     auto gradient = back_to_opening(ctx, saved, std::move(dy));
     return qkv_.backward(ctx, std::move(saved.x), std::move(gradient));
   }
@@ -93,9 +94,10 @@ public:
   const Projection& opening() const { return qkv_; }
 
   template <LayerContext C>
-  TensorOf<C> back_to_opening(C& ctx, Saved<typename C::Element>& saved, TensorOf<C> dy) const {
+  OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, OperandOf<C>>& saved, OperandOf<C> dy) const {
     using T = typename C::Element;
     const Index rows = dy.rows();
+    dy = out_.for_backward(ctx, std::move(dy));
     auto d_mixed = out_.input_gradient(ctx, dy);
     out_.learn(ctx, saved.mixed, std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());

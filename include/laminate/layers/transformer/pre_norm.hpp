@@ -17,7 +17,7 @@ inline constexpr bool opens_with_projection = false;
 }  // namespace detail
 
 /// The projection's weight gradient needs the norm's output. The norm's backward pass has its input at hand
-/// anyway, and writes the output again.
+/// anyway, and writes the output again. In FP8, the output is formed both times by the pass that casts it.
 template <Index Width, bool Centred, HasWidths Next>
   requires detail::opens_with_projection<Next>
 struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
@@ -28,38 +28,56 @@ struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
   Fusion(const Norm<Width, Centred>& first, const Next& second)
       : LayerBase<Width, Width>(first), norm(first), next(second) {}
 
-  template <Floating T>
+  template <LayerContext C>
   struct Saved {
-    typename Norm<Width, Centred>::template Saved<T> norm;
-    typename Next::template Saved<T> next;
+    typename Norm<Width, Centred>::template Saved<typename C::Element> norm;
+    typename Next::template Saved<typename C::Element, OperandOf<C>> next;
   };
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending) const {
-    auto normed = norm.forward(ctx, std::move(x));
+    const bool fp8 = opens_in_fp8(ctx, x.rows());
+    auto normed = norm.normalise(ctx, std::move(x), !fp8);
+    OperandOf<C> input = std::move(normed.output);
+    if constexpr (C::has_fp8) {
+      if (fp8) input = norm.output_in_fp8(ctx, normed.saved, {.plain = true});
+    }
     const auto scope = ctx.within(next);
-    auto result = next.forward(ctx, std::move(normed.output), ending);
+    auto result = next.forward(ctx, std::move(input), ending);
     result.saved.x = {};
-    return Forward{std::move(result.output),
-                   Saved<typename C::Element>{std::move(normed.saved), std::move(result.saved)}};
+    return Forward{std::move(result.output), Saved<C>{std::move(normed.saved), std::move(result.saved)}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy, const TensorOf<C>& addend) const {
+  TensorOf<C> backward(C& ctx, Saved<C> saved, TensorOf<C> dy, const TensorOf<C>& addend) const {
     const Projection& opening = next.opening();
     const auto scope = ctx.within(next);
     auto gradient = next.back_to_opening(ctx, saved.next, std::move(dy));
-    auto normed = ctx.learns(opening.weight) ? ctx.tensor(gradient.rows(), this->in()) : TensorOf<C>{};
+    const bool fp8 = opens_in_fp8(ctx, gradient.rows());
+    auto again = ctx.learns(opening.weight) && !fp8 ? ctx.tensor(gradient.rows(), this->in()) : TensorOf<C>{};
+    OperandOf<C> normed;
+    if constexpr (C::has_fp8) {
+      if (ctx.learns(opening.weight) && fp8) normed = norm.output_in_fp8(ctx, saved.norm, {.transposed = true});
+    }
     TensorOf<C> dx;
     if (ctx.wants_input_gradient() || ctx.learns(norm.weight) || ctx.learns(norm.bias)) {
+      gradient = opening.for_backward(ctx, std::move(gradient));
       auto d_normed = opening.input_gradient(ctx, gradient);
       const auto inner = ctx.within(norm);
-      dx = norm.backward(ctx, std::move(saved.norm), std::move(d_normed), addend, normed.view());
-    } else if (normed) {
-      normed = norm.forward(ctx, saved.norm.x).output;
+      dx = norm.backward(ctx, std::move(saved.norm), std::move(d_normed), addend, again.view());
+    } else if (again) {
+      again = norm.forward(ctx, saved.norm.x).output;
     }
+    if (again) normed = std::move(again);
     opening.learn(ctx, std::move(normed), std::move(gradient));
     return dx;
+  }
+
+private:
+  template <LayerContext C>
+  bool opens_in_fp8([[maybe_unused]] C& ctx, [[maybe_unused]] Index rows) const {
+    if constexpr (C::has_fp8) return ctx.in_fp8(next.opening().weight, rows);
+    return false;
   }
 };
 

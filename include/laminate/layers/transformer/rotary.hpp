@@ -112,5 +112,8 @@ struct Rotate : EpilogueBase<T> {
   }
 };
 
+template <>
+inline constexpr int rounded_cost<Rotate<bf16>> = 16;
+
 }  // namespace detail
 }  // namespace laminate

@@ -7,8 +7,30 @@ namespace laminate {
 
 namespace detail {
 
-/// Epilogue: from columns that alternate gate and up, hidden = silu(gate) × up. Keeps the columns in `both`
-/// if that is not empty. It gates the rounded values, as backward will when it computes hidden again.
+/// From columns that alternate gate and up: hidden = silu(gate) × up.
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W / 2> gated(const Pack<R, W>& both) {
+  return lanes<W / 2>([&](int i) { return SiluFunction{}(both[2 * i]) * both[2 * i + 1]; });
+}
+
+/// The gradient of those columns, from W / 2 values of hidden's.
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> gate_gradient(const Pack<R, W>& both, const R* d_hidden) {
+  return lanes<W>([&](int i) {
+    const R open = math::sigmoid(both[i & ~1]);
+    const R silu = both[i & ~1] * open;
+    return i % 2 == 0 ? d_hidden[i / 2] * both[i + 1] * (open + silu * (1 - open)) : d_hidden[i / 2] * silu;
+  });
+}
+
+/// The first or second cell of the columns from which a cell of hidden comes.
+template <int W>
+LAMINATE_HD Cell<W> gate_cell(Cell<W> at, int half) {
+  return {at.row, 2 * at.col + Index{half} * W};
+}
+
+/// Epilogue: stores hidden, and keeps the columns in `both` if that is not empty. It gates the rounded values, as
+/// backward will when it computes hidden again.
 template <Floating T>
 struct Gate : EpilogueBase<T> {
   View<T> both;
@@ -18,11 +40,12 @@ struct Gate : EpilogueBase<T> {
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& values, Nothing /*fetched*/) const {
     const auto stored = narrow<T>(values);
     if (both) store_stored(both, at, stored);
-    const auto rounded = widen(stored);
-    const auto gated = lanes<W / 2>([&](int i) { return SiluFunction{}(rounded[2 * i]) * rounded[2 * i + 1]; });
-    if (hidden) store(hidden, Cell<W / 2>{at.row, at.col / 2}, gated);
+    if (hidden) store(hidden, Cell<W / 2>{at.row, at.col / 2}, gated(widen(stored)));
   }
 };
+
+template <>
+inline constexpr int rounded_cost<Gate<bf16>> = 14;
 
 /// Epilogue: from the gradient of hidden, overwrites `both` with its gradient. Writes hidden again if wanted.
 template <Floating T>
@@ -37,36 +60,49 @@ struct GateGradient : EpilogueBase<T> {
 
   template <int W>
   LAMINATE_HD Fetched<W> fetch(Cell<W> at) const {
-    Fetched<W> fetched{{load_stored(both, half_of(at, 0)), {}}};
-    if (half_of(at, 1).col < both.cols) fetched.halves[1] = load_stored(both, half_of(at, 1));
+    Fetched<W> fetched{{load_stored(both, gate_cell(at, 0)), {}}};
+    if (gate_cell(at, 1).col < both.cols) fetched.halves[1] = load_stored(both, gate_cell(at, 1));
     return fetched;
   }
 
   template <int W>
   LAMINATE_HD void finish(Cell<W> at, const Pack<RealOf<T>, W>& d_hidden, const Fetched<W>& fetched) const {
-    Pack<RealOf<T>, W> gated;
+    Pack<RealOf<T>, W / 2> again[2];
     LAMINATE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      auto pairs = widen(fetched.halves[half]);
-      LAMINATE_UNROLL
-      for (int i = 0; i < W / 2; ++i) {
-        const int lane = half * W / 2 + i;
-        const auto gate = pairs[2 * i];
-        const auto up = pairs[2 * i + 1];
-        const auto open = math::sigmoid(gate);
-        const auto silu = gate * open;
-        gated[lane] = silu * up;
-        pairs[2 * i] = d_hidden[lane] * up * (open + silu * (1 - open));
-        pairs[2 * i + 1] = d_hidden[lane] * silu;
-      }
-      if (half_of(at, half).col < both.cols) store(both, half_of(at, half), pairs);
+      const auto pairs = widen(fetched.halves[half]);
+      const auto gradient = gate_gradient(pairs, &d_hidden[half * W / 2]);
+      again[half] = gated(pairs);
+      if (gate_cell(at, half).col < both.cols) store(both, gate_cell(at, half), gradient);
     }
-    if (hidden) store(hidden, at, gated);
+    if (hidden) store(hidden, at, lanes<W>([&](int i) { return again[i / (W / 2)][i % (W / 2)]; }));
   }
+};
+
+template <>
+inline constexpr int rounded_cost<GateGradient<bf16>> = 24;
+
+/// Source: hidden, whose width must be whole cells.
+struct Gated {
+  using Element = bf16;
+  View<const bf16> both;
 
   template <int W>
-  LAMINATE_HD static Cell<W> half_of(Cell<W> at, int half) {
-    return {at.row, 2 * at.col + Index{half} * W};
+  LAMINATE_HD Pack<float, W> operator()(Cell<W> at) const {
+    const Pack<float, W / 2> halves[] = {gated(load(both, gate_cell(at, 0))), gated(load(both, gate_cell(at, 1)))};
+    return lanes<W>([&](int i) { return halves[i / (W / 2)][i % (W / 2)]; });
+  }
+};
+
+/// Source: the gradient of `both`.
+struct ThroughGate {
+  using Element = bf16;
+  View<const bf16> both;
+  View<const bf16> d_hidden;
+
+  template <int W>
+  LAMINATE_HD Pack<float, W> operator()(Cell<W> at) const {
+    return gate_gradient(load(both, at), load(d_hidden, Cell<W / 2>{at.row, at.col / 2}).values);
   }
 };
 
@@ -91,9 +127,9 @@ public:
     std::optional<Init> out_init{};  ///< of down_proj, where that differs
   };
 
-  template <Floating T>
+  template <Floating T, std::movable X = Tensor<T>>
   struct Saved {
-    Tensor<T> x;
+    X x;
     Tensor<T> both;
   };
 
@@ -111,17 +147,18 @@ public:
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
+  auto forward(C& ctx, OperandOf<C> x, const Ending<C>& ending = {}) const {
     using T = typename C::Element;
+    x = gate_up_.for_forward(ctx, std::move(x));
     auto both = ctx.saves() ? ctx.tensor(x.rows(), 2 * hidden_) : Tensor<T>{};
     const auto hidden = ending.wanted ? ctx.tensor(x.rows(), hidden_) : Tensor<T>{};
     gate_up_.project(ctx, "linear + swiglu", x, detail::Gate<T>{{}, both.view(), hidden.view()});
     x = gate_up_.keep(ctx, std::move(x));
-    return Forward{down_.project(ctx, hidden, ending), Saved<T>{std::move(x), std::move(both)}};
+    return Forward{down_.project(ctx, hidden, ending), Saved<T, OperandOf<C>>{std::move(x), std::move(both)}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element, OperandOf<C>> saved, TensorOf<C> dy) const {
     auto gradient = back_to_opening(ctx, saved, std::move(dy));
     return gate_up_.backward(ctx, std::move(saved.x), std::move(gradient));
   }
@@ -129,8 +166,16 @@ public:
   const Projection& opening() const { return gate_up_; }
 
   template <LayerContext C>
-  TensorOf<C> back_to_opening(C& ctx, Saved<typename C::Element>& saved, TensorOf<C> dy) const {
+  OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, OperandOf<C>>& saved, OperandOf<C> dy) const {
     using T = typename C::Element;
+    dy = down_.for_backward(ctx, std::move(dy));
+    if constexpr (C::has_fp8) {
+      const auto learns_in_fp8 = [&](const Projection& own) {
+        return ctx.learns(own.weight) && ctx.in_fp8(own.weight, dy.rows());
+      };
+      if (learns_in_fp8(gate_up_) && learns_in_fp8(down_) && !ctx.learns(gate_up_.bias))
+        return back_in_fp8(ctx, std::move(saved.both), std::move(dy));
+    }
     auto hidden = ctx.learns(down_.weight) ? ctx.tensor(dy.rows(), hidden_) : Tensor<T>{};
     ctx.linear_input_gradient(down_.weight, dy, detail::GateGradient<T>{{}, saved.both.view(), hidden.view()},
                               "input gradient + swiglu gradient");
@@ -139,6 +184,19 @@ public:
   }
 
 private:
+  /// Only GEMMs read hidden and the gradient of `both`, so one pass forms the two straight in FP8.
+  template <LayerContext C>
+  detail::Fp8Operand back_in_fp8(C& ctx, Tensor<bf16> both, detail::Fp8Operand dy) const {
+    const Index rows = dy.rows();
+    auto d_hidden = down_.input_gradient(ctx, dy);
+    auto gradient = ctx.plan_cast(rows, 2 * hidden_, detail::ThroughGate{both, d_hidden}, {true, true});
+    auto hidden = ctx.plan_cast(rows, hidden_, detail::Gated{both}, {.transposed = true});
+    ctx.fp8_cast("swiglu gradient + cast to fp8", rows, gradient.work, hidden.work);
+    both = d_hidden = {};
+    down_.learn(ctx, std::move(hidden.operand), std::move(dy));
+    return std::move(gradient.operand);
+  }
+
   Index hidden_;
   Projection gate_up_;
   Projection down_;
