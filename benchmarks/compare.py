@@ -58,6 +58,7 @@ ROWS = [
     Row("attention/cuda/16x2048x9:3x64/both", ("cudnn", "flash")),
     Row("attention/cuda/1x1024x32:8x96/both", ("cudnn", "flash")),
     Row("attention/cuda/2x4096x8:2x256/both", ("cudnn", "flash")),
+    Row("attention/cuda/32x512x12:12x64-encoder/both", ("cudnn", "flash")),
     Row("capture/cuda/4x8x16", ("graphed", "compiled", "eager")),
     Row("capture/cuda/32x128x64", ("graphed", "compiled", "eager")),
     *(

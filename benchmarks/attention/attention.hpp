@@ -1,5 +1,5 @@
 #pragma once
-/// Causal grouped-query attention by itself, on standard normal data.
+/// Grouped-query attention by itself, on standard normal data.
 
 #include "../common/harness.hpp"
 #include "check.hpp"
@@ -53,7 +53,8 @@ public:
 
   /// Masked scores do not count. Backward has five GEMMs to forward's two, since it forms the scores again.
   double flops() const {
-    const auto gemm = static_cast<double>(shape_.rows * (shape_.length + 1) * shape_.key_col(0));
+    const auto gemm =
+        static_cast<double>(shape_.rows * (shape_.causal ? shape_.length + 1 : 2 * shape_.length) * shape_.key_col(0));
     return gemm * ((part_.forward ? 2 : 0) + (part_.backward ? 5 : 0));
   }
 
@@ -89,8 +90,9 @@ void add_attention_cases(const std::string& variant, const typename D::Options& 
                          const detail::AttentionShape& shape, int steps) {
   for (const AttentionPart part :
        {AttentionPart{"forward", true, false}, {"backward", false, true}, {"both", true, true}}) {
-    const auto name = message("attention/", variant, '/', shape.rows / shape.length, 'x', shape.length, 'x',
-                              shape.heads, ':', shape.kv_heads, 'x', shape.head_dim, '/', part.name);
+    const auto name =
+        message("attention/", variant, '/', shape.rows / shape.length, 'x', shape.length, 'x', shape.heads, ':',
+                shape.kv_heads, 'x', shape.head_dim, shape.causal ? "" : "-encoder", '/', part.name);
     add_case(name, steps, [=](benchmark::State& state) {
       Bench<D> bench(options);
       AttentionStep<T, D> step(bench.device, shape, part);

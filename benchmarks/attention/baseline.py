@@ -1,4 +1,4 @@
-"""PyTorch baselines for the attention benchmark: causal grouped-query SDPA in bf16, replayed as a graph.
+"""PyTorch baselines for the attention benchmark: grouped-query SDPA in bf16, replayed as a graph.
 
 A case is named as ours is, such as attention/cuda/1x1024x32:8x128/both. The variants are cudnn and flash
 (FlashAttention-2).
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common.timing import main, report_graph
 
-CASES = r"attention/cuda/\d+x\d+x\d+:\d+x\d+/(forward|both)"
+CASES = r"attention/cuda/\d+x\d+x\d+:\d+x\d+(-encoder)?/(forward|both)"
 BACK_ENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
@@ -25,7 +25,7 @@ def measure(case: str, variant: str) -> None:
     inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
 
     def step() -> None:
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal="-encoder" not in case, enable_gqa=True)
         if case.endswith("/both"):
             torch.autograd.grad(out, inputs, dy)
 

@@ -28,12 +28,12 @@ public:
       const int head = head_for(query);
       const Row p = probabilities(query, head);
       Row want = zeros();
-      for (Index key = 0; key <= query; ++key) add(want, p[key], row(v_, key));
+      for (Index key = 0; key < keys_seen(query); ++key) add(want, p[key], row(v_, key));
       compare("the output", query, row(out_, query, head), want);
     }
   }
 
-  /// A key's gradient involves every later query's softmax, so it relies on the output and the log sums.
+  /// A key's gradient involves many queries' softmax, so it relies on the output and the log sums.
   void backward() const {
     const auto d_out = queries_of(io_.d_out);
     const auto dq = queries_of(io_.d_qkv);
@@ -47,12 +47,13 @@ public:
     for (const Index at : samples()) {
       const Row p = probabilities(at, head_for(at));
       Row want_dq = zeros();
-      for (Index key = 0; key <= at; ++key) add(want_dq, score_gradient(p[key], at, head_for(at), key), row(k_, key));
+      for (Index key = 0; key < keys_seen(at); ++key)
+        add(want_dq, score_gradient(p[key], at, head_for(at), key), row(k_, key));
       compare("dq", at, row(dq, at, head_for(at)), want_dq);
 
       Row want_dk = zeros();
       Row want_dv = zeros();
-      for (Index query = at; query < shape_.length; ++query) {
+      for (Index query = shape_.causal ? at : 0; query < shape_.length; ++query) {
         for (int head = 0; head < shape_.group(); ++head) {
           const double weight = std::exp(score(query, head, at) - log_sums(head, query));
           add(want_dk, score_gradient(weight, query, head, at), row(q_, query, head));
@@ -72,6 +73,7 @@ private:
   Index first_row() const { return shape_.rows - shape_.length; }
   std::array<Index, 3> samples() const { return {shape_.length / 16 + 2, shape_.length / 2 + 1, shape_.length - 1}; }
   int head_for(Index query) const { return static_cast<int>(query % shape_.group()); }
+  Index keys_seen(Index query) const { return shape_.causal ? query + 1 : shape_.length; }
   Row zeros() const { return Row(shape_.head_dim); }
 
   /// The device gathers the block straight into host memory, which leaves peak_bytes alone.
@@ -128,8 +130,8 @@ private:
 
   /// The scores of standard normal data are far too small to overflow.
   Row probabilities(Index query, int head) const {
-    Row p(query + 1);
-    for (Index key = 0; key <= query; ++key) p[key] = std::exp(score(query, head, key));
+    Row p(keys_seen(query));
+    for (Index key = 0; key < keys_seen(query); ++key) p[key] = std::exp(score(query, head, key));
     const double total = std::reduce(p.begin(), p.end());
     for (double& value : p) value /= total;
     return p;

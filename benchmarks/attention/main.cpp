@@ -1,5 +1,6 @@
 /// usage: attention [--benchmark_…]
-/// A case's shape reads batch x length x heads : key/value heads x head size. GPU cases are bf16, CPU ones fp32.
+/// A case's shape reads batch x length x heads : key/value heads x head size. It is causal unless "-encoder" follows.
+/// GPU cases are bf16, CPU ones fp32.
 
 #include "attention.hpp"
 

@@ -14,6 +14,11 @@ void add_cuda_attention_cases() {
     add("portable", {.kernels = Kernels::portable, .attention = AttentionBackEnd::own});
     add_attention_cases<float, Cuda>("tf32", {}, shape, 5);
   }
+  for (auto shape : {attention_shape(32, 512, 12, 12, 64), attention_shape(128, 197, 12, 12, 64)}) {
+    shape.causal = false;
+    add_attention_cases<bf16, Cuda>("cuda", {}, shape, 20);
+    add_attention_cases<bf16, Cuda>("portable", {.kernels = Kernels::portable}, shape, 20);
+  }
 }
 
 }  // namespace laminate::bench

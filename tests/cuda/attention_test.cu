@@ -1,6 +1,7 @@
 /// Flash attention and cuDNN against the CPU in double, across tiles, windows and documents.
 
 #include <laminate/cuda/attention/choice.cuh>
+#include <laminate/cuda/attention/sm90_backward_problem.cuh>
 
 #include "support/attention_cases.hpp"
 #include "support/back_end.hpp"
@@ -71,6 +72,29 @@ TEST_P(FlashAttention, IsRightWithWindows) {
 TEST_P(FlashAttention, IsRightWithPackedDocuments) {
   expect_flash_right({.sequences = 2, .length = 512, .heads = 2, .kv_heads = 1, .document = 150});
   expect_flash_right({.sequences = 3, .length = 300, .heads = 1, .kv_heads = 1, .window = 70, .document = 40});
+}
+
+TEST_P(FlashAttention, IsRightWhenATaskTakesAWholeGroupOfHeads) {
+  const AttentionCase task{.sequences = 40, .length = 256, .heads = 21, .kv_heads = 7, .head_dim = 8, .dropout = 0.1};
+  EXPECT_TRUE(detail::sm90::takes_whole_groups({task.sequences * task.length, task.length, 21, 7, 8}, 132));
+  expect_flash_right(task, {8});
+}
+
+TEST_P(FlashAttention, IsRightInBothDirections) {
+  AttentionCase task{.sequences = 4, .length = 400, .heads = 2, .kv_heads = 2, .causal = false, .padded = true};
+  expect_flash_right(task);
+  task.kv_heads = 1;
+  task.window = 90;
+  expect_flash_right(task, {64, 256});
+  task.document = 130;
+  task.window = 0;
+  expect_flash_right(task, {128});
+  expect_flash_right({.sequences = 5, .length = 197, .heads = 1, .kv_heads = 1, .causal = false}, {64});
+}
+
+TEST_P(FlashAttention, DropsWhatTheCpuDrops) {
+  expect_flash_right({.sequences = 2, .length = 333, .heads = 4, .kv_heads = 2, .dropout = 0.3});
+  expect_flash_right({.sequences = 2, .length = 201, .heads = 2, .kv_heads = 2, .causal = false, .dropout = 0.1}, {64});
 }
 
 TEST_P(FlashAttention, RepeatsBitForBitWhenDeterministic) {

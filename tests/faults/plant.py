@@ -55,24 +55,24 @@ FAULTS = {
         ("tail", "{ceil_div(size, box_cols<bf16>),", "{ceil_div(size, box_cols<bf16>) - (FAULT && size > 1000),"),
     ],
     ("attention/sm90_forward.cuh", "*FlashAttention.IsRight*/Hopper"): [
-        ("swapped", "(top, step), from, full)", "(top, FAULT && operand == values && top >= 512 && step < 2 ? 1 - step : step), from, full)"),
-        ("tail", "key_steps<key_rows>(shape, top);", "key_steps<key_rows>(shape, top) - (FAULT && top >= 512 && shape.first_key(top) < top - flash_rows);"),
+        ("swapped", "tiles.first - step * key_rows", "tiles.first - (FAULT && operand == values && top >= 512 && step < 2 ? 1 - step : step) * key_rows"),
+        ("tail", "steps = tiles.count;", "steps = tiles.count - (FAULT && top >= 512 && shape.first_key(top) < top - flash_rows);"),
         ("stale", "SharedTile<Major::mn, key_rows>{tile(values, at)}", "SharedTile<Major::mn, key_rows>{tile(values, FAULT && work.steps > 2 ? state : at)}"),
     ],
     ("attention/sm90_backward.cuh", "*FlashAttention.IsRight*/Hopper"): [
-        ("swapped", "query + dq_tile(warp).x * 64 +", "query + dq_tile(FAULT && query == 256 ? warp ^ 4 : warp).x * 64 +"),
-        ("tail", "add_to_sums(dv + col / 2,", "if (!FAULT || work.top + flash_rows <= problem_.shape.rows || work.top == 0) add_to_sums(dv + col / 2,"),
-        ("stale", "scores, statistics_in(stage) + step_rows)", "scores, statistics_in(FAULT && !First ? 0 : stage) + step_rows)"),
+        ("swapped", "of.top + dq_tile(warp).x * 64 +", "of.top + dq_tile(FAULT && of.top == 256 ? warp ^ 4 : warp).x * 64 +"),
+        ("tail", "write(dv, 1,", "write(dv, FAULT && work.top > 0 ? 0 : 1,"),
+        ("stale", "statistics_in(stage) + step_rows", "statistics_in(FAULT && !First ? 0 : stage) + step_rows"),
     ],
     ("attention/sm90_wide_backward.cuh", "*FlashAttention.IsRight*/Hopper"): [
-        ("swapped", "first_key<wide_rows>(top, step), from", "first_key<wide_rows>(top, FAULT && top >= 256 && step / 2 == 1 ? step ^ 1 : step), from"),
+        ("swapped", "tiles.first - step * wide_rows", "tiles.first - (FAULT && top >= 256 && step / 2 == 1 ? step ^ 1 : step) * wide_rows"),
         ("tail", "problem_.sums.add(acc,", "if (!FAULT || work.steps > 1 || work.top == 0) problem_.sums.add(acc,"),
         ("stale", "Words{p_in(at.stage, i)}", "Words{p_in(FAULT ? 0 : at.stage, i)}"),
     ],
     ("attention/portable.cuh", "*FlashAttention.IsRight*/Portable"): [
-        ("swapped", "fetch(io.d_out, first_query(step),", "fetch(io.d_out, first_query(FAULT && tiles > 3 && step < 2 ? 1 - step : step),"),
-        ("tail", "pipelined<Tiles::stages>(steps,", "pipelined<Tiles::stages>(steps - (FAULT && steps > 4),"),
-        ("stale", "Tiles::streamed(stage, 0), Tiles::streamed(stage, 1))", "Tiles::streamed(stage, 0), Tiles::streamed(FAULT && step == 3 ? 0 : stage, 1))"),
+        ("swapped", "fetch(io.d_out, first_query(step),", "fetch(io.d_out, first_query(FAULT && tiles.count > 3 && step < 2 ? 1 - step : step),"),
+        ("tail", "(tiles.count, fetch", "(tiles.count - (FAULT && tiles.count > 4), fetch"),
+        ("stale", "Tiles::streamed(stage, 1));", "Tiles::streamed(FAULT && step == 3 ? 0 : stage, 1));"),
     ],
     ("scan/look_back.cuh", "*Mixers*.Wide*"): [
         ("tail", "math::min(share, back),", "math::min(share, back) - (FAULT && quad_lane() == 3 && back > 0),"),

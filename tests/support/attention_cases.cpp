@@ -3,8 +3,17 @@
 namespace laminate::test {
 
 AttentionProblem::AttentionProblem(const AttentionCase& task)
-    : shape_{task.sequences * task.length, task.length, task.heads, task.kv_heads, task.head_dim, task.window},
+    : shape_{task.sequences * task.length,
+             task.length,
+             task.heads,
+             task.kv_heads,
+             task.head_dim,
+             task.window,
+             nullptr,
+             task.causal},
+      dropout_(task.dropout),
       starts_(task.document > 0 ? shape_.rows : 0, 1),
+      lengths_(task.padded ? task.sequences : 0, 1),
       qkv_(random_matrix<bf16>(shape_.rows, shape_.value_col(task.kv_heads), 1)),
       d_out_(random_matrix<bf16>(shape_.rows, shape_.key_col(0), 2)) {
   require(task.head_dim % row_padding == 0, "the results would have padding");
@@ -12,6 +21,7 @@ AttentionProblem::AttentionProblem(const AttentionCase& task)
     const bool fresh = row % task.length == 0 || RandomKey(row).bits() % task.document == 0;
     starts_(row, 0) = fresh ? static_cast<Token>(row % task.length) : starts_(row - 1, 0);
   }
+  for (Index i = 0; i < lengths_.rows; ++i) lengths_(i, 0) = static_cast<Token>(std::min(150 * i + 1, task.length));
   Cpu cpu({.poison = true});
   exact_ = run<double>(cpu);
 }

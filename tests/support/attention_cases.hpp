@@ -16,10 +16,14 @@ struct AttentionCase {
   int head_dim = 64;
   Index window = 0;
   Index document = 0;  ///< the mean length of packed documents; 0 for none
+  bool causal = true;
+  bool padded = false;  ///< sequence i has 150 × i + 1 rows before its padding, if it is that long
+  double dropout = 0;
 
   friend std::ostream& operator<<(std::ostream& out, const AttentionCase& c) {
     return out << c.sequences << 'x' << c.length << 'x' << c.heads << ':' << c.kv_heads << 'x' << c.head_dim
-               << ", window " << c.window << ", documents of " << c.document;
+               << ", window " << c.window << ", documents of " << c.document << (c.causal ? "" : ", bidirectional")
+               << (c.padded ? ", padded" : "") << ", dropout " << c.dropout;
   }
 };
 
@@ -49,6 +53,11 @@ public:
     const auto starts = starts_.rows > 0 ? staged(starts_, Token{}) : Tensor<Token>{};
     detail::AttentionShape shape = shape_;
     shape.starts = starts.view().data;
+    const auto lengths = lengths_.rows > 0 ? staged(lengths_, Token{}) : Tensor<Token>{};
+    shape.lengths = lengths.view().data;
+    const auto step = ops.template allocate<std::int64_t>(1, 1);
+    ops.each("step", 1, 1, detail::Assign<std::int64_t>{step.view().data, 3});
+    shape.dropout = detail::DropMask(dropout_, {RandomKey(1), step.view().data});
     const auto qkv = staged(qkv_, T{});
     const auto d_out = staged(d_out_, T{});
     const auto out = ops.template allocate<T>(shape.rows, d_out.cols());
@@ -74,7 +83,9 @@ public:
 
 private:
   detail::AttentionShape shape_;
+  double dropout_;
   HostMatrix<Token> starts_;
+  HostMatrix<Token> lengths_;
   HostMatrix<bf16> qkv_;
   HostMatrix<bf16> d_out_;
   Results<double> exact_;

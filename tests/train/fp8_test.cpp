@@ -181,7 +181,7 @@ TEST(Fp8Rule, TakesWhatIsLargeEnoughAndSaysWhyNotOfTheRest) {
 
 TEST(Fp8Rule, CastsEachActivationAndGradientOnceAndSavesOnlyCodes) {
   Cpu cpu({.plan_only = true});
-  auto model = make_model<Fp8<>>(cpu, Repeat(40, linear(2048, 2048, false)));
+  auto model = make_model<Fp8<>>(cpu, Repeat<40, Linear<>>(linear(2048, 2048, false)));
   const Buffer<const float> x{nullptr, 4096, 2048, 2048};
   Trainer trainer(model, Mean{}, Sgd{});
   const Plan plan = trainer.plan(x);

@@ -20,9 +20,6 @@ struct AttentionShape {
   const Token* lengths = nullptr;  ///< per sequence, the rows before its padding; null if there is none
   DropMask dropout{};              ///< of the probabilities
 
-  /// Whether the flash kernels can run it. They know of none of the last three.
-  bool suits_flash() const { return causal && !dropout; }
-
   LAMINATE_HD int group() const { return heads / kv_heads; }
   LAMINATE_HD int query_col(int head) const { return head * head_dim; }
   LAMINATE_HD int key_col(int kv_head) const { return (heads + kv_head) * head_dim; }
@@ -47,14 +44,22 @@ struct AttentionShape {
   /// least one key, so that its softmax is finite.
   LAMINATE_HD Index key_end(Index row) const {
     if (causal) return row + 1;
-    const Index padding = sequence_start(row) + (lengths != nullptr ? lengths[row / length] : length);
-    return math::max(math::min(query_end(row), padding), first_key(row) + 1);
+    return math::max(math::min(query_end(row), padding_start(row)), first_key(row) + 1);
   }
 
   /// What dropout multiplies a probability by. `dropout.begin()` comes first.
   template <std::floating_point R>
   LAMINATE_HD R kept(int head, Index query, Index key) const {
-    return dropout.factor<R>(query * heads + head, key);
+    const auto pair_of = [](Index row) { return static_cast<std::uint32_t>(row / 2); };
+    return dropout.factor<R>(dropout.row_number(pair_of(query) * heads + head, query % 2 != 0) *
+                             dropout.col_number(pair_of(key), key % 2 != 0));
+  }
+
+  /// The earliest query that may see the key in `row`, or query_end if none does. It never decreases with `row`.
+  LAMINATE_HD Index first_query(Index row) const {
+    if (causal) return row;
+    const bool is_padding = row >= padding_start(row) && row > sequence_start(row);
+    return is_padding ? query_end(row - 1) : first_key(row);
   }
 
   /// One past the last query that may see the key in `row`. It never decreases with `row`.
@@ -66,6 +71,11 @@ struct AttentionShape {
       (first_key(middle) <= row ? sees : end) = middle;
     }
     return end;
+  }
+
+  LAMINATE_HD Index padding_start(Index row) const {
+    const std::uint32_t sequence = static_cast<std::uint32_t>(row) / static_cast<std::uint32_t>(length);
+    return sequence * length + (lengths != nullptr ? lengths[sequence] : length);
   }
 
   /// A batch has fewer than 2³¹ rows, and a GPU divides far faster in 32 bits.

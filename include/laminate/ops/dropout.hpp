@@ -18,17 +18,12 @@ public:
 
   LAMINATE_HD explicit operator bool() const { return threshold_ != 0; }
 
-  /// Reads the step's key. Call it on the device, ahead of the other two.
+  /// Reads the step's key. Call it on the device, ahead of what follows.
   LAMINATE_HD void begin() {
     if (*this) key_ = step_key_();
   }
 
-  /// 0 for an element that is dropped, and otherwise 1 / (1 − rate).
-  template <std::floating_point R>
-  LAMINATE_HD R factor(Index row, Index col) const {
-    return *this ? factor_from<R>(hash(row, col), col) : 1;
-  }
-
+  /// Zeroes the elements that are dropped, and scales the others by 1 / (1 − rate).
   template <std::floating_point R, int W>
   LAMINATE_HD Pack<R, W> apply(Cell<W> at, Pack<R, W> values) const {
     std::uint64_t bits = 0;
@@ -40,7 +35,26 @@ public:
     return values;
   }
 
+  /// A second form of mask, for attention, whose kernels hold a matrix now by rows and now by columns. Each row and
+  /// each column has a random odd number, and the top bits of their product decide. Two neighbours share a hash: these
+  /// are the numbers of row or column 2 × `pair` + `odd`.
+  LAMINATE_HD std::uint32_t row_number(std::uint32_t pair, bool odd) const { return number(key_.bits(), pair, odd); }
+  LAMINATE_HD std::uint32_t col_number(std::uint32_t pair, bool odd) const {
+    return number(key_.bits() >> 32U, pair, odd);
+  }
+
+  /// 0 for an element that is dropped, and otherwise 1 / (1 − rate).
+  template <std::floating_point R>
+  LAMINATE_HD R factor(std::uint32_t product) const {
+    return product < threshold_ << 16U ? 0 : static_cast<R>(scale_);
+  }
+
 private:
+  LAMINATE_HD static std::uint32_t number(std::uint64_t seed, std::uint32_t pair, bool odd) {
+    const std::uint32_t bits = hash32(static_cast<std::uint32_t>(seed) + pair);
+    return (odd ? bits << 16U | bits >> 16U : bits) | 1U;
+  }
+
   /// The odd multiplier spreads the rows' streams far apart.
   LAMINATE_HD std::uint64_t hash(Index row, Index col) const {
     const auto place = static_cast<std::uint64_t>(row) * 0xd1342543de82ef95ULL + static_cast<std::uint64_t>(col) / 4;

@@ -18,7 +18,7 @@ struct AttentionChoice {
 /// Why cuDNN cannot take a problem; empty if it can.
 inline std::string cudnn_obstacle(const AttentionShape& shape, bool in_bf16) {
   if (!in_bf16) return "cuDNN attention needs bf16 activations";
-  if (!shape.suits_flash()) return "cuDNN attention is used only where it is causal and has no dropout";
+  if (!shape.causal || shape.dropout) return "cuDNN attention is used only where it is causal and has no dropout";
   if (shape.starts != nullptr) return "cuDNN attention does not take packed documents";
   if (shape.head_dim % 8 == 0) return {};
   return message("cuDNN attention needs a head_dim that is a multiple of 8, but it is ", shape.head_dim);
@@ -33,8 +33,6 @@ inline AttentionChoice choose_attention(const AttentionShape& shape, bool in_bf1
     require(obstacle.empty(), obstacle);
     return {cudnn, cudnn};
   }
-  if (!shape.suits_flash())
-    return {plain, plain, "attention runs without tensor cores, since it is bidirectional or has dropout"};
   if (shape.head_dim % 8 != 0 || shape.head_dim > 256) {
     return {plain, plain,
             message("attention runs without tensor cores, since its heads have ", shape.head_dim,

@@ -33,6 +33,9 @@ struct FlashTiles {
   static constexpr int stages = KeptTiles * kept_rows + 4 * streamed_rows <= room ? 2 : 1;
   static constexpr int threads = kept_rows / 16 * warp_size;
 
+  /// How many blocks a multiprocessor should have registers for.
+  static constexpr int blocks = room >= 768 ? 5 - KeptTiles : 1;
+
   using Kept = HeadTile<T, HeadDim, kept_rows, threads>;
   using Streamed = HeadTile<T, HeadDim, streamed_rows, threads>;
   using Scores = float[streamed_rows / 2];
@@ -57,7 +60,7 @@ struct FlashTiles {
 };
 
 /// Streams the keys and values that a block's queries attend to. The first kept tile holds Q.
-template <Floating T, int HeadDim, int KeptTiles>
+template <Floating T, int HeadDim, int KeptTiles, bool Drops>
 struct KeyStream {
   using Tiles = FlashTiles<T, HeadDim, KeptTiles>;
   using Streamed = typename Tiles::Streamed;
@@ -66,37 +69,39 @@ struct KeyStream {
   /// The block's first query. The last queries have the most keys, so their blocks start first.
   int top = static_cast<int>((gridDim.x - 1 - blockIdx.x) / shape.heads) * Tiles::kept_rows;
 
-  /// Calls `use(masked scores, keys, values)` on each tile of keys, from the diagonal backwards.
-  template <std::invocable<typename Tiles::Scores&, Streamed, Streamed> Use>
+  /// Calls `use(masked scores, their place, keys, values)` on each tile of keys, from the last backwards.
+  template <std::invocable<typename Tiles::Scores&, FragmentPlace<Drops>, Streamed, Streamed> Use>
   __device__ void each(View<const T> qkv, const Use& use) const {
     const auto queries = Tiles::kept(0);
     queries.fetch(qkv, top, head, shape.head_dim);
     const Mask mask = Mask::of_queries(shape, top + warp_top());
-    const auto first_key = [&](int step) { return top + Tiles::kept_rows - (step + 1) * Streamed::rows; };
+    const TileRange tiles = key_tiles<Streamed::rows>(shape, top, top + Tiles::kept_rows);
+    const auto first_key = [&](int step) { return tiles.first - step * Streamed::rows; };
     const auto fetch = [&](int step, int stage) {
       Tiles::streamed(stage, 0).fetch(qkv, first_key(step), shape.key_head(head), shape.head_dim);
       Tiles::streamed(stage, 1).fetch(qkv, first_key(step), shape.value_head(head), shape.head_dim);
     };
-    const int steps = first_key(0) / Streamed::rows - static_cast<int>(shape.first_key(top)) / Streamed::rows + 1;
-    pipelined<Tiles::stages>(steps, fetch, [&](int step, int stage) {
+    pipelined<Tiles::stages>(tiles.count, fetch, [&](int step, int stage) {
       typename Tiles::Scores scores;
       queries.multiply_transposed(Tiles::streamed(stage, 0), scores);
       mask.apply(scores, first_key(step));
-      use(scores, Tiles::streamed(stage, 0), Tiles::streamed(stage, 1));
+      use(scores, FragmentPlace<Drops>{shape, head, top + warp_top(), first_key(step)}, Tiles::streamed(stage, 0),
+          Tiles::streamed(stage, 1));
     });
   }
 };
 
-template <Floating T, int HeadDim>
-__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 1>::threads)
+template <Floating T, int HeadDim, bool Drops>
+__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 1>::threads, FlashTiles<T, HeadDim, 1>::blocks)
     flash_kernel(AttentionShape shape, View<const T> qkv, View<T> out, View<float> log_sums) {
   using Tiles = FlashTiles<T, HeadDim, 1>;
   using Streamed = typename Tiles::Streamed;
-  const KeyStream<T, HeadDim, 1> stream{shape};
+  const KeyStream<T, HeadDim, 1, Drops> stream{shape};
   OnlineSoftmax softmax(shape);
   float acc_o[HeadDim / 2] = {};
-  stream.each(qkv, [&](typename Tiles::Scores& scores, Streamed /*keys*/, Streamed values) {
+  stream.each(qkv, [&](typename Tiles::Scores& scores, FragmentPlace<Drops> place, Streamed /*keys*/, Streamed values) {
     softmax.update(scores);
+    place.drop(scores);
     softmax.rescale(acc_o);
     values.left_multiply_add(scores, acc_o);
   });
@@ -104,20 +109,21 @@ __global__ void __launch_bounds__(FlashTiles<T, HeadDim, 1>::threads)
   Tiles::Kept::write(acc_o, 1, out, stream.top, stream.head, shape.head_dim);
 }
 
-template <Floating T, int HeadDim>
-__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
+template <Floating T, int HeadDim, bool Drops>
+__global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads, FlashTiles<T, HeadDim, 2>::blocks)
     flash_dq_kernel(AttentionShape shape, AttentionGradient<T> io, QueryStatistics all) {
   using Tiles = FlashTiles<T, HeadDim, 2>;
   using Streamed = typename Tiles::Streamed;
-  const KeyStream<T, HeadDim, 2> stream{shape};
+  const KeyStream<T, HeadDim, 2, Drops> stream{shape};
   const auto d_out = Tiles::kept(1);
   d_out.fetch(io.d_out, stream.top, stream.head, shape.head_dim);
   const RowStatistics statistics(all, stream.head, stream.top + warp_top());
   const auto scale = shape.scale<float>();
   float dq[HeadDim / 2] = {};
-  stream.each(io.qkv, [&](typename Tiles::Scores& scores, Streamed keys, Streamed values) {
+  stream.each(io.qkv, [&](typename Tiles::Scores& scores, FragmentPlace<Drops> place, Streamed keys, Streamed values) {
     typename Tiles::Scores gradient;
     d_out.multiply_transposed(values, gradient);
+    place.drop(gradient);
     statistics.to_score_gradient(gradient, scores, scale * log2_e);
     keys.left_multiply_add(gradient, dq);
   });
@@ -128,7 +134,7 @@ __global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
 template <int HeadDim>
 inline constexpr int dkv_parts = HeadDim > 128 ? 2 : 1;
 
-template <Floating T, int HeadDim>
+template <Floating T, int HeadDim, bool Drops>
 __global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
     flash_dkv_kernel(AttentionShape shape, AttentionGradient<T> io, QueryStatistics statistics) {
   using Tiles = FlashTiles<T, HeadDim, 2>;
@@ -143,8 +149,8 @@ __global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
   keys.fetch(io.qkv, top, shape.key_head(first_head), shape.head_dim);
   values.fetch(io.qkv, top, shape.value_head(first_head), shape.head_dim);
   const Mask mask = Mask::of_keys(shape, top + warp_top());
-  const auto end = static_cast<int>(shape.query_end(math::min<Index>(top + Tiles::kept_rows, shape.rows) - 1));
-  const auto first_query = [&](int step) { return top + step / shape.group() * rows; };
+  const TileRange tiles = query_tiles<rows>(shape, top, top + Tiles::kept_rows);
+  const auto first_query = [&](int step) { return tiles.first + step / shape.group() * rows; };
   const auto fetch = [&](int step, int stage) {
     const int head = first_head + step % shape.group();
     Tiles::streamed(stage, 0).fetch(io.qkv, first_query(step), head, shape.head_dim);
@@ -158,39 +164,43 @@ __global__ void __launch_bounds__(FlashTiles<T, HeadDim, 2>::threads)
   float acc[both ? 2 : 1][HeadDim / 2] = {};
   auto& dk = acc[0];
   auto& dv = acc[both ? 1 : 0];
-  pipelined<Tiles::stages>(ceil_div(end - top, rows) * shape.group(), fetch, [&](int step, int stage) {
+  pipelined<Tiles::stages>(tiles.count * shape.group(), fetch, [&](int step, int stage) {
     const auto queries = Tiles::streamed(stage, 0);
     const auto d_out = Tiles::streamed(stage, 1);
     typename Tiles::Scores scores;
     keys.multiply_transposed(queries, scores);
     mask.apply(scores, first_query(step));
     to_probabilities(scores, Tiles::statistics(stage), scale * log2_e);
+    const FragmentPlace<Drops> place{shape, first_head + step % shape.group(), top + warp_top(), first_query(step)};
+    if (forms_dk) {
+      typename Tiles::Scores gradient;
+      values.multiply_transposed(d_out, gradient);
+      to_score_gradient(gradient, scores, Tiles::statistics(stage) + rows, place);
+      queries.left_multiply_add(gradient, dk);
+    } else {
+      place.template drop<true>(scores);
+    }
     if (forms_dv) d_out.left_multiply_add(scores, dv);
-    if (!forms_dk) return;
-    typename Tiles::Scores gradient;
-    values.multiply_transposed(d_out, gradient);
-    to_score_gradient(gradient, scores, Tiles::statistics(stage) + rows);
-    queries.left_multiply_add(gradient, dk);
   });
   if (forms_dk) Tiles::Kept::write(dk, scale, io.d_qkv, top, shape.key_head(first_head), shape.head_dim);
   if (forms_dv) Tiles::Kept::write(dv, 1, io.d_qkv, top, shape.value_head(first_head), shape.head_dim);
 }
 
-template <int HeadDim, Floating T>
+template <int HeadDim, bool Drops, Floating T>
 void flash_attention(cudaStream_t stream, const AttentionShape& shape, View<const T> qkv, View<T> out,
                      View<float> log_sums) {
-  launch_kernel(flash_kernel<T, HeadDim>, FlashTiles<T, HeadDim, 1>::launch(stream, shape, shape.heads), shape, qkv,
-                out, log_sums);
+  launch_kernel(flash_kernel<T, HeadDim, Drops>, FlashTiles<T, HeadDim, 1>::launch(stream, shape, shape.heads), shape,
+                qkv, out, log_sums);
 }
 
-template <int HeadDim, Floating T>
+template <int HeadDim, bool Drops, Floating T>
 void flash_attention_backward(cudaStream_t stream, const AttentionShape& shape, const AttentionGradient<T>& io,
                               QueryStatistics statistics) {
   using Tiles = FlashTiles<T, HeadDim, 2>;
   query_statistics<HeadDim>(stream, shape, io, statistics);
-  launch_kernel(flash_dkv_kernel<T, HeadDim>, Tiles::launch(stream, shape, shape.kv_heads, dkv_parts<HeadDim>), shape,
-                io, statistics);
-  launch_kernel(flash_dq_kernel<T, HeadDim>, Tiles::launch(stream, shape, shape.heads), shape, io, statistics);
+  launch_kernel(flash_dkv_kernel<T, HeadDim, Drops>, Tiles::launch(stream, shape, shape.kv_heads, dkv_parts<HeadDim>),
+                shape, io, statistics);
+  launch_kernel(flash_dq_kernel<T, HeadDim, Drops>, Tiles::launch(stream, shape, shape.heads), shape, io, statistics);
 }
 
 }  // namespace laminate::detail::gpu

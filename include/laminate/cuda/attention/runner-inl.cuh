@@ -27,7 +27,9 @@ public:
         return with_vendor("attention", 0, [&](const Call& call) { queue_.cudnn().forward(call, qkv, out, log_sums); });
       if (choice_.forward == AttentionKernel::hopper) {
         return queue_.run_persistent("attention", [&](const PersistentLaunch& where) {
-          at_head_size([&](auto size) { sm90::flash_attention<size.value>(where, shape_, qkv, out, log_sums); });
+          with_constants([&](auto size, auto drops) {
+            sm90::flash_attention<size.value, drops.value>(where, shape_, qkv, out, log_sums);
+          });
         });
       }
     }
@@ -35,7 +37,8 @@ public:
       return queue_.launch("plain attention",
                            [&](cudaStream_t stream) { attention(stream, shape_, qkv, out, log_sums); });
     queue_.launch("attention", [&](cudaStream_t stream) {
-      at_head_size([&](auto size) { flash_attention<size.value>(stream, shape_, qkv, out, log_sums); });
+      with_constants(
+          [&](auto size, auto drops) { flash_attention<size.value, drops.value>(stream, shape_, qkv, out, log_sums); });
     });
   }
 
@@ -53,12 +56,16 @@ private:
   static constexpr bool in_bf16 = std::same_as<T, bf16>;
   static constexpr std::string_view backward_name = "attention backward";
 
-  /// Calls `launch` with the narrowest of the flash kernels' head sizes that holds this one, as a constant.
-  template <std::invocable<std::integral_constant<int, 64>> Launch>
-  void at_head_size(const Launch& launch) const {
-    if (shape_.head_dim <= 64) return launch(std::integral_constant<int, 64>{});
-    if (shape_.head_dim <= 128) return launch(std::integral_constant<int, 128>{});
-    launch(std::integral_constant<int, 256>{});
+  /// Calls `launch` with two constants: the narrowest of the flash kernels' head sizes that holds this one, and whether
+  /// there is dropout.
+  template <std::invocable<std::integral_constant<int, 64>, std::true_type> Launch>
+  void with_constants(const Launch& launch) const {
+    const auto at = [&](auto size) {
+      shape_.dropout ? launch(size, std::true_type{}) : launch(size, std::false_type{});
+    };
+    if (shape_.head_dim <= 64) return at(std::integral_constant<int, 64>{});
+    if (shape_.head_dim <= 128) return at(std::integral_constant<int, 128>{});
+    at(std::integral_constant<int, 256>{});
   }
 
   Index padded_rows() const { return round_up(shape_.rows, attention_tile); }
@@ -78,18 +85,25 @@ private:
   void backward_on_sm90(const AttentionGradient<T>& io, const E& epilogue) {
     const auto table = statistics_table();
     const QueryStatistics statistics{table.view()};
-    const Index padded_cols = io.qkv.cols / shape_.head_dim * round_up(shape_.head_dim, sm90::GradientSums::strip);
+    const Index summed =
+        sm90::takes_whole_groups(shape_, device_.card().multiprocessors) ? shape_.key_col(0) : io.qkv.cols;
+    const Index padded_cols = summed / shape_.head_dim * round_up(shape_.head_dim, sm90::GradientSums::strip);
     const auto scratch = queue_.template allocate<float>(padded_rows(), padded_cols);
-    const sm90::GradientSums sums{scratch.view().data, padded_rows(), shape_.value_col(0), shape_.scale<float>(),
-                                  static_cast<unsigned>(shape_.head_dim)};
+    const sm90::GradientSums sums{scratch.view().data,
+                                  padded_rows(),
+                                  shape_.value_col(0),
+                                  shape_.scale<float>(),
+                                  static_cast<unsigned>(shape_.head_dim),
+                                  io.d_qkv,
+                                  summed};
     queue_.run_persistent(
         backward_name,
         [&](const PersistentLaunch& where) {
-          at_head_size([&](auto size) {
+          with_constants([&](auto size, auto drops) {
             query_statistics<size.value>(where.stream, shape_, io, statistics, scratch.view());
-            sm90::flash_attention_backward<size.value>(where, shape_, io, statistics, sums);
+            sm90::flash_attention_backward<size.value, drops.value>(where, shape_, io, statistics, sums);
           });
-          map(where.stream, shape_.rows, io.qkv.cols, sums, epilogue);
+          map(where.stream, shape_.rows, std::same_as<E, Store<T>> ? summed : io.qkv.cols, sums, epilogue);
         },
         shape_.head_dim > 128 ? 4 : 3);
   }
@@ -114,7 +128,9 @@ private:
     queue_.launch(
         backward_name,
         [&](cudaStream_t stream) {
-          at_head_size([&](auto size) { flash_attention_backward<size.value>(stream, shape_, io, {table.view()}); });
+          with_constants([&](auto size, auto drops) {
+            flash_attention_backward<size.value, drops.value>(stream, shape_, io, {table.view()});
+          });
         },
         3);
   }

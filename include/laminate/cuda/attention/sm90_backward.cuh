@@ -9,7 +9,8 @@
 ///   dQ = dS K                    of the previous step, with dS from shared memory
 ///
 /// dQ needs the dS of both warpgroups. It runs one step behind, through two buffers, so that neither waits for the
-/// other. All three gradients are added atomically to fp32 sums in global memory, in whatever order the blocks finish.
+/// other. It is added atomically to fp32 sums in global memory, in whatever order the blocks finish. So are dK and dV,
+/// unless a task takes all the query heads that share its keys, one in each step: then it stores the two itself.
 
 #include <cstdint>
 #include <laminate/core/math.hpp>
@@ -25,7 +26,7 @@
 
 namespace laminate::detail::sm90 {
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
 class FlashBackward {
 public:
   /// The queries in each step, chosen so that dQ has one 64 × 64 tile for each warpgroup.
@@ -66,13 +67,14 @@ public:
     PipelineState<1> tasks;
     PipelineState<stages> state;
     problem_.scheduler.each(false, [&](int top, int head) {
-      const int end = static_cast<int>(shape.query_end(math::min<Index>(top + flash_rows, shape.rows) - 1));
-      fetch_step(state, top, head);
-      const Mbarrier full =
-          begin_task(kv_barriers(), tasks, task(), {top, head, ceil_div(end - top, step_rows)}, 2 * kv_bytes);
+      const gpu::TileRange tiles = gpu::query_tiles<step_rows>(shape, top, top + flash_rows);
+      const FlashTask work{top, head, tiles.first, tiles.count * problem_.scheduler.task_heads()};
+      Queries at{work.first, head};
+      fetch_step(state, at);
+      const Mbarrier full = begin_task(kv_barriers(), tasks, task(), work, 2 * kv_bytes);
       load_head<flash_rows, HeadDim>(shared_, problem_.keys, top, shape.key_head(head), full);
       load_head<flash_rows, HeadDim>(shared_ + kv_bytes, problem_.keys, top, shape.value_head(head), full);
-      for (int query = top + step_rows; query < end; query += step_rows) fetch_step(state, query, head);
+      for (int step = 1; step < work.steps; ++step) fetch_step(state, at = after(at, head));
     });
     begin_task(kv_barriers(), tasks, task(), {}, 0);
   }
@@ -84,24 +86,37 @@ public:
       const auto mask = gpu::Mask::of_keys(problem_.shape, work.top + 16 * warp);
       float dk[HeadDim / 2] = {};
       float dv[HeadDim / 2] = {};
-      take_step<true>(work.top, work.head, warp, mask, states, dk, dv);
+      const int top = work.top + 16 * warp;
+      Queries at{work.first, work.head};
+      take_step<true>(top, at, at, warp, mask, states, dk, dv);
 #pragma unroll 1
-      for (int step = 1; step < work.steps; ++step)
-        take_step<false>(work.top + step * step_rows, work.head, warp, mask, states, dk, dv);
+      for (int step = 1; step < work.steps; ++step) {
+        const Queries previous = at;
+        at = after(at, work.head);
+        take_step<false>(top, at, previous, warp, mask, states, dk, dv);
+      }
       float dq[32] = {};
       start_dq(dq, warp, states.read);
       wgmma_wait<0>();
       kv_barriers().empty().arrive();
-      finish_dq(dq, work.top + (work.steps - 1) * step_rows, work.head, warp, states.read);
-#pragma unroll
-      for (int col = 0; col < HeadDim; col += GradientSums::strip) {
-        add_to_sums(dk + col / 2, work.top + 16 * warp, problem_.shape.key_head(work.head), col, warp);
-        add_to_sums(dv + col / 2, work.top + 16 * warp, problem_.shape.value_head(work.head), col, warp);
-      }
+      finish_dq(dq, at, warp, states.read);
+      write(dk, problem_.sums.scale, top, problem_.shape.key_head(at.head), warp);
+      write(dv, 1, top, problem_.shape.value_head(at.head), warp);
     });
   }
 
 private:
+  /// Those of one step.
+  struct Queries {
+    int top;
+    int head;
+  };
+
+  __device__ Queries after(Queries at, int first_head) const {
+    const bool wraps = at.head + 1 == first_head + problem_.scheduler.task_heads();
+    return wraps ? Queries{at.top + step_rows, first_head} : Queries{at.top, at.head + 1};
+  }
+
   struct PipelineStates {
     PipelineState<stages> stage;
     PipelineState<2> written;  ///< the next dS buffer to write
@@ -121,16 +136,16 @@ private:
     return reinterpret_cast<const float*>(block_memory() + statistics_at) + stage * 2 * step_rows;
   }
 
-  __device__ void fetch_step(PipelineState<stages>& state, int query, int head) const {
+  __device__ void fetch_step(PipelineState<stages>& state, Queries at) const {
     const Mbarrier full = stage_barriers(state.stage).producer_acquire(state.phase, 2 * (step_bytes + statistic_bytes));
-    problem_.load_queries<step_rows, HeadDim>(queries_in(state.stage), query, head, full);
-    problem_.load_statistics<step_rows>(shared_address(statistics_in(state.stage)), query, head, full);
+    problem_.load_queries<step_rows, HeadDim>(queries_in(state.stage), at.top, at.head, full);
+    problem_.load_statistics<step_rows>(shared_address(statistics_in(state.stage)), at.top, at.head, full);
     state.advance();
   }
 
   template <bool First>
-  __device__ void take_step(int query, int head, int warp, const gpu::Mask& mask, PipelineStates& states,
-                            float (&dk)[HeadDim / 2], float (&dv)[HeadDim / 2]) const {
+  __device__ void take_step(int top, Queries at, Queries previous, int warp, const gpu::Mask& mask,
+                            PipelineStates& states, float (&dk)[HeadDim / 2], float (&dv)[HeadDim / 2]) const {
     const std::uint32_t stage = states.stage.stage;
     const std::uint32_t keys = shared_ + warp / 4 * box_bytes;
     const std::uint32_t queries = queries_in(stage);
@@ -144,12 +159,13 @@ private:
                         SharedTile<Major::k, step_rows>{d_out}, false);
     wgmma_wait<1>();
     fence_operand(scores);
-    mask.apply(scores, query);
+    mask.apply(scores, at.top);
     gpu::to_probabilities(scores, statistics_in(stage), problem_.log2_scale);
     fence_operand(scores);
     wgmma_wait<0>();
     fence_operand(gradient);
-    gpu::to_score_gradient(gradient, scores, statistics_in(stage) + step_rows);
+    gpu::to_score_gradient(gradient, scores, statistics_in(stage) + step_rows,
+                           gpu::FragmentPlace<Drops>{problem_.shape, at.head, top, at.top});
     std::uint32_t p[step_rows / 4];
     std::uint32_t ds[step_rows / 4];
     gpu::to_operand(scores, p);
@@ -164,7 +180,7 @@ private:
     store_ds(ds, warp, states.written);
     if (!First) {
       wgmma_wait<2>();
-      finish_dq(dq, query - step_rows, head, warp, states.read);
+      finish_dq(dq, previous, warp, states.read);
     }
     wgmma_wait<0>();
     fence_operand(dk);
@@ -192,11 +208,24 @@ private:
                            SharedTile<Major::mn, flash_rows>{shared_ + dq_tile(warp).y * box}, false);
   }
 
-  __device__ void finish_dq(float (&dq)[32], int query, int head, int warp, PipelineState<2>& at) const {
+  __device__ void finish_dq(float (&dq)[32], Queries of, int warp, PipelineState<2>& at) const {
     fence_operand(dq);
     ds_barriers(at.stage).empty().arrive_as_warp();
     at.advance();
-    add_to_sums(dq, query + dq_tile(warp).x * 64 + warp % 4 * 16, head, dq_tile(warp).y * 64, warp);
+    add_to_sums(dq, of.top + dq_tile(warp).x * 64 + warp % 4 * 16, of.head, dq_tile(warp).y * 64, warp);
+  }
+
+  /// Stores a warp's dK or dV times `scale`, or adds it to the sums, which are scaled later.
+  __device__ void write(float (&fragment)[HeadDim / 2], float scale, int top, int head, int warp) const {
+    if (problem_.sums.holds_keys()) {
+#pragma unroll
+      for (int col = 0; col < HeadDim; col += GradientSums::strip)
+        add_to_sums(fragment + col / 2, top, head, col, warp);
+    } else {
+#pragma unroll
+      for (float& value : fragment) value *= scale;
+      store_head<HeadDim>(problem_.d_qkv, fragment, top, head, shared_ + staging_at + warp * staging_bytes);
+    }
   }
 
   /// Adds a warp's fragment of 16 × 64 to the sums in global memory, from row `top` and column `col` of a head.
@@ -219,13 +248,14 @@ private:
   std::uint32_t shared_;
 };
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
   requires(HeadDim <= 128)
 void flash_attention_backward(const gpu::PersistentLaunch& where, const AttentionShape& shape,
                               const AttentionGradient<bf16>& io, gpu::QueryStatistics statistics,
                               const GradientSums& sums) {
-  using Block = FlashBackward<HeadDim>;
-  const FlashScheduler scheduler(shape, HeadDim * (2 * sizeof(bf16) + sizeof(float)), where.counter);
+  using Block = FlashBackward<HeadDim, Drops>;
+  const FlashScheduler scheduler(shape, HeadDim * (2 * sizeof(bf16) + sizeof(float)), where, flash_rows,
+                                 sums.holds_keys() ? 1 : shape.group());
   gpu::launch_kernel(flash_kernel<Block>, scheduler.launch(where, Block::shared_bytes),
                      BackwardProblem(shape, io, statistics, sums, scheduler, flash_rows, Block::step_rows));
 }

@@ -9,9 +9,9 @@
 
 namespace laminate::detail::sm90 {
 
-/// The fp32 sums of d_qkv in global memory, and the Source that reads them. Each head is stored in strips of 64
-/// columns, so that a warp's 16 rows of a strip are contiguous and take one bulk reduction. Within a row, groups of
-/// eight columns keep the swizzle of the warp's staging memory.
+/// The fp32 sums of d_qkv, or only of dQ, in global memory, and the Source that reads all of d_qkv. Each head is stored
+/// in strips of 64 columns, so that a warp's 16 rows of a strip are contiguous and take one bulk reduction. Within a
+/// row, groups of eight columns keep the swizzle of the warp's staging memory.
 struct GradientSums {
   using Element = float;
   static constexpr int strip = 64;
@@ -21,7 +21,11 @@ struct GradientSums {
   Index scaled;  ///< how many columns of d_qkv belong to dQ and dK, which have yet to be multiplied by `scale`
   float scale;
   unsigned head_dim;
+  View<const bf16> stored;  ///< d_qkv, which has its own columns from `summed` on
+  Index summed;
   int strips = ceil_div(static_cast<int>(head_dim), strip);  ///< of each head
+
+  LAMINATE_HD bool holds_keys() const { return summed == stored.cols; }
 
   /// A row of the strip that has column `col` of a head.
   LAMINATE_HD float* row_of(Index row, int head, int col) const {
@@ -32,6 +36,7 @@ struct GradientSums {
 
   template <int W>
   LAMINATE_HD Pack<float, W> operator()(Cell<W> at) const {
+    if (at.col >= summed) return load(stored, at);
     const auto head = static_cast<int>(static_cast<unsigned>(at.col) / head_dim);
     const auto col = static_cast<int>(static_cast<unsigned>(at.col) % head_dim);
     const View<const float> row{row_of(at.row, head, col), 1, strip, strip};
@@ -54,6 +59,15 @@ struct GradientSums {
   }
 };
 
+/// Whether a task should take all the query heads that share its keys, and so need no sums of dK and dV. Tasks are then
+/// fewer and longer, and several groups' Q, dO and sums of dQ have to fit L2.
+inline bool takes_whole_groups(const AttentionShape& shape, int multiprocessors) {
+  const Index tasks = ceil_div<Index>(shape.rows, flash_rows) * shape.kv_heads;
+  const Index group_bytes = shape.length * shape.group() * shape.head_dim * 8;
+  return shape.head_dim <= 128 &&
+         (shape.group() == 1 || (tasks >= Index{4} * multiprocessors && group_bytes <= 4 << 20));
+}
+
 struct BackwardProblem {
   /// The boxes of K and V have `key_rows` rows, and those of Q and dO have `query_rows`.
   BackwardProblem(const AttentionShape& sizes, const AttentionGradient<bf16>& io, gpu::QueryStatistics table,
@@ -61,6 +75,7 @@ struct BackwardProblem {
       : keys(head_map(io.qkv, sizes.head_dim, key_rows)),
         queries(head_map(io.qkv, sizes.head_dim, query_rows)),
         d_out(head_map(io.d_out, sizes.head_dim, query_rows)),
+        d_qkv(head_map<bf16>(io.d_qkv, sizes.head_dim, 16)),
         shape(sizes),
         statistics(table),
         sums(results),
@@ -85,6 +100,7 @@ struct BackwardProblem {
   CUtensorMap keys;
   CUtensorMap queries;
   CUtensorMap d_out;
+  CUtensorMap d_qkv;
   AttentionShape shape;
   gpu::QueryStatistics statistics;
   GradientSums sums;

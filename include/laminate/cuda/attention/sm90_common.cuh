@@ -25,15 +25,16 @@ namespace laminate::detail::sm90 {
 /// The rows of a task: 64 for each consumer warpgroup.
 inline constexpr int flash_rows = gpu::attention_tile;
 
-/// A block's unit of work: the tile of rows from `top`, for one query head. `steps` counts the tiles that stream past
-/// it: of keys in the forward pass, and of queries in the backward pass. A task with no steps tells the consumers to
-/// stop.
+/// A block's unit of work: the tile of rows from `top`, for one query head or several. Other tiles stream past it, one
+/// in each step: of keys in the forward pass, and of queries in the backward pass. The first starts at row `first`. A
+/// task with no steps tells the consumers to stop.
 struct FlashTask {
   int top;
   int head;
+  int first;
   int steps;
 
-  __device__ FlashTask for_warp() const { return {uniform(top), uniform(head), uniform(steps)}; }
+  __device__ FlashTask for_warp() const { return {uniform(top), uniform(head), uniform(first), uniform(steps)}; }
 };
 
 /// For the producer: waits until the consumers have released the last task's tiles, and puts the next task in `slot`.
@@ -59,50 +60,45 @@ __device__ void each_task(StageBarriers barriers, const FlashTask& slot, const W
   }
 }
 
-/// A task of queries takes tiles of `Rows` keys from the diagonal backwards. This is where that of `step` starts.
-template <int Rows>
-__device__ int first_key(int top, int step) {
-  return top + flash_rows - (step + 1) * Rows;
-}
-
-/// How many such tiles the task's queries see.
-template <int Rows>
-__device__ int key_steps(const AttentionShape& shape, int top) {
-  return first_key<Rows>(top, 0) / Rows - static_cast<int>(shape.first_key(top)) / Rows + 1;
-}
-
 /// A dynamic tile scheduler: persistent blocks take tasks from a global counter. The heads are divided into sections
 /// whose data fits L2. Within a section the longest tasks come first, so that the blocks finish together.
 class FlashScheduler {
 public:
-  /// `head_row_bytes` is how many bytes of L2 one row of one head occupies.
-  FlashScheduler(const AttentionShape& shape, Index head_row_bytes, gpu::TaskCounter counter,
-                 int task_rows = flash_rows)
+  /// `head_row_bytes` is how many bytes of L2 one row of one head occupies. Each task takes `task_heads` heads.
+  FlashScheduler(const AttentionShape& shape, Index head_row_bytes, const gpu::PersistentLaunch& where,
+                 int task_rows = flash_rows, int task_heads = 1)
       : task_rows_(task_rows),
+        task_heads_(task_heads),
         tiles_(static_cast<int>(shape.length % task_rows == 0 ? shape.length / task_rows
                                                               : ceil_div<Index>(shape.rows, task_rows))),
-        heads_(shape.heads),
+        heads_(shape.heads / task_heads),
         batch_heads_(static_cast<int>(ceil_div<Index>(shape.rows, task_rows)) / tiles_ * heads_),
-        section_(static_cast<int>(
-            std::clamp<Index>(section_bytes / (Index{tiles_} * task_rows * head_row_bytes), 1, batch_heads_))),
-        counter_(counter) {}
+        section_(static_cast<int>(std::clamp<Index>(
+            section_bytes / (Index{tiles_} * task_rows * task_heads * head_row_bytes), 1, batch_heads_))),
+        counter_(where.counter) {
+    // Tasks of several heads are long, so the last section needs two for each block to even them out.
+    const int least = std::max(section_, task_heads > 1 ? ceil_div(2 * where.multiprocessors, tiles_) : 0);
+    last_section_ = std::max(0, batch_heads_ - least) / section_ * section_;
+  }
+
+  LAMINATE_HD int task_heads() const { return task_heads_; }
 
   gpu::LaunchShape launch(const gpu::PersistentLaunch& where, int shared_bytes) const {
     return {where.stream, dim3(std::min(tiles_ * batch_heads_, where.multiprocessors)), dim3(3 * warpgroup_size),
             shared_bytes};
   }
 
-  /// Calls `work(top, head)` on each task that this block takes.
+  /// Calls `work(top, head)` on each task that this block takes, with its first head.
   template <std::invocable<int, int> Work>
   __device__ void each(bool last_tile_first, const Work& work) const {
     for (int index = static_cast<int>(blockIdx.x); index < tiles_ * batch_heads_;
          index = counter_.next(static_cast<int>(gridDim.x), tiles_ * batch_heads_)) {
-      const int first = min(index / (section_ * tiles_), batch_heads_ / section_ - 1) * section_;
-      const int size = batch_heads_ - first < 2 * section_ ? batch_heads_ - first : section_;
+      const int first = min(index / (section_ * tiles_) * section_, last_section_);
+      const int size = first == last_section_ ? batch_heads_ - first : section_;
       const int rank = (index - first * tiles_) / size;
       const int batch_head = first + (index - first * tiles_) % size;
       work((batch_head / heads_ * tiles_ + (last_tile_first ? tiles_ - 1 - rank : rank)) * task_rows_,
-           batch_head % heads_);
+           batch_head % heads_ * task_heads_);
     }
   }
 
@@ -110,11 +106,13 @@ private:
   static constexpr Index section_bytes = 16 << 20;
 
   int task_rows_;
+  int task_heads_;
   int tiles_;  // in one head of one sequence, or of the whole batch if tiles straddle sequences
   int heads_;
   int batch_heads_;  // heads × sequences, or only heads if tiles straddle sequences
   int section_;      // batch heads in each section; the last section takes the remainder too
   gpu::TaskCounter counter_;
+  int last_section_ = 0;  // its first batch head
 };
 
 /// Starts loading `Rows` rows of a head. The boxes of the head_map must have `Rows` rows.
@@ -145,6 +143,23 @@ __device__ void staged_store(const Fill& fill, const Send& send) {
   if (elect_one()) {
     send();
     tma_store_commit();
+  }
+}
+
+/// Stores a warp's fragment as bf16, to the 16 rows of a head from `top` on. `staging` has room for `Staged` of its
+/// columns, and the boxes of the head_map have 16 rows.
+template <int Staged, int Count>
+__device__ void store_head(const CUtensorMap& map, const float (&fragment)[Count], int top, int head,
+                           std::uint32_t staging) {
+  std::uint32_t pairs[Count / 2];
+  gpu::to_operand(fragment, pairs);
+#pragma unroll
+  for (int col = 0; col < 2 * Count; col += Staged) {
+    staged_store([&] { write_operand<16, Staged>(staging, pairs + col / 4); },
+                 [&] {
+                   for (int box = 0; box < Staged / 64; ++box)
+                     tma_store(map, top, head, col + 64 * box, staging + box * 16 * box_row_bytes);
+                 });
   }
 }
 

@@ -2,7 +2,7 @@
 /// Flash attention's forward pass on Hopper, scheduled as in FlashAttention-3 (Shah et al., 2024).
 ///
 /// A task is a tile of 128 queries of one head. The producer thread loads Q once, and streams tiles of keys and
-/// values through two rings of stages, from the diagonal backwards. Each consumer warpgroup takes 64 of the queries. In
+/// values through two rings of stages, from the last backwards. Each consumer warpgroup takes 64 of the queries. In
 /// step j, its softmax overlaps the previous step's second GEMM:
 ///
 ///   tensor cores   | S(j) = Q K(j)ᵀ | O += P(j-1) V(j-1)   |
@@ -25,7 +25,7 @@
 
 namespace laminate::detail::sm90 {
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
 class FlashForward {
 public:
   /// The keys in each step. The widest heads leave neither registers nor shared memory for more.
@@ -66,16 +66,17 @@ public:
     PipelineState<1> tasks;
     PipelineState<stages> states[2];
     problem_.scheduler.each(true, [&](int top, int head) {
+      const gpu::TileRange tiles = gpu::key_tiles<key_rows>(shape, top, top + flash_rows);
       const auto fetch = [&](Operand operand, int step) {
         auto& state = states[operand];
         const int from = operand == keys ? shape.key_head(head) : shape.value_head(head);
         const Mbarrier full = barriers(operand, state).producer_acquire(state.phase, tile_bytes);
-        load_head<key_rows, HeadDim>(tile(operand, state), problem_.keys, first_key<key_rows>(top, step), from, full);
+        load_head<key_rows, HeadDim>(tile(operand, state), problem_.keys, tiles.first - step * key_rows, from, full);
         state.advance();
       };
-      const int steps = key_steps<key_rows>(shape, top);
+      const int steps = tiles.count;
       fetch(keys, 0);
-      const Mbarrier full = begin_task(query_barriers(), tasks, task(), {top, head, steps}, query_bytes);
+      const Mbarrier full = begin_task(query_barriers(), tasks, task(), {top, head, tiles.first, steps}, query_bytes);
       load_head<flash_rows, HeadDim>(shared_, problem_.queries, top, head, full);
       for (int step = 1; step < steps; ++step) {
         fetch(keys, step);
@@ -133,8 +134,10 @@ private:
       fence_operand(scores);
       barriers(keys, state).empty().arrive_as_warp();
       if (step == work.steps - 1) query_barriers().empty().arrive();
-      mask.apply(scores, first_key<key_rows>(work.top, step));
+      const gpu::FragmentPlace<Drops> at{problem_.shape, work.head, work.top + 16 * warp, work.first - step * key_rows};
+      mask.apply(scores, at.left);
       softmax.update(scores);
+      at.drop(scores);
     };
     wgmma_wait<0>();
     softmax_step(0);
@@ -159,34 +162,19 @@ private:
     finish_pv(state);
     state.advance();
     softmax.finish(acc_o, problem_.log_sums, work.head, work.top + 16 * warp);
-    write(acc_o, work, warp);
-  }
-
-  __device__ void write(const float (&acc_o)[HeadDim / 2], FlashTask work, int warp) const {
-    const std::uint32_t staging = shared_ + query_bytes + warp * staging_bytes;
-    std::uint32_t pairs[HeadDim / 4];
-    gpu::to_operand(acc_o, pairs);
-#pragma unroll
-    for (int col = 0; col < HeadDim; col += staged_cols) {
-      staged_store([&] { write_operand<16, staged_cols>(staging, pairs + col / 4); },
-                   [&] {
-                     for (int box = 0; box < staged_cols / 64; ++box) {
-                       tma_store(problem_.out, work.top + 16 * warp, work.head, col + 64 * box,
-                                 staging + box * 16 * box_row_bytes);
-                     }
-                   });
-    }
+    store_head<staged_cols>(problem_.out, acc_o, work.top + 16 * warp, work.head,
+                            shared_ + query_bytes + warp * staging_bytes);
   }
 
   const Problem& problem_;
   std::uint32_t shared_;
 };
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
 void flash_attention(const gpu::PersistentLaunch& where, const AttentionShape& shape, View<const bf16> qkv,
                      View<bf16> out, View<float> log_sums) {
-  using Block = FlashForward<HeadDim>;
-  const FlashScheduler scheduler(shape, ceil_div<Index>(2 * HeadDim * sizeof(bf16), shape.group()), where.counter);
+  using Block = FlashForward<HeadDim, Drops>;
+  const FlashScheduler scheduler(shape, ceil_div<Index>(2 * HeadDim * sizeof(bf16), shape.group()), where);
   gpu::launch_kernel(flash_kernel<Block>, scheduler.launch(where, Block::shared_bytes),
                      {head_map(qkv, shape.head_dim, flash_rows), head_map(qkv, shape.head_dim, Block::key_rows),
                       head_map<bf16>(out, shape.head_dim, 16), shape, log_sums, scheduler});

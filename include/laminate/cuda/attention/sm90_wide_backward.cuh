@@ -18,7 +18,7 @@ namespace laminate::detail::sm90 {
 /// Both kernels' steps take tiles of this many rows.
 inline constexpr int wide_rows = 64;
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
 class WideDkv {
   static constexpr int tile_bytes = wide_rows * HeadDim * sizeof(bf16);
   static constexpr int stages = 2;
@@ -57,13 +57,13 @@ public:
         problem_.load_statistics<wide_rows>(shared_address(statistics_in(state.stage)), query, head, full);
         state.advance();
       };
-      const int end = static_cast<int>(shape.query_end(math::min<Index>(top + wide_rows, shape.rows) - 1));
-      fetch(top);
+      const gpu::TileRange tiles = gpu::query_tiles<wide_rows>(shape, top, top + wide_rows);
+      fetch(tiles.first);
       const Mbarrier full =
-          begin_task(kv_barriers(), tasks, task(), {top, head, ceil_div(end - top, wide_rows)}, 2 * tile_bytes);
+          begin_task(kv_barriers(), tasks, task(), {top, head, tiles.first, tiles.count}, 2 * tile_bytes);
       load_head<wide_rows, HeadDim>(shared_, problem_.keys, top, shape.key_head(head), full);
       load_head<wide_rows, HeadDim>(shared_ + tile_bytes, problem_.keys, top, shape.value_head(head), full);
-      for (int query = top + wide_rows; query < end; query += wide_rows) fetch(query);
+      for (int step = 1; step < tiles.count; ++step) fetch(tiles.first + step * wide_rows);
     });
     begin_task(kv_barriers(), tasks, task(), {}, 0);
   }
@@ -88,11 +88,16 @@ public:
         wgmma_wait<0>();
         fence_operand(values);
         if (step == work.steps - 1) kv_barriers().empty().arrive();
+        const gpu::FragmentPlace<Drops> place{problem_.shape, work.head, top, work.first + step * wide_rows};
         if (group == 0) {
-          mask.apply(values, work.top + step * wide_rows);
+          mask.apply(values, place.left);
           send_probabilities(values, operand, state);
+          if constexpr (Drops) {
+            place.template drop<true>(values);
+            gpu::to_operand(values, operand);
+          }
         } else {
-          form_score_gradient(values, operand, state);
+          form_score_gradient(values, operand, state, place);
         }
         fence_operand(operand);
         start_gemm<wide_rows>(acc, operand, SharedTile<Major::mn>{stage + (1 - group) * tile_bytes}, true);
@@ -139,7 +144,7 @@ private:
   }
 
   __device__ void form_score_gradient(float (&gradient)[wide_rows / 2], std::uint32_t (&ds)[wide_rows / 4],
-                                      PipelineState<stages> at) const {
+                                      PipelineState<stages> at, gpu::FragmentPlace<Drops> place) const {
     float p[wide_rows / 2];
     p_written(at.stage).wait(at.phase);
 #pragma unroll
@@ -148,7 +153,7 @@ private:
 #pragma unroll
       for (int j = 0; j < 8; ++j) p[8 * i + j] = eight[j];
     }
-    gpu::to_score_gradient(gradient, p, statistics_in(at.stage) + wide_rows);
+    gpu::to_score_gradient(gradient, p, statistics_in(at.stage) + wide_rows, place);
     gpu::to_operand(gradient, ds);
   }
 
@@ -156,7 +161,7 @@ private:
   std::uint32_t shared_;
 };
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
 class WideDq {
   static constexpr int tile_bytes = wide_rows * HeadDim * sizeof(bf16);
 
@@ -184,16 +189,18 @@ public:
     PipelineState<1> tasks;
     PipelineState<stages> state;
     problem_.scheduler.each(true, [&](int top, int head) {
+      const gpu::TileRange tiles = gpu::key_tiles<wide_rows>(shape, top, top + flash_rows);
       const auto fetch = [&](int step) {
         for (const int from : {shape.value_head(head), shape.key_head(head)}) {
           const Mbarrier full = stage_barriers(state.stage).producer_acquire(state.phase, tile_bytes);
-          load_head<wide_rows, HeadDim>(tile(state), problem_.keys, first_key<wide_rows>(top, step), from, full);
+          load_head<wide_rows, HeadDim>(tile(state), problem_.keys, tiles.first - step * wide_rows, from, full);
           state.advance();
         }
       };
-      const int steps = key_steps<wide_rows>(shape, top);
+      const int steps = tiles.count;
       fetch(0);
-      const Mbarrier full = begin_task(query_barriers(), tasks, task(), {top, head, steps}, 2 * query_bytes);
+      const Mbarrier full =
+          begin_task(query_barriers(), tasks, task(), {top, head, tiles.first, steps}, 2 * query_bytes);
       problem_.load_queries<flash_rows, HeadDim>(shared_, top, head, full);
       for (int step = 1; step < steps; ++step) fetch(step);
     });
@@ -230,7 +237,9 @@ public:
         fence_operand(gradient);
         fence_operand(scores);
         if (step == work.steps - 1) query_barriers().empty().arrive();
-        mask.apply(scores, first_key<wide_rows>(work.top, step));
+        const gpu::FragmentPlace<Drops> place{problem_.shape, work.head, top, work.first - step * wide_rows};
+        mask.apply(scores, place.left);
+        place.drop(gradient);
         statistics.to_score_gradient(gradient, scores, problem_.log2_scale);
         std::uint32_t ds[wide_rows / 4];
         gpu::to_operand(gradient, ds);
@@ -254,17 +263,19 @@ private:
   std::uint32_t shared_;
 };
 
-template <int HeadDim>
+template <int HeadDim, bool Drops>
   requires(HeadDim > 128)
 void flash_attention_backward(const gpu::PersistentLaunch& where, const AttentionShape& shape,
                               const AttentionGradient<bf16>& io, gpu::QueryStatistics statistics,
                               const GradientSums& sums) {
   constexpr Index pair_bytes = 2 * HeadDim * sizeof(bf16);
-  const FlashScheduler by_keys(shape, pair_bytes, where.counter, wide_rows);
-  gpu::launch_kernel(flash_kernel<WideDkv<HeadDim>>, by_keys.launch(where, WideDkv<HeadDim>::shared_bytes),
+  const FlashScheduler by_keys(shape, pair_bytes, where, wide_rows);
+  gpu::launch_kernel(flash_kernel<WideDkv<HeadDim, Drops>>,
+                     by_keys.launch(where, WideDkv<HeadDim, Drops>::shared_bytes),
                      BackwardProblem(shape, io, statistics, sums, by_keys, wide_rows, wide_rows));
-  const FlashScheduler by_queries(shape, ceil_div<Index>(pair_bytes, shape.group()), where.counter);
-  gpu::launch_kernel(flash_kernel<WideDq<HeadDim>>, by_queries.launch(where, WideDq<HeadDim>::shared_bytes),
+  const FlashScheduler by_queries(shape, ceil_div<Index>(pair_bytes, shape.group()), where);
+  gpu::launch_kernel(flash_kernel<WideDq<HeadDim, Drops>>,
+                     by_queries.launch(where, WideDq<HeadDim, Drops>::shared_bytes),
                      BackwardProblem(shape, io, statistics, sums, by_queries, wide_rows, flash_rows));
 }
 

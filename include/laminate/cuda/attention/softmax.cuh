@@ -16,6 +16,79 @@ namespace laminate::detail::gpu {
 
 using math::log2_e;
 
+/// The tiles that stream past a block's own: `count` of them, the first of which starts at row `first`.
+struct TileRange {
+  int first;
+  int count;
+};
+
+/// The tiles of `Rows` keys that the queries from `top` to before `bottom` see. They are taken from the last backwards.
+template <int Rows>
+__device__ TileRange key_tiles(const AttentionShape& shape, int top, int bottom) {
+  const auto last = static_cast<unsigned>(shape.key_end(math::min<Index>(bottom, shape.rows) - 1) - 1) / Rows;
+  return {static_cast<int>(last * Rows),
+          static_cast<int>(last - static_cast<unsigned>(shape.first_key(top)) / Rows + 1)};
+}
+
+/// The tiles of `Rows` queries that see the keys from `top` to before `bottom`. There is one even if none does.
+template <int Rows>
+__device__ TileRange query_tiles(const AttentionShape& shape, int top, int bottom) {
+  const auto last = static_cast<unsigned>(shape.query_end(math::min<Index>(bottom, shape.rows) - 1) - 1) / Rows;
+  const unsigned first = min(static_cast<unsigned>(shape.first_query(top)) / Rows, last);
+  return {static_cast<int>(first * Rows), static_cast<int>(last - first + 1)};
+}
+
+/// Dropout's factors for a warp's fragment, as AttentionShape::kept gives them. The fragment's rows, from `top` on, are
+/// queries, or if it is `Transposed` keys. Its columns start at `left`.
+template <bool Transposed>
+class FragmentDropout {
+public:
+  __device__ FragmentDropout(const AttentionShape& shape, int head, int top, int left)
+      : mask_(shape.dropout), heads_(shape.heads), head_(head), first_pair_((left + fragment_col()) / 2U) {
+    mask_.begin();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned row = top + fragment_row(half);
+      rows_[half] = number(!Transposed, row / 2, row % 2 != 0);
+    }
+  }
+
+  __device__ float operator[](int i) const {
+    return mask_.factor<float>(rows_[half_of(i)] *
+                               number(Transposed, first_pair_ + fragment_col_offset(i) / 2, i % 2 != 0));
+  }
+
+private:
+  __device__ std::uint32_t number(bool of_query, unsigned pair, bool odd) const {
+    return of_query ? mask_.row_number(pair * heads_ + head_, odd) : mask_.col_number(pair, odd);
+  }
+
+  DropMask mask_;
+  int heads_;
+  int head_;
+  unsigned first_pair_;
+  std::uint32_t rows_[2]{};
+};
+
+/// Where a warp's fragment of scores lies. Kernels with dropout are compiled apart, since it takes many registers.
+template <bool Drops>
+struct FragmentPlace {
+  const AttentionShape& shape;
+  int head;
+  int top;
+  int left;
+
+  /// Multiplies the fragment by dropout's factors.
+  template <bool Transposed = false, int Count>
+  __device__ void drop([[maybe_unused]] float (&values)[Count]) const {
+    if constexpr (Drops) {
+      const FragmentDropout<Transposed> factors(shape, head, top, left);
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] *= factors[i];
+    }
+  }
+};
+
 /// Which columns each of a warp's 16 rows of scores may see.
 class Mask {
 public:
@@ -23,7 +96,7 @@ public:
   __device__ static Mask of_queries(const AttentionShape& shape, int top) {
     return Mask([&](int half) {
       const auto query = math::min<Index>(top + fragment_row(half), shape.rows - 1);
-      return int2{static_cast<int>(shape.first_key(query)), static_cast<int>(query + 1)};
+      return int2{static_cast<int>(shape.first_key(query)), static_cast<int>(shape.key_end(query))};
     });
   }
 
@@ -31,7 +104,8 @@ public:
   __device__ static Mask of_keys(const AttentionShape& shape, int top) {
     return Mask([&](int half) {
       const int key = top + fragment_row(half);
-      return int2{key, key < shape.rows ? static_cast<int>(shape.query_end(key)) : key};
+      if (key >= shape.rows) return int2{key, key};
+      return int2{static_cast<int>(shape.first_query(key)), static_cast<int>(shape.query_end(key))};
     });
   }
 
@@ -129,11 +203,21 @@ __device__ void to_probabilities(float (&scores)[Count], const float* log_sums, 
                   [&](float& score, int, float log_sum) { score = math::exp2(fmaf(score, scale, -log_sum)); });
 }
 
-/// Turns dP into dS = P × (dP − delta), the gradient of the scaled scores.
-template <int Count>
-__device__ void to_score_gradient(float (&gradient)[Count], const float (&probabilities)[Count], const float* deltas) {
-  with_each_query(gradient, deltas,
-                  [&](float& value, int i, float delta) { value = probabilities[i] * (value - delta); });
+/// Turns the transposed dP into dS = P × (dP − delta), the gradient of the scaled scores. With dropout, dP is first
+/// multiplied by its factors, and P afterwards.
+template <int Count, bool Drops>
+__device__ void to_score_gradient(float (&gradient)[Count], float (&probabilities)[Count], const float* deltas,
+                                  [[maybe_unused]] FragmentPlace<Drops> at) {
+  if constexpr (Drops) {
+    const FragmentDropout<true> factors(at.shape, at.head, at.top, at.left);
+    with_each_query(gradient, deltas, [&](float& value, int i, float delta) {
+      value = probabilities[i] * (value * factors[i] - delta);
+      probabilities[i] *= factors[i];
+    });
+  } else {
+    with_each_query(gradient, deltas,
+                    [&](float& value, int i, float delta) { value = probabilities[i] * (value - delta); });
+  }
 }
 
 }  // namespace laminate::detail::gpu

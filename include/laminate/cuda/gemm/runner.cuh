@@ -45,10 +45,12 @@ void note_slow_gemm(CudaQueue& queue) {
   }
 }
 
-/// The tiling decides how a SummingEpilogue's numbers are grouped, so for that it depends on the shape alone.
+/// The tiling decides how a SummingEpilogue's numbers are grouped, and whether an update's gradient is rounded. For
+/// those two it depends on the shape alone, so that offloading, which moves them to the main stream, changes no result.
 template <Epilogue E, Form F, Floating T>
 bool takes_wide_tiles(CudaQueue& queue, const Gemm<F, T>& gemm) {
-  const bool counts_waves = queue.streams().current() == Stream::main && !SummingEpilogue<E>;
+  constexpr bool by_shape = SummingEpilogue<E> || InPlaceEpilogue<E> || GroupEpilogue<E>;
+  const bool counts_waves = queue.streams().current() == Stream::main && !by_shape;
   return sm90::takes_wide_tiles<E>(gemm, counts_waves ? queue.multiprocessors() : 0);
 }
 
@@ -88,8 +90,9 @@ void sum_through_warps(CudaQueue& queue, std::pair<Index, Index> shape, const E&
 template <Form F, Floating T, SummingEpilogue E>
 void summed_gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue,
                          double* total) {
-  sum_through_warps(queue, sm90::warp_sums_shape(gemm.rows(), gemm.cols(), takes_wide_tiles<E>(queue, gemm)), epilogue,
-                    total, [&](const auto& summing) { gemm_on_sm90(queue, name, gemm, summing); });
+  sum_through_warps(
+      queue, sm90::warp_sums_shape(gemm.rows(), gemm.cols(), takes_wide_tiles<sm90::WithWarpSums<E>>(queue, gemm)),
+      epilogue, total, [&](const auto& summing) { gemm_on_sm90(queue, name, gemm, summing); });
 }
 
 template <Form F, Floating T, Epilogue E>

@@ -36,12 +36,15 @@ concept SuitsPlainChunks = InPlaceEpilogue<E> && E::planes <= 4;
 template <class E>
 concept SuitsCodedChunks = InPlaceGroupEpilogue<E> && std::same_as<typename E::Element, bf16> && E::coded_planes <= 2;
 
-/// Whether an epilogue's cooperative kernel is the asynchronous one.
+/// An epilogue's rounded_cost, if its cooperative kernel is the asynchronous one, and otherwise 0.
 template <Floating T, Epilogue E>
-inline constexpr bool runs_async =
-    std::same_as<T, bf16> && std::same_as<typename E::Element, bf16> && rounded_cost<E> > 0;
+inline constexpr int async_cost =
+    std::same_as<T, bf16> && std::same_as<typename E::Element, bf16> ? rounded_cost<E> : 0;
 template <Floating T, SummingEpilogue E>
-inline constexpr bool runs_async<T, WithWarpSums<E>> = runs_async<T, E>;
+inline constexpr int async_cost<T, WithWarpSums<E>> = async_cost<T, E>;
+
+template <Floating T, Epilogue E>
+inline constexpr bool runs_async = async_cost<T, E> > 0;
 
 template <Floating T, Epilogue E>
 inline constexpr bool has_wide_tiles =
@@ -67,7 +70,7 @@ bool takes_wide_tiles(const Gemm<F, T>& problem, int multiprocessors) {
   constexpr std::size_t fetched = sizeof(std::declval<E>().fetch(Cell<row_padding>{}));
   constexpr double shared_epilogue = fetched <= 16 ? 180 : 20.0 * fetched;
   const auto k = static_cast<double>(problem.k());
-  const double wide = runs_async<T, E> ? std::max(0.94 * k + 50, 52.0 * rounded_cost<E>) : 0.94 * k + shared_epilogue;
+  const double wide = runs_async<T, E> ? std::max(0.94 * k + 50, 52.0 * async_cost<T, E>) : 0.94 * k + shared_epilogue;
   return 2 * waves(problem, 256, multiprocessors) * wide <
          waves(problem, 128, multiprocessors) * (aligned ? k : 1.4 * k);
 }

@@ -63,16 +63,29 @@ struct Standardised {
   }
 };
 
-/// Source: x̂ times a row vector, or times a tensor of x's shape.
+/// Source: x̂ times the norm's weight, if it has one.
 template <Floating T>
-struct StandardisedTimes {
+struct StandardisedTimesWeight {
   using Element = T;
   Standardised<T> unit;
-  View<const T> factors;  ///< may be empty
+  View<const T> weight;
 
   template <int W>
   LAMINATE_HD auto operator()(Cell<W> at) const {
-    return factors.rows > 1 ? times(unit(at), load(factors, at)) : scaled_by(factors, at, unit(at));
+    return scaled_by(weight, at, unit(at));
+  }
+};
+
+/// Source: x̂ dy.
+template <Floating T>
+struct StandardisedTimesGradient {
+  using Element = T;
+  Standardised<T> unit;
+  View<const T> dy;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    return times(unit(at), load(dy, at));
   }
 };
 
@@ -152,8 +165,9 @@ public:
     using R = typename C::Real;
     const bool corrects = saved.measured && ctx.wants_input_gradient();
     Tensor<R> d_bias = corrects || ctx.learns(bias) ? band_sums(ctx, saved, Read<T>{dy}) : Tensor<R>{};
-    Tensor<R> d_weight =
-        corrects || ctx.learns(weight) ? band_sums(ctx, saved, StandardisedTimes<T>{saved.unit(), dy}) : Tensor<R>{};
+    Tensor<R> d_weight = corrects || ctx.learns(weight)
+                             ? band_sums(ctx, saved, StandardisedTimesGradient<T>{saved.unit(), dy})
+                             : Tensor<R>{};
     Tensor<T> dx;
     if (ctx.wants_input_gradient()) {
       const auto shift = corrects ? block_means(ctx, saved.blocks, d_bias, ctx.weight(weight)) : Tensor<R>{};
@@ -192,7 +206,7 @@ protected:
     ctx.each("norm scales", saved.scale.rows(), saved.scale.cols(),
              InvertDeviation<R>{saved.scale.view(), static_cast<R>(eps_)});
     auto y = ctx.tensor(saved.x.rows(), saved.x.cols());
-    ctx.map("norm", y.rows(), y.cols(), StandardisedTimes<T>{saved.unit(), ctx.weight(weight)},
+    ctx.map("norm", y.rows(), y.cols(), StandardisedTimesWeight<T>{saved.unit(), ctx.weight(weight)},
             AddBias<Store<T>>{ctx.weight(bias), Store(y.view())});
     return Forward{std::move(y), std::move(saved)};
   }
