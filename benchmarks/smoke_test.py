@@ -137,9 +137,9 @@ class LinearStack(Test):
 
 
 class Capture(Test):
-    def test_both_shapes_pass_their_check(self) -> None:
+    def test_every_case_passes_its_check(self) -> None:
         cases = self.checked_cases("capture", "--benchmark_filter=/cpu/")
-        self.assertEqual(list(cases), ["4x8x16", "32x128x64"])
+        self.assertEqual(list(cases), ["4x8x16", "32x128x64", "predict", "real_time"])
         self.assertEqual(cases["4x8x16"]["launches"], cases["32x128x64"]["launches"])
 
 

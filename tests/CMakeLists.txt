@@ -27,7 +27,7 @@ set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_
 set(of_experts layers/routing_test.cpp paging/experts_test.cpp)
 
 laminate_join(training.cpp ${of_steps} ${of_plans} ${of_precisions} ${of_networks} train/ranks_test.cpp
-              memory/arena_test.cpp memory/host_test.cpp)
+              train/real_time_test.cpp memory/arena_test.cpp memory/host_test.cpp)
 laminate_join(layers.cpp ${of_decoders} ${of_experts} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
               models/decoder_test.cpp)
 add_test_program(cpu_tests laminate::compiled training.cpp layers.cpp)

@@ -4,6 +4,7 @@ A case is capture/cuda/BATCHxLENGTHxWIDTH. The variants:
   eager     as it comes, with the fused SGD
   compiled  the loss under torch.compile
   graphed   that, with the whole step replayed as a CUDA graph
+The case capture/cpu/784-512-10/real_time predicts one row in inference mode, `eager` or `compiled`.
 """
 
 import torch
@@ -12,7 +13,19 @@ from torch import Tensor, nn
 from benchmarks.common.timing import main, report, report_graph
 
 
+def predict_one_row(case: str, variant: str) -> None:
+    if variant == "graphed":
+        raise SystemExit(f"{case}: the CPU has no graphs")
+    net = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10))
+    predict, x = net if variant == "eager" else torch.compile(net), torch.randn(1, 784)
+    with torch.inference_mode():
+        report(lambda: predict(x), device="cpu", runs=2000, case=case, variant=variant)
+
+
 def measure(case: str, variant: str) -> None:
+    if "/cpu/" in case:
+        predict_one_row(case, variant)
+        return
     torch.set_default_device("cuda")
     torch.backends.cuda.matmul.allow_tf32 = True
     batch, length, width = map(int, case.rpartition("/")[2].split("x"))
@@ -43,4 +56,4 @@ def measure(case: str, variant: str) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, r"capture/cuda/\d+x\d+x\d+", ("eager", "compiled", "graphed"), measure)
+    main(__doc__, r"capture/(cuda/\d+x\d+x\d+|cpu/784-512-10/real_time)", ("eager", "compiled", "graphed"), measure)

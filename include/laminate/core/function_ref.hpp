@@ -22,6 +22,13 @@ public:
 
   Result operator()(Arguments... arguments) const { return call_(callable_, static_cast<Arguments&&>(arguments)...); }
 
+  /// The same call on a copy of the callable.
+  FunctionRef of_copy(const void* copy) const {
+    FunctionRef other = *this;
+    other.callable_ = copy;
+    return other;
+  }
+
 private:
   template <std::invocable<Arguments...> Callable>
   static Result call(const void* callable, Arguments... arguments) {

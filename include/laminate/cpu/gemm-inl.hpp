@@ -30,8 +30,35 @@ TileShape tile_shape(Index rows, Index cols) {
           tile_extent(cols, most_cols * (F == Form::atb ? 1 : growth), col_unit)};
 }
 
+inline constexpr Index few_rows = 3;
+
+/// A forward GEMM by dot products, which allocates nothing.
+template <Floating T>
+void tiles_of_dots(const Gemm<Form::abt, T>& problem, TileConsumer<RealOf<T>> consume) {
+  constexpr Index most_cols = 64;
+  const Index across = ceil_div(problem.cols(), most_cols);
+  // It takes about a million multiplications to repay waking other threads.
+  for_each_row(ceil_div(problem.rows(), few_rows) * across, problem.k(), [&](Index index) {
+    const Index top = index / across * few_rows;
+    const Index left = index % across * most_cols;
+    RealOf<T> sums[few_rows * most_cols]{};
+    const View<RealOf<T>> tile{sums, std::min(few_rows, problem.rows() - top),
+                               std::min(most_cols, problem.cols() - left), most_cols};
+    for (const auto& [a, b] : problem.terms) {
+      for (Index col = 0; col < tile.cols; col += 4) {
+        for (Index row = 0; row < tile.rows; ++row)
+          add_dots(&a(top + row, 0), b.slice_rows(left + col, std::min<Index>(4, tile.cols - col)), &tile(row, col));
+      }
+    }
+    consume(tile, top, left);
+  });
+}
+
 template <Form F, Floating T>
 void gemm_tiles(const Gemm<F, T>& problem, TileConsumer<RealOf<T>> consume) {
+  if constexpr (F == Form::abt) {
+    if (real_time || problem.rows() <= few_rows) return tiles_of_dots(problem, consume);
+  }
   using R = RealOf<T>;
   const Index rows = problem.rows();
   const Index cols = problem.cols();

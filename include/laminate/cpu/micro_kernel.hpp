@@ -7,6 +7,7 @@
 #include <cstring>
 #include <laminate/core/buffer.hpp>
 #include <laminate/ops/gemm.hpp>
+#include <numeric>
 #include <utility>
 
 namespace laminate::detail::cpu {
@@ -148,6 +149,41 @@ private:
   Index k_ = 0;
   Index width_ = 0;
 };
+
+/// sums[j] += x · row j of b, for at most four rows. Nothing is packed, so for a few x this beats a Panel.
+template <Floating T>
+[[gnu::flatten]] void add_dots(const T* x, View<const T> b, RealOf<T>* sums) {
+  using R = RealOf<T>;
+  using Packet = typename Eigen::internal::packet_traits<R>::type;
+  constexpr int lanes = Eigen::internal::packet_traits<R>::size;
+  const auto load = [](const T* from) {
+    if constexpr (std::same_as<T, R>) {
+      return Eigen::internal::ploadu<Packet>(from);
+    } else {
+      R wide[lanes];
+      for (int i = 0; i < lanes; ++i) wide[i] = convert<R>(from[i]);
+      return Eigen::internal::ploadu<Packet>(wide);
+    }
+  };
+  const T* rows[4];
+  Packet dots[4];
+  unrolled<4>([&](int j) {
+    rows[j] = &b(std::min<Index>(j, b.rows - 1), 0);
+    dots[j] = Eigen::internal::pset1<Packet>(0);
+  });
+  const Index whole = b.cols / lanes * lanes;
+  for (Index k = 0; k < whole; k += lanes) {
+    const Packet left = load(x + k);
+    unrolled<4>([&](int j) { dots[j] = Eigen::internal::pmadd(left, load(rows[j] + k), dots[j]); });
+  }
+  unrolled<4>([&](int j) {
+    R parts[lanes];
+    Eigen::internal::pstoreu(parts, dots[j]);
+    R sum = std::reduce(parts, parts + lanes);
+    for (Index k = whole; k < b.cols; ++k) sum += convert<R>(x[k]) * convert<R>(rows[j][k]);
+    if (j < b.rows) sums[j] += sum;
+  });
+}
 
 /// sums += the product of a and b. The order in which an element is summed depends on K alone.
 template <Form F, std::floating_point R>

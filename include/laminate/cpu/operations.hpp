@@ -9,6 +9,7 @@
 #include <laminate/cpu/gemm.hpp>
 #include <laminate/cpu/groups.hpp>
 #include <laminate/cpu/scan.hpp>
+#include <laminate/cpu/tape.hpp>
 #include <laminate/cpu/threads.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gram.hpp>
@@ -42,11 +43,17 @@ public:
   CpuOperations(Cpu& device, std::shared_ptr<detail::Arena> arena)
       : Queue(std::move(arena), std::make_unique<detail::QueueBackEnd>(), device.options().poison) {}
 
-  void launch(std::string_view name, detail::FunctionRef<void()> work) { submit(name, Path::cpu, 1, work); }
+  void launch(std::string_view name, detail::FunctionRef<void()> work) {
+    require(tape_ == nullptr, "a real-time prediction cannot have the operation \"", name, "\", which allocates");
+    submit(name, Path::cpu, 1, work);
+  }
+
+  /// While the result lives, launches go on a tape, and do not run.
+  detail::Override<detail::cpu::Tape*> record(detail::cpu::Tape& tape) { return {tape_, &tape}; }
 
   template <Functor F>
   void each(std::string_view name, Index rows, Index cols, const F& functor) {
-    launch(name, [&] {
+    launch_or_record(name, [=] {
       detail::cpu::for_each_row(rows, cols, [&](Index row) {
         for (Index col = 0; col < cols; ++col) functor(row, col);
       });
@@ -54,11 +61,11 @@ public:
   }
 
   template <Source S, Epilogue E>
-  void map(std::string_view name, Index rows, Index cols, const S& source, E epilogue) {
-    launch(name, [&] {
-      if (!epilogue.begin()) return;
-      detail::cpu::for_each_row(rows, cols,
-                                [&](Index row) { detail::cpu::finish_row(epilogue, row, 0, cols, source); });
+  void map(std::string_view name, Index rows, Index cols, const S& source, const E& epilogue) {
+    launch_or_record(name, [=] {
+      E own = epilogue;
+      if (!own.begin()) return;
+      detail::cpu::for_each_row(rows, cols, [&](Index row) { detail::cpu::finish_row(own, row, 0, cols, source); });
     });
   }
 
@@ -69,7 +76,7 @@ public:
 
   template <RowFunctor F>
   void rows(std::string_view name, Index rows, Index cols, const F& functor) {
-    launch(name, [&] {
+    launch_or_record(name, [=] {
       detail::cpu::for_each_row(rows, cols, [&](Index row) { functor(TeamOf<typename F::Element>({}, row, cols)); });
     });
   }
@@ -94,8 +101,7 @@ public:
   template <Source S>
   void sum(std::string_view name, Index rows, Index cols, const S& source, double* total) {
     const auto row_sums = allocate<double>(1, rows);
-    launch(name, [&] {
-      double* sums = row_sums.view().data;
+    launch_or_record(name, [=, sums = row_sums.view().data] {
       detail::cpu::for_each_row(rows, cols,
                                 [&](Index row) { sums[row] = TeamOf<typename S::Element>({}, row, cols).sum(source); });
       *total += std::accumulate(sums, sums + rows, 0.0);
@@ -106,11 +112,11 @@ public:
   auto column_sums(std::string_view name, Index rows, Index cols, const S& source) {
     using R = RealOf<typename S::Element>;
     auto result = allocate<R>(1, cols);
-    launch(name, [&] {
+    launch_or_record(name, [=, out = result.view()] {
       detail::cpu::for_each_row(ceil_div(cols, row_padding), rows * row_padding, [&](Index cell) {
         Pack<R, row_padding> sums{};
         for (At at{0, cell * row_padding}; at.row < rows; ++at.row) sums = plus(sums, source(at));
-        store(result.view(), At{0, cell * row_padding}, sums);
+        store(out, At{0, cell * row_padding}, sums);
       });
     });
     return result;
@@ -135,6 +141,10 @@ public:
     const detail::Gemm<F, T> problem{terms};
     problem.check();
     log().count_gemm(problem.rows(), problem.cols(), problem.k());
+    if constexpr (F == Form::abt) {
+      if (terms.size() == 1)
+        return launch_or_record(name, [=, term = terms[0]] { detail::cpu::gemm<F, T>({{&term, 1}}, epilogue); });
+    }
     launch(name, [&] { detail::cpu::gemm(problem, epilogue); });
   }
 
@@ -286,6 +296,15 @@ public:
 
 private:
   using At = Cell<row_padding>;
+
+  /// For work that holds all its arguments by value.
+  template <std::invocable Work>
+  void launch_or_record(std::string_view name, const Work& work) {
+    static_assert(std::is_trivially_copy_constructible_v<Work> && alignof(Work) <= 64);
+    tape_ != nullptr ? tape_->add(work, &work, sizeof work) : launch(name, work);
+  }
+
+  detail::cpu::Tape* tape_ = nullptr;
 
   template <Floating T>
   using TeamOf = Team<detail::cpu::OneThread, RealOf<T>>;

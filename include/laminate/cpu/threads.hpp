@@ -4,7 +4,10 @@
 #include <laminate/core/extent.hpp>
 #include <laminate/core/function_ref.hpp>
 
-namespace laminate::detail::cpu {  // NOLINT(modernize-concat-nested-namespaces): the inner one is conditional
+namespace laminate::detail::cpu {
+
+/// While it is set, the calling thread runs operations by itself, and in ways that allocate nothing.
+inline thread_local bool real_time = false;
 
 #ifdef _OPENMP
 inline namespace openmp {  // or the linker might take the serial loop of a file that was compiled without OpenMP
@@ -12,6 +15,10 @@ inline namespace openmp {  // or the linker might take the serial loop of a file
 
 /// Calls `body` on 0 … count − 1.
 inline void parallel_for(Index count, FunctionRef<void(Index)> body) {
+  if (real_time) {
+    for (Index index = 0; index < count; ++index) body(index);
+    return;
+  }
 #ifdef _OPENMP
 #pragma omp parallel for schedule(static)
 #endif

@@ -2,6 +2,7 @@
 
 /// The application's buffers with their element types erased, so that the step engine is compiled once for all of them.
 
+#include <array>
 #include <laminate/layers/losses/loss.hpp>
 #include <laminate/train/batch.hpp>
 #include <optional>
@@ -94,20 +95,44 @@ using ElementOf = std::remove_cv_t<std::remove_pointer_t<decltype(buffer(std::de
 template <Matrix M, bool Pixels = false>
 inline constexpr bool holds_floating = Floating<ElementOf<M>> || (Pixels && std::same_as<ElementOf<M>, std::uint8_t>);
 
+/// References to the matrices, in one flat tuple.
+template <Matrices M>
+auto flattened(M& matrices) {
+  if constexpr (Matrix<M>) {
+    return std::tie(matrices);
+  } else {
+    return std::apply([](auto&... items) { return std::tuple_cat(flattened(items)...); }, matrices);
+  }
+}
+
+/// These two allocate nothing.
+template <LayerContext C, bool Pixels, Matrices M>
+auto input_array(const M& matrices) {
+  return std::apply(
+      []<Matrix... Own>(const Own&... own) {
+        return std::array<typename InputBuffers<C>::value_type, sizeof...(Own)>{
+            typename InputBuffers<C>::value_type(read_only(own), std::bool_constant<holds_floating<Own, Pixels>>{})...};
+      },
+      flattened(matrices));
+}
+
+template <LayerContext C, Matrices M>
+auto output_array(M& matrices) {
+  using Output = typename OutputBuffers<C>::value_type;
+  return std::apply([](auto&... own) { return std::array<Output, sizeof...(own)>{Output(buffer(own))...}; },
+                    flattened(matrices));
+}
+
 template <LayerContext C, bool Pixels = false, Matrices M>
 InputBuffers<C> input_buffers(const M& matrices) {
-  InputBuffers<C> all;
-  for_each_matrix(matrices, [&]<Matrix Own>(const Own& matrix) {
-    all.emplace_back(read_only(matrix), std::bool_constant<holds_floating<Own, Pixels>>{});
-  });
-  return all;
+  const auto all = input_array<C, Pixels>(matrices);
+  return {all.begin(), all.end()};
 }
 
 template <LayerContext C, Matrices M>
 OutputBuffers<C> output_buffers(M&& matrices) {
-  OutputBuffers<C> all;
-  for_each_matrix(matrices, [&](auto& matrix) { all.emplace_back(buffer(matrix)); });
-  return all;
+  const auto all = output_array<C>(matrices);
+  return {all.begin(), all.end()};
 }
 
 /// The TargetKind of what the application gives.

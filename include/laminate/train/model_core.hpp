@@ -3,6 +3,7 @@
 #include <laminate/params/selector.hpp>
 #include <laminate/params/transfer.hpp>
 #include <laminate/train/engine.hpp>
+#include <mutex>
 #include <span>
 #include <string>
 
@@ -67,6 +68,9 @@ public:
   /// While the result lives, such passes all get the same keys, and leave the statistics as they are.
   Override<bool> trial() { return {in_trial_, true}; }
 
+  /// Held by a Predictor while it uses the model's arena or allocates. A layer's host work may predict too.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_for_prediction() { return std::unique_lock(predicting_); }
+
   /// Positive, and new at each call.
   Index new_identity() { return ++identities_; }
 
@@ -79,6 +83,7 @@ private:
     this->forward_backward(run, Mode::infer, objective, batch);
   }
 
+  std::recursive_mutex predicting_;
   std::uint64_t seed_;
   Index passes_ = 0;
   Index identities_ = 0;

@@ -3,6 +3,7 @@
 #include <laminate/train/explain.hpp>
 #include <laminate/train/model.hpp>
 #include <laminate/train/programs.hpp>
+#include <laminate/train/real_time.hpp>
 
 namespace laminate {
 
@@ -21,6 +22,8 @@ public:
   HostMatrix<typename P::Real> predict(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net);
 
   Explanation explain(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net);
+
+  const Plan& plan(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net) { return planned(buffers, net).plan; }
 
   const CaptureCounts& counts() const { return programs_.counts(); }
 
@@ -46,8 +49,9 @@ private:
 template <Device D, PrecisionPolicy P>
 void PredictorCore<D, P>::predict(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net,
                                   const OutputBuffers<Ctx>& outputs) {
+  const auto lock = model_.lock_for_prediction();
   Program& program = planned(buffers, net);
-  check_outputs(program.details, outputs, "the output", false);
+  check_outputs<typename Ctx::Ops, typename P::Compute>(program.details, outputs, "the output", false);
   Recording& recording = programs_.recording(program, model_.reserve(program.plan.working_bytes));
   // Nothing is allocated after the net has run, so its outputs stay where it left them.
   model_.run(
@@ -59,6 +63,7 @@ void PredictorCore<D, P>::predict(const BatchBuffers<Ctx>& buffers, Inference<Ct
 template <Device D, PrecisionPolicy P>
 auto PredictorCore<D, P>::predict(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net)
     -> HostMatrix<typename P::Real> {
+  const auto lock = model_.lock_for_prediction();
   const auto shape = planned(buffers, net).details.front();
   HostMatrix<typename P::Real> result(shape.rows, shape.cols);
   predict(buffers, net, output_buffers<Ctx>(result));
@@ -67,6 +72,7 @@ auto PredictorCore<D, P>::predict(const BatchBuffers<Ctx>& buffers, Inference<Ct
 
 template <Device D, PrecisionPolicy P>
 Explanation PredictorCore<D, P>::explain(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net) {
+  const auto lock = model_.lock_for_prediction();
   const Program& program = planned(buffers, net);
   return {program.plan, program.first_launch, counts()};
 }
@@ -74,16 +80,40 @@ Explanation PredictorCore<D, P>::explain(const BatchBuffers<Ctx>& buffers, Infer
 }  // namespace detail
 
 /// Model::predict for calls that repeat: each batch shape is planned once, and on CUDA captured as a Trainer's
-/// step is. The model must outlive it.
+/// step is. The model must outlive it. Several threads may call one Predictor, or several of one model, while nothing
+/// else uses that model. They take turns, unless the shape has been prepared.
 template <AnyModel M>
 class Predictor {
 public:
   explicit Predictor(M& model, const CaptureOptions& options = {})
       : model_(model), core_(detail::engine_of(model), options) {}
 
+  /// On the CPU: from now on, `predict(input, output)` on this shape allocates nothing, takes no lock, and runs on the
+  /// calling thread alone, for up to `threads` callers at once. It sees the weights' values as they are at each call,
+  /// but the layers' settings as they are now. Do not call this beside other calls on the predictor.
+  template <Matrices Input>
+    requires std::same_as<typename M::DeviceType, Cpu>
+  void prepare_real_time(const Input& input, int threads = 1, const BatchOptions& options = {}) {
+    auto& model = detail::engine_of(model_.get());
+    const auto lock = model.lock_for_prediction();
+    require(!model.device().plans_only(), "this device only plans, so nothing can run on it");
+    const auto batch = buffers(input, options);
+    const auto net = detail::inference<Input>(model_.get());
+    auto pass = std::make_shared<RealTime>(model, batch, net, core_.plan(batch, net), threads);
+    std::erase_if(real_time_, [&](const auto& own) { return own->takes(batch.inputs, options); });
+    real_time_.push_back(std::move(pass));
+  }
+
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
+    if constexpr (std::same_as<typename M::DeviceType, Cpu>) {
+      const auto inputs = detail::input_array<Ctx, detail::takes_pixels<Ctx, typename M::NetType, Input>>(input);
+      for (const auto& pass : real_time_) {
+        if (pass->takes(inputs, options))
+          return pass->run(detail::engine_of(model_.get()), inputs, detail::output_array<Ctx>(output));
+      }
+    }
     core_.predict(buffers(input, options), detail::inference<Input>(model_.get()), detail::output_buffers<Ctx>(output));
   }
 
@@ -103,6 +133,7 @@ public:
 
 private:
   using Ctx = typename M::Ctx;
+  using RealTime = detail::RealTimePass<typename M::Policy>;
 
   template <Matrices Input>
   static auto buffers(const Input& input, const BatchOptions& options) {
@@ -111,6 +142,7 @@ private:
 
   detail::ModelRef<M> model_;
   detail::PredictorCore<typename M::DeviceType, typename M::Policy> core_;
+  std::vector<std::shared_ptr<RealTime>> real_time_;
 };
 
 }  // namespace laminate

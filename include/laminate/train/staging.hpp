@@ -30,7 +30,7 @@ std::vector<View<const T>> views_of(const std::vector<Tensor<T>>& tensors) {
 
 /// Throws unless each view has a buffer of its shape.
 template <Operations Ops, Floating T>
-void check_outputs(const std::vector<View<const T>>& views, const std::vector<OutputBuffer<Ops, T>>& buffers,
+void check_outputs(const std::vector<View<const T>>& views, std::span<const OutputBuffer<Ops, T>> buffers,
                    const char* what, bool may_be_null) {
   require(buffers.size() == views.size(), "there are ", buffers.size(), " buffers for ", what, ", which has ",
           views.size(), " tensors");
@@ -46,7 +46,7 @@ void check_outputs(const std::vector<View<const T>>& views, const std::vector<Ou
 template <Operations Ops, Floating T>
 void deliver(Ops& ops, const std::vector<View<const T>>& views, const std::vector<OutputBuffer<Ops, T>>& buffers,
              const char* what) {
-  check_outputs(views, buffers, what, ops.dry_run());
+  check_outputs<Ops, T>(views, buffers, what, ops.dry_run());
   for (std::size_t i = 0; i < views.size(); ++i) buffers[i].copy_from(ops, views[i]);
 }
 
