@@ -15,6 +15,16 @@ add_scenario(attention)
 add_scenario(capture)
 add_scenario(mixers mixers/on_cpu.cpp)
 add_scenario(paged_experts)
+
+# nvcc's time grows with the square of a unit's size, so these nets stay out of the other scenarios' unit.
+add_executable(networks networks/main.cpp)
+target_link_libraries(networks PRIVATE laminate_program laminate::compiled benchmark::benchmark)
+block()
+  set(LAMINATE_JOIN_UNITS OFF)
+  laminate_add_cuda_part(networks common/gpu.cu)
+  laminate_add_cuda_part(networks networks/on_gpu.cu benchmark::benchmark)
+endblock()
+
 laminate_compile_quickly(decoder/main.cpp mixers/main.cpp)
 
 if(LAMINATE_BUILD_TESTS)

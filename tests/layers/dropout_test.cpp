@@ -61,6 +61,11 @@ TEST_P(Dropping, AttentionDropsItsProbabilitiesOneByOne) {
   EXPECT_LT(max_difference(model.predict(ones, {.length = 100}).values, ones.values), 1e-5);
 }
 
+TEST(DropMask, DropsEverythingAtARateJustBelowOne) {
+  for (const std::uint32_t product : {0U, UINT32_MAX})
+    EXPECT_EQ(detail::DropMask(1 - 1e-6, {RandomKey()}).factor<float>(product), 0);
+}
+
 auto dropping_net(Index width, Recompute recompute) {
   const Residual block(linear(width, 2 * width), Gelu{}, Dropout(0.3), linear(2 * width, width), Dropout(0.2));
   return Repeat<2, Checkpoint<std::remove_const_t<decltype(block)>>>(Checkpoint(block, recompute));

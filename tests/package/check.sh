@@ -101,6 +101,8 @@ headers() {
   done | xargs --delimiter='\n' --max-args=1 --max-procs="$jobs" bash -c 'eval "quietly $0"'
   for header in $all; do echo "#include <$header>"; done >all.cu
   eval "quietly nvcc $flags -DEIGEN_NO_CUDA -arch=compute_80 -c all.cu"
+  # A program for the GPU alone needs no Eigen.
+  quietly nvcc -std=c++20 -I"$root/include" -E -x cu "$root/include/laminate/laminate.hpp" -o without_eigen.ii
   local strong
   strong=$(nm --demangle --defined-only --extern-only all.o | grep ' [TDBR] ' || true)
   [[ -z $strong ]] || { echo "these are not inline: $strong" && return 1; }

@@ -67,9 +67,10 @@ TEST(RealTime, AFewRowsAgreeWithTheSameRowsOfALargeBatch) {
 TEST(RealTime, SeesNewWeightsAndThreadsDoNotMeet) {
   Cpu cpu;
   auto model = make_model(cpu, small_classifier());
-  Predictor prepared(model);
+  Predictor predictor(model);
   Predictor plain(model);
-  prepared.prepare_real_time(random_matrix(1, 37, 0), 4);
+  const auto row = random_matrix(1, 37, 0);
+  predictor.prepare_real_time(row, /*threads=*/4);
   model.set("3.bias", std::vector<float>(10, 5));
   std::vector<HostMatrix<float>> expected;
   for (const int seed : {0, 1, 2, 3}) expected.push_back(model.predict(random_matrix(1, 37, seed)));
@@ -79,7 +80,7 @@ TEST(RealTime, SeesNewWeightsAndThreadsDoNotMeet) {
       const auto x = random_matrix(1, 37, seed);
       HostMatrix<float> y(1, 10);
       for (int call = 0; call < 600; ++call) {
-        (call % 3 == 0 ? plain : prepared).predict(x, y);
+        (call % 3 == 0 ? plain : predictor).predict(x, y);
         ASSERT_EQ(y.values, expected[seed].values);
       }
     });

@@ -44,7 +44,7 @@ public:
       : Queue(std::move(arena), std::make_unique<detail::QueueBackEnd>(), device.options().poison) {}
 
   void launch(std::string_view name, detail::FunctionRef<void()> work) {
-    require(tape_ == nullptr, "a real-time prediction cannot have the operation \"", name, "\", which allocates");
+    require(tape_ == nullptr, "a real-time prediction cannot have the operation \"", name, '"');
     submit(name, Path::cpu, 1, work);
   }
 

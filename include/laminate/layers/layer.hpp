@@ -138,10 +138,6 @@ concept LayerContext = Floating<typename C::Element> && requires(C& context) { c
 template <LayerContext C>
 using TensorOf = Tensor<typename C::Element>;
 
-/// The x or dy of a linear map in context C: a TensorOf<C>, unless its precision has FP8.
-template <LayerContext C>
-using OperandOf = typename C::Operand;
-
 /// What becomes of a layer's output.
 template <LayerContext C>
 struct Ending {
@@ -150,6 +146,10 @@ struct Ending {
 };
 
 namespace detail {
+
+/// The x or dy of a linear map in context C: a TensorOf<C>, unless its precision has FP8.
+template <LayerContext C>
+using OperandOf = typename C::Operand;
 
 template <class L, class C, class X>
 concept TakesEnding = requires(const L& layer, C& ctx, X x, Ending<C> ending) { layer.forward(ctx, x, ending); };

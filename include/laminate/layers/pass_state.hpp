@@ -50,7 +50,9 @@ struct PassState {
   Index recomputed = 0;                   ///< how many of the Checkpoints that leave it to the plan are to recompute
   Index recomputable = 0;                 ///< how many of those this micro-batch has met so far
   bool wants_input_gradient = false;
-  Index learning_reads = 0;  ///< of weights that learn, so that ctx.forward can tell if a layer made one
+
+  /// Counts the reads of weights that learn, so that ctx.forward can tell if a layer made one.
+  Index learning_reads = 0;
 };
 
 }  // namespace laminate::detail

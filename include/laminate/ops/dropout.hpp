@@ -5,8 +5,8 @@
 
 namespace laminate::detail {
 
-/// Which elements dropout zeroes. It is never stored: each element's fate follows from the key and its place, and one
-/// hash decides four neighbours, with 16 bits for each. A default-made mask keeps everything.
+/// Which elements dropout zeroes. It is never stored: each element's fate follows from the key and its place, by 16
+/// random bits. A default-made mask keeps everything.
 class DropMask {
 public:
   DropMask() = default;
@@ -23,7 +23,7 @@ public:
     if (*this) key_ = step_key_();
   }
 
-  /// Zeroes the elements that are dropped, and scales the others by 1 / (1 − rate).
+  /// Zeroes the elements that are dropped, and scales the others by 1 / (1 − rate). One hash decides four neighbours.
   template <std::floating_point R, int W>
   LAMINATE_HD Pack<R, W> apply(Cell<W> at, Pack<R, W> values) const {
     std::uint64_t bits = 0;
@@ -46,7 +46,7 @@ public:
   /// 0 for an element that is dropped, and otherwise 1 / (1 − rate).
   template <std::floating_point R>
   LAMINATE_HD R factor(std::uint32_t product) const {
-    return product < threshold_ << 16U ? 0 : static_cast<R>(scale_);
+    return product >> 16U < threshold_ ? 0 : static_cast<R>(scale_);
   }
 
 private:

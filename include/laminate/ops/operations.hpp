@@ -87,7 +87,8 @@ public:
     ops_.template dots<Count, T>(name, x, vectors, finish);
   }
 
-  /// A GEMM: passes the sum of the terms' products to `epilogue`, unrounded. That must not write to the operands.
+  /// A GEMM: passes the sum of the terms' products to `epilogue`, which must not write to the operands. The sum is
+  /// unrounded, except that on Hopper the library's own epilogues may get it in bf16: see rounded_cost.
   template <Form F, Floating T, Epilogue E>
   void product(std::string_view name, std::span<const Factors<T>> terms, const E& epilogue) {
     ops_.template product<F, T>(name, terms, epilogue);

@@ -95,7 +95,7 @@ private:
     Index k = 0;  // the rows of all its GEMMs' operands
     bool only_pairs = true;
     bool any_dense = false;
-    bool fp8 = false;  // its last use was
+    bool fp8 = false;  // whether its latest contribution was in FP8
     std::size_t kept_bytes = 0;
     std::size_t dense_bytes = 0;
   };

@@ -8,8 +8,9 @@ namespace laminate {
 
 /// What a rule is told about the update that is about to happen.
 struct Step {
-  std::int64_t count;  ///< of this weight's updates, from 1. A skipped step, or one without its gradient, is none
-  double lr;           ///< the rule's own learning rate, scaled by the schedule
+  /// Of this weight's updates, from 1. Steps that were skipped, or gave it no gradient, do not count.
+  std::int64_t count;
+  double lr;  ///< the rule's own learning rate, scaled by the schedule
 };
 
 /// What a moment holds, which decides how EightBit stores it.

@@ -105,7 +105,7 @@ auto flattened(M& matrices) {
   }
 }
 
-/// These two allocate nothing.
+/// The buffers of the matrices, in an array, so that nothing is allocated.
 template <LayerContext C, bool Pixels, Matrices M>
 auto input_array(const M& matrices) {
   return std::apply(

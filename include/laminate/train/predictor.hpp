@@ -90,9 +90,10 @@ public:
 
   /// On the CPU: from now on, `predict(input, output)` on this shape allocates nothing, takes no lock, and runs on the
   /// calling thread alone, for up to `threads` callers at once. It sees the weights' values as they are at each call,
-  /// but the layers' settings as they are now. Do not call this beside other calls on the predictor.
+  /// but the layers' settings as they are now. It refuses attention, mixers, experts, grouped convolutions and host
+  /// work. Do not call this beside other calls on the predictor.
   template <Matrices Input>
-    requires std::same_as<typename M::DeviceType, Cpu>
+    requires M::DeviceType::uses_host_memory
   void prepare_real_time(const Input& input, int threads = 1, const BatchOptions& options = {}) {
     auto& model = detail::engine_of(model_.get());
     const auto lock = model.lock_for_prediction();
@@ -107,7 +108,7 @@ public:
   /// Writes the net's output to the application's buffer, or to a tuple of them.
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
-    if constexpr (std::same_as<typename M::DeviceType, Cpu>) {
+    if constexpr (M::DeviceType::uses_host_memory) {
       const auto inputs = detail::input_array<Ctx, detail::takes_pixels<Ctx, typename M::NetType, Input>>(input);
       for (const auto& pass : real_time_) {
         if (pass->takes(inputs, options))
@@ -133,7 +134,7 @@ public:
 
 private:
   using Ctx = typename M::Ctx;
-  using RealTime = detail::RealTimePass<typename M::Policy>;
+  using RealTime = detail::RealTimePass<typename M::DeviceType, typename M::Policy>;
 
   template <Matrices Input>
   static auto buffers(const Input& input, const BatchOptions& options) {

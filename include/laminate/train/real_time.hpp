@@ -2,23 +2,24 @@
 /// Predictions on the CPU that allocate nothing and take no lock.
 
 #include <atomic>
-#include <laminate/cpu/operations.hpp>
+#include <laminate/cpu/tape.hpp>
+#include <laminate/cpu/threads.hpp>
 #include <laminate/train/model_core.hpp>
 #include <list>
 
 namespace laminate::detail {
 
 /// One batch shape's forward pass, on a tape. Each thread that may call at once has its own copy, with its own memory.
-template <PrecisionPolicy P>
+template <Device D, PrecisionPolicy P>
 class RealTimePass {
   using T = typename P::Compute;
 
 public:
-  using Ctx = Context<Cpu, P>;
-  using Input = InputBuffer<CpuOperations, T>;
-  using Output = OutputBuffer<CpuOperations, T>;
+  using Ctx = Context<D, P>;
+  using Input = InputBuffer<typename D::Operations, T>;
+  using Output = OutputBuffer<typename D::Operations, T>;
 
-  RealTimePass(ModelCore<Cpu, P>& model, const BatchBuffers<Ctx>& buffers, Inference<Ctx> net, const Plan& plan,
+  RealTimePass(ModelCore<D, P>& model, const BatchBuffers<Ctx>& buffers, Inference<Ctx> net, const Plan& plan,
                int threads)
       : inputs_(buffers.inputs), length_(buffers.options.length), revision_(model.revision()) {
     require(threads > 0, "threads must be positive, but is ", threads);
@@ -38,7 +39,7 @@ public:
   }
 
   /// The buffers have yet to be checked, but for the inputs' shapes.
-  void run(ModelCore<Cpu, P>& model, std::span<const Input> inputs, std::span<const Output> outputs) {
+  void run(ModelCore<D, P>& model, std::span<const Input> inputs, std::span<const Output> outputs) {
     model.device();  // throws if it is gone
     require(model.revision() == revision_, "the model's weights have changed their form since prepare_real_time");
     require(!model.weights().any_sorted(),
@@ -59,7 +60,7 @@ private:
 
   class Copy {
   public:
-    Copy(ModelCore<Cpu, P>& model, const BatchBuffers<Ctx>& buffers, Inference<Ctx> net, std::size_t bytes)
+    Copy(ModelCore<D, P>& model, const BatchBuffers<Ctx>& buffers, Inference<Ctx> net, std::size_t bytes)
         : driver_(model.device(),
                   std::make_shared<Arena>(model.device().memory().allocate("a real-time prediction", bytes), bytes),
                   model.weights(), &note_) {
@@ -70,7 +71,7 @@ private:
     }
 
     void run(std::span<const Input> inputs, std::span<const Output> outputs) {
-      check_outputs<CpuOperations, T>(outputs_, outputs, "the output", false);
+      check_outputs<typename D::Operations, T>(outputs_, outputs, "the output", false);
       for (auto place = places_.begin(); const Input& input : inputs) {
         require(input.data != nullptr, "the input is a null pointer");
         const auto [values, tokens] = *place++;
@@ -92,7 +93,7 @@ private:
     };
 
     FaultNote note_{};
-    Driver<Cpu, P> driver_;
+    Driver<D, P> driver_;
     cpu::Tape tape_;
     std::vector<Place> places_;
     std::vector<View<const T>> outputs_;

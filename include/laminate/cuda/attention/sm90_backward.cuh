@@ -106,7 +106,7 @@ public:
   }
 
 private:
-  /// Those of one step.
+  /// The tile of queries that a step takes.
   struct Queries {
     int top;
     int head;

@@ -36,9 +36,9 @@ struct ZeroExtended {
   }
 };
 
-/// A GEMM with a slow remainder, made even where copying its operands costs less than splitting that off. A remainder
-/// of K takes two slow passes over the result, and one of the columns a slow pass over A. Further columns fall in the
-/// result's padding.
+/// A GEMM with a slow remainder, made even where copying its operands costs less than splitting the remainder off.
+/// Splitting K takes two slow passes over the result, and splitting the columns takes one over A. The columns that are
+/// added fall in the result's padding.
 template <Form F, Floating T>
 class PaddedGemm {
 public:
@@ -61,7 +61,7 @@ public:
 
   Gemm<F, T> gemm() const { return {terms_}; }
 
-  /// A view that is shaped like the first result, as wide as this one.
+  /// Widens a view of the unpadded result to the padded columns.
   template <Floating Out>
   View<Out> widen(View<Out> view) const {
     return view.slice_cols(0, gemm().cols());

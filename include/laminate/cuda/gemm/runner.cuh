@@ -46,7 +46,7 @@ void note_slow_gemm(CudaQueue& queue) {
 }
 
 /// The tiling decides how a SummingEpilogue's numbers are grouped, and whether an update's gradient is rounded. For
-/// those two it depends on the shape alone, so that offloading, which moves them to the main stream, changes no result.
+/// those two it depends on the shape alone, and not on the stream, which offloading changes.
 template <Epilogue E, Form F, Floating T>
 bool takes_wide_tiles(CudaQueue& queue, const Gemm<F, T>& gemm) {
   constexpr bool by_shape = SummingEpilogue<E> || InPlaceEpilogue<E> || GroupEpilogue<E>;

@@ -62,7 +62,7 @@ struct Fusion<Linear<In, Out>, Dropout> : LayerBase<In, Out> {
 
   template <LayerContext C>
   struct Saved {
-    OperandOf<C> x;
+    detail::OperandOf<C> x;
     detail::DropMask mask;
   };
 
@@ -98,7 +98,7 @@ struct Fusion<Fusion<Linear<In, Out>, Pointwise<F>>, Dropout> : LayerBase<In, Ou
 
   template <LayerContext C>
   struct Saved {
-    typename Front::template Saved<typename C::Element, OperandOf<C>> front;
+    typename Front::template Saved<typename C::Element, detail::OperandOf<C>> front;
     detail::DropMask mask;
   };
 

@@ -107,11 +107,11 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
     auto next = wrap(Store(y.view()));
     linear.project(ctx, name, input,
                    detail::Activate<F, T, decltype(next)>{{}, activation.function, before.view(), next});
-    return Forward{std::move(y), Saved<T, OperandOf<C>>{linear.keep(ctx, std::move(input)), std::move(before)}};
+    return Forward{std::move(y), Saved<T, detail::OperandOf<C>>{linear.keep(ctx, std::move(input)), std::move(before)}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element, OperandOf<C>> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element, detail::OperandOf<C>> saved, TensorOf<C> dy) const {
     dy = activation.backward(ctx, std::move(saved.before), std::move(dy));
     return linear.backward(ctx, std::move(saved.x), std::move(dy));
   }

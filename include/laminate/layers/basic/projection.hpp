@@ -25,12 +25,12 @@ struct Projection {
 
   /// Passes x Wᵀ + b to `epilogue`.
   template <LayerContext C, Epilogue E>
-  void project(C& ctx, std::string_view name, const OperandOf<C>& x, const E& epilogue) const {
+  void project(C& ctx, std::string_view name, const detail::OperandOf<C>& x, const E& epilogue) const {
     ctx.linear(weight, x, AddBias<E>{ctx.weight(bias), epilogue}, name);
   }
 
   template <LayerContext C>
-  TensorOf<C> project(C& ctx, const OperandOf<C>& x, const Ending<C>& ending = {}) const {
+  TensorOf<C> project(C& ctx, const detail::OperandOf<C>& x, const Ending<C>& ending = {}) const {
     ctx.depends_on(weight);
     ctx.depends_on(bias);
     if (!ending.wanted) return {};
@@ -50,7 +50,7 @@ struct Projection {
 
   /// x, for `project` and then `keep`. In FP8, one pass casts it for both, unless its values are kept elsewhere anyway.
   template <LayerContext C>
-  OperandOf<C> for_forward([[maybe_unused]] C& ctx, OperandOf<C> x) const {
+  detail::OperandOf<C> for_forward([[maybe_unused]] C& ctx, detail::OperandOf<C> x) const {
     if constexpr (C::has_fp8) {
       if (x.values.unique() && ctx.saves()) return in_both_layouts(ctx, std::move(x));
     }
@@ -59,7 +59,7 @@ struct Projection {
 
   /// dy, for `input_gradient` and then `learn`.
   template <LayerContext C>
-  OperandOf<C> for_backward([[maybe_unused]] C& ctx, OperandOf<C> dy) const {
+  detail::OperandOf<C> for_backward([[maybe_unused]] C& ctx, detail::OperandOf<C> dy) const {
     if constexpr (C::has_fp8) {
       auto values = ctx.learns(bias) ? dy.values : TensorOf<C>{};
       dy = in_both_layouts(ctx, std::move(dy));
@@ -82,7 +82,7 @@ struct Projection {
 
   /// dx = dy W.
   template <LayerContext C>
-  TensorOf<C> input_gradient(C& ctx, const OperandOf<C>& dy) const {
+  TensorOf<C> input_gradient(C& ctx, const detail::OperandOf<C>& dy) const {
     auto dx = ctx.tensor(dy.rows(), weight.cols());
     ctx.linear_input_gradient(weight, dy, Store(dx.view()));
     return dx;
@@ -90,14 +90,14 @@ struct Projection {
 
   /// Hands both gradients to the sink. That may update W, so dx has to be computed first.
   template <LayerContext C>
-  void learn(C& ctx, OperandOf<C> x, OperandOf<C> dy) const {
+  void learn(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy) const {
     if (bias) ctx.sink().add_column_sums(bias, detail::values_of(dy));
     ctx.linear_weight_gradient(weight, std::move(dy), std::move(x));
   }
 
   /// Both, in that order, for a projection that takes its layer's input.
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, OperandOf<C> x, OperandOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy) const {
     TensorOf<C> dx;
     if (ctx.wants_input_gradient()) {
       dy = for_backward(ctx, std::move(dy));

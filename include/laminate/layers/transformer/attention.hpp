@@ -65,10 +65,10 @@ public:
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, OperandOf<C> x, const Ending<C>& ending = {}) const {
+  auto forward(C& ctx, detail::OperandOf<C> x, const Ending<C>& ending = {}) const {
     using T = typename C::Element;
     const Index rows = x.rows();
-    Saved<T, OperandOf<C>> saved;
+    Saved<T, detail::OperandOf<C>> saved;
     x = qkv_.for_forward(ctx, std::move(x));
     if (rotary_) {
       saved.qkv = ctx.tensor(rows, qkv_.weight.rows());
@@ -86,7 +86,7 @@ public:
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element, OperandOf<C>> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element, detail::OperandOf<C>> saved, TensorOf<C> dy) const {
     auto gradient = back_to_opening(ctx, saved, std::move(dy));
     return qkv_.backward(ctx, std::move(saved.x), std::move(gradient));
   }
@@ -94,7 +94,8 @@ public:
   const Projection& opening() const { return qkv_; }
 
   template <LayerContext C>
-  OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, OperandOf<C>>& saved, OperandOf<C> dy) const {
+  detail::OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, detail::OperandOf<C>>& saved,
+                                       detail::OperandOf<C> dy) const {
     using T = typename C::Element;
     const Index rows = dy.rows();
     dy = out_.for_backward(ctx, std::move(dy));

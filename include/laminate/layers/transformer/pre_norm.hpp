@@ -31,14 +31,14 @@ struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
   template <LayerContext C>
   struct Saved {
     typename Norm<Width, Centred>::template Saved<typename C::Element> norm;
-    typename Next::template Saved<typename C::Element, OperandOf<C>> next;
+    typename Next::template Saved<typename C::Element, detail::OperandOf<C>> next;
   };
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending) const {
     const bool fp8 = opens_in_fp8(ctx, x.rows());
     auto normed = norm.normalise(ctx, std::move(x), !fp8);
-    OperandOf<C> input = std::move(normed.output);
+    detail::OperandOf<C> input = std::move(normed.output);
     if constexpr (C::has_fp8) {
       if (fp8) input = norm.output_in_fp8(ctx, normed.saved, {.plain = true});
     }
@@ -55,7 +55,7 @@ struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
     auto gradient = next.back_to_opening(ctx, saved.next, std::move(dy));
     const bool fp8 = opens_in_fp8(ctx, gradient.rows());
     auto again = ctx.learns(opening.weight) && !fp8 ? ctx.tensor(gradient.rows(), this->in()) : TensorOf<C>{};
-    OperandOf<C> normed;
+    detail::OperandOf<C> normed;
     if constexpr (C::has_fp8) {
       if (ctx.learns(opening.weight) && fp8) normed = norm.output_in_fp8(ctx, saved.norm, {.transposed = true});
     }

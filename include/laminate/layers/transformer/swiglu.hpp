@@ -147,18 +147,18 @@ public:
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, OperandOf<C> x, const Ending<C>& ending = {}) const {
+  auto forward(C& ctx, detail::OperandOf<C> x, const Ending<C>& ending = {}) const {
     using T = typename C::Element;
     x = gate_up_.for_forward(ctx, std::move(x));
     auto both = ctx.saves() ? ctx.tensor(x.rows(), 2 * hidden_) : Tensor<T>{};
     const auto hidden = ending.wanted ? ctx.tensor(x.rows(), hidden_) : Tensor<T>{};
     gate_up_.project(ctx, "linear + swiglu", x, detail::Gate<T>{{}, both.view(), hidden.view()});
     x = gate_up_.keep(ctx, std::move(x));
-    return Forward{down_.project(ctx, hidden, ending), Saved<T, OperandOf<C>>{std::move(x), std::move(both)}};
+    return Forward{down_.project(ctx, hidden, ending), Saved<T, detail::OperandOf<C>>{std::move(x), std::move(both)}};
   }
 
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, Saved<typename C::Element, OperandOf<C>> saved, TensorOf<C> dy) const {
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element, detail::OperandOf<C>> saved, TensorOf<C> dy) const {
     auto gradient = back_to_opening(ctx, saved, std::move(dy));
     return gate_up_.backward(ctx, std::move(saved.x), std::move(gradient));
   }
@@ -166,7 +166,8 @@ public:
   const Projection& opening() const { return gate_up_; }
 
   template <LayerContext C>
-  OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, OperandOf<C>>& saved, OperandOf<C> dy) const {
+  detail::OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, detail::OperandOf<C>>& saved,
+                                       detail::OperandOf<C> dy) const {
     using T = typename C::Element;
     dy = down_.for_backward(ctx, std::move(dy));
     if constexpr (C::has_fp8) {
