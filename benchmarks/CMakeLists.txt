@@ -22,7 +22,7 @@ target_link_libraries(networks PRIVATE laminate_program laminate::compiled bench
 block()
   set(LAMINATE_JOIN_UNITS OFF)
   laminate_add_cuda_part(networks common/gpu.cu)
-  laminate_add_cuda_part(networks networks/on_gpu.cu benchmark::benchmark)
+  laminate_add_cuda_part(networks networks/on_gpu.cu benchmark::benchmark $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
 endblock()
 
 laminate_compile_quickly(decoder/main.cpp mixers/main.cpp)

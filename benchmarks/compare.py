@@ -48,10 +48,16 @@ ROWS = [
     Row("decoder/cuda/7b/4x2048/offload", ("hooks",)),
     Row("decoder/cuda/1b/4x2048/adamw", ("tuned", "hooks", "transformers")),
     Row("decoder/cuda/1b/4x2048/fp8", ("torchao",)),
+    Row("decoder/cuda/1b/4x2048/muon", ("tuned",)),
     Row("decoder/cuda/135m/16x2048/adamw", ("tuned", "hooks", "transformers")),
+    Row("decoder/cuda/135m/16x2048/muon", ("tuned",)),
     Row("decoder/portable/7b/1x1024/adamw", ("transformers",)),
     Row("decoder/portable/135m/16x2048/adamw", ("transformers",)),
     Row("decoder/cpu/135m/1x256/adamw", ("eager", "transformers")),
+    *(
+        Row(f"networks/cuda/{net}", ("max-autotune", "reduce-overhead", "default", "eager"))
+        for net in ("bert/32x512", "vit/128", "resnet/256")
+    ),
     Row("attention/cuda/1x1024x32:8x128/both", ("cudnn", "flash")),
     Row("attention/cuda/2x4096x32:8x128/both", ("cudnn", "flash")),
     Row("attention/cuda/1x16384x32:8x128/both", ("cudnn", "flash")),

@@ -19,7 +19,7 @@ foreach(needed CUDNN_FRONTEND_INCLUDE_DIR CUDNN_INCLUDE_DIR CUDNN_LIBRARY)
 endforeach()
 
 set(laminate_cudnn_source ${CMAKE_CURRENT_BINARY_DIR}/laminate_cudnn.cpp)
-file(CONFIGURE OUTPUT ${laminate_cudnn_source} CONTENT "#include <laminate/cuda/attention/cudnn.hpp>\n")
+file(CONFIGURE OUTPUT ${laminate_cudnn_source} CONTENT "#include <laminate/cuda/cudnn/cudnn.hpp>\n")
 add_library(laminate_cudnn STATIC EXCLUDE_FROM_ALL ${laminate_cudnn_source})
 add_library(laminate::cudnn ALIAS laminate_cudnn)
 set_target_properties(laminate_cudnn PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -6,6 +6,7 @@ function(laminate_join_lessons file)
     cmake_path(GET source STEM name)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
     file(STRINGS ${source} own REGEX "^#(include|if|else|endif)")
+    list(TRANSFORM own REPLACE "^#include \"" "#include \"${CMAKE_CURRENT_SOURCE_DIR}/")
     list(JOIN own "\n" own)
     string(APPEND headers "${own}\n")
     string(APPEND bodies "namespace lesson_${name} {\n#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n}

@@ -8,7 +8,7 @@ cmake_minimum_required(VERSION 3.25)
 set(levels
     core memory runtime ops
     cpu
-    cuda/arch cuda/runtime cuda/elementwise cuda/reduce cuda/gemm cuda/attention cuda/scan cuda/megakernel cuda
+    cuda/arch cuda/runtime cuda/cudnn cuda/elementwise cuda/reduce cuda/gemm cuda/attention cuda/scan cuda/megakernel cuda
     params optim
     layers layers/basic layers/combinators layers/losses layers/sequence layers/image
     layers/transformer layers/recurrent layers/moe layers/host
@@ -18,7 +18,7 @@ set(levels
 
 # Released paths of headers that now lie elsewhere. Each is one include, which the library itself does not use.
 set(forwarding
-    cuda/nccl.cuh layers/cross_entropy.hpp layers/loss.hpp layers/pointwise.hpp layers/scale.hpp
+    cuda/attention/cudnn.hpp cuda/nccl.cuh layers/cross_entropy.hpp layers/loss.hpp layers/pointwise.hpp layers/scale.hpp
     layers/experts.hpp layers/scan.hpp models/pool_checkpoint.hpp models/pretrained.hpp train/mpi.hpp)
 
 # Later levels are written over either back end, so they name neither. These are the exceptions.

@@ -39,9 +39,8 @@ PRESETS = {
     "1b": Shape(16, 2048, 32, 8, 8192, 128256, True),
     "7b": Shape(32, 4096, 32, 8, 14336, 32768, False),
 }
-CASES = (
-    rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|adamw|adamw8|fp8|clip|offload)"
-)
+TRAINING = ("adamw", "adamw8", "fp8", "clip", "muon", "offload")
+CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|{'|'.join(TRAINING)})"
 LR = 1e-5
 
 
@@ -127,6 +126,16 @@ def transformers_decoder(shape: Shape, length: int, *, recompute: bool) -> Decod
     return Decoder(model, model.model.embed_tokens, lambda x, labels: model(inputs_embeds=x, labels=labels).loss)
 
 
+def optimizers_for(model: nn.Module, shape: Shape, *, muon: bool) -> list[torch.optim.Optimizer]:
+    """Fused AdamW, and with `muon` that for the blocks' matrices. It takes a fused projection as one matrix."""
+
+    def in_muon(parameter: Tensor) -> bool:
+        return muon and parameter.dim() == 2 and len(parameter) != shape.vocabulary
+
+    adamw = torch.optim.AdamW([p for p in model.parameters() if not in_muon(p)], lr=LR, fused=True)
+    return [adamw, torch.optim.Muon([p for p in model.parameters() if in_muon(p)], lr=LR)] if muon else [adamw]
+
+
 def measure(case: str, variant: str) -> None:
     _, device, preset, size, work = case.split("/")
     if variant == "hooks" and work not in ("adamw", "offload"):
@@ -137,7 +146,7 @@ def measure(case: str, variant: str) -> None:
     torch.set_default_device(device)
     torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
     batch, length = map(int, size.split("x"))
-    shape, trains = PRESETS[preset], work in ("adamw", "adamw8", "fp8", "clip", "offload")
+    shape, trains = PRESETS[preset], work in TRAINING
     hooked = variant in ("hooks", "flashoptim", "torchao")
     compiled = hooked or variant == "tuned"
     recompute = work in ("ckpt", "offload")
@@ -147,7 +156,7 @@ def measure(case: str, variant: str) -> None:
         model, embed, loss = plain_decoder(shape, length, recompute=recompute, compiled=compiled)
     tokens, labels = torch.randint(shape.vocabulary, (2, batch, length))
     model.requires_grad_(trains)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True) if trains and not hooked else None
+    optimizers = optimizers_for(model, shape, muon=work == "muon") if trains and not hooked else []
     if variant == "torchao":
         from torchao.float8 import convert_to_float8_training
 
@@ -169,7 +178,7 @@ def measure(case: str, variant: str) -> None:
         torch.autograd.backward(loss(embed(tokens).requires_grad_(), labels))
         if work == "clip":
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        if optimizer:
+        for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 

@@ -20,6 +20,7 @@ enum class Work : std::uint8_t {
   clip8,         ///< and clip likewise
   fp8,           ///< adamw, with the blocks' GEMMs in FP8
   fp8_clip,      ///< and clip likewise
+  muon,          ///< adamw, with Muon for the blocks' matrices
   offload,       ///< adamw within offload_limit, by whatever the planner chooses
   clip_offload,  ///< and clip likewise
 };
@@ -28,8 +29,9 @@ enum class Work : std::uint8_t {
 inline constexpr std::size_t offload_limit = std::size_t{22} << 30U;
 
 inline const char* name_of(Work work) {
-  return std::array{"forward", "frozen", "ckpt",     "adamw",   "clip",        "adamw8",
-                    "clip8",   "fp8",    "fp8_clip", "offload", "clip_offload"}[static_cast<std::size_t>(work)];
+  return std::array{
+      "forward", "frozen", "ckpt",     "adamw", "clip",    "adamw8",
+      "clip8",   "fp8",    "fp8_clip", "muon",  "offload", "clip_offload"}[static_cast<std::size_t>(work)];
 }
 
 inline bool trains(Work work) { return work >= Work::adamw; }

@@ -78,7 +78,8 @@ public:
     add_shape("7b", 1, 4096, on_gpu(), {Work::adamw});
     add_shape("7b", 1, 4096, {"cuda", "portable"}, {Work::fp8});
     add_shape("7b", 1, 1024, {"cuda"}, {Work::fp8});
-    add_shape("1b", 4, 2048, {"cuda"}, {Work::fp8});
+    add_shape("1b", 4, 2048, {"cuda"}, {Work::fp8, Work::muon});
+    add_shape("135m", 16, 2048, {"cuda"}, {Work::muon});
     add_shape("7b", 4, 2048, {"cuda", "portable"}, {Work::offload, Work::clip_offload});
     add_shape("1b", 4, 2048, on_gpu(), {Work::adamw});
     add_shape("135m", 16, 2048, on_gpu(), {Work::adamw});

@@ -2,6 +2,7 @@
 /// The steps that the decoder benchmark times, each with its check, on either device.
 
 #include <laminate/models/hf/pretrained.hpp>
+#include <laminate/optim/muon.hpp>
 
 #include "../common/harness.hpp"
 #include "case.hpp"
@@ -50,7 +51,11 @@ public:
   TrainingStep(D& device, const DecoderCase& task)
       : DecoderFixture<T, D>(device, task),
         trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5}, options_for(task.work)),
-        options_{.micro_batches = task.micro_batches} {}
+        options_{.micro_batches = task.micro_batches} {
+    if constexpr (std::same_as<Rule, AdamW> && !D::uses_host_memory) {
+      if (task.work == Work::muon) trainer_.add_group("*_proj.weight", Muon{.lr = 1e-5, .match_rms_adamw = true});
+    }
+  }
 
   Plan plan() { return trainer_.plan(this->tokens.view(), this->labels.view(), options_); }
 

@@ -1,14 +1,16 @@
 """PyTorch baselines for the networks benchmark: transformers' BERT and ViT, and torchvision's ResNet-18 channels-last.
 
-Weights, gradients and the fused AdamW's moments are all bf16. A case is named as ours is, such as networks/cuda/vit/128.
+Weights, gradients and the fused AdamW's moments are all bf16. A case is named as ours is: networks/cuda/vit/128.
 The variants are `eager`, and torch.compile's modes.
 """
 
+import importlib
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common.timing import main, report
 
@@ -19,6 +21,10 @@ def classifier(name: str, sizes: list[int]) -> tuple[nn.Module, Callable[[], Ten
     """The model, a function that gives its logits on a random batch, and the number of classes."""
     import transformers
 
+    # There is no padding, but under torch.compile some releases form a mask anyway, which slows attention down.
+    for family in ("bert", "vit"):
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        vars(module)["create_bidirectional_mask"] = lambda **_: None
     if name == "bert":
         bert = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=2))
         tokens, segments = torch.randint(30522, sizes), torch.randint(2, sizes)
@@ -54,7 +60,8 @@ def measure(case: str, variant: str) -> None:
         torch.autograd.backward(loss())
         optimizer.step()
 
-    report(step, runs=20, case=case, variant=variant)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        report(step, runs=20, case=case, variant=variant)
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ void time_classifier(benchmark::State& state, Bench<Cuda>& bench, const Net& net
 }
 
 template <Layer Net>
-void add_image_case(const std::string& name, const Net& net, Index images) {
-  add_case(message("networks/cuda/", name, '/', images), 20, [=](benchmark::State& state) {
-    Bench<Cuda> bench({});
+void add_image_case(const std::string& name, const Net& net, Index images, const CudaOptions& options = {}) {
+  add_case(message("networks/", name, '/', images), 20, [=](benchmark::State& state) {
+    Bench<Cuda> bench(options);
     const auto pixels = random_tensor<std::uint8_t>(bench.device, images, Index{224} * 224 * 3, 1, 256);
     time_classifier(state, bench, net, pixels.view(), images);
   });
@@ -36,8 +36,9 @@ void add_cuda_network_cases() {
     const auto segments = random_tensor<Token>(bench.device, 32, 512, 2, 2);
     time_classifier(state, bench, bert::net(2), std::tuple(tokens.view(), segments.view()), 32);
   });
-  add_image_case("vit", vit::net(), 128);
-  add_image_case("resnet", resnet::net(), 256);
+  add_image_case("cuda/vit", vit::net(), 128);
+  add_image_case("cuda/resnet", resnet::net(), 256);
+  add_image_case("patches/resnet", resnet::net(), 256, {.cudnn_convolutions = false});
 }
 
 }  // namespace laminate::bench

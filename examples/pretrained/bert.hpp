@@ -12,7 +12,7 @@ using namespace laminate;
 
 constexpr Index width = 768;
 
-inline auto net(Index classes, double dropout = 0.1) {
+inline auto net(Index classes, double dropout = 0.1, Index blocks = 12) {
   const LayerNorm<width> norm({.eps = 1e-12});
   const Dropout drop(dropout);
   const Stack embeddings(Parallel(Embedding<30522, width>({.padding = 0}), Embedding<2, width>()), AddBranches(),
@@ -21,8 +21,8 @@ inline auto net(Index classes, double dropout = 0.1) {
       {.qkv_bias = true, .out_bias = true, .rotary = std::nullopt, .causal = false, .dropout = dropout});
   Stack block(Residual(attention, drop), norm,
               Residual(Linear<width, 4 * width>(), Gelu(), Linear<4 * width, width>(), drop), norm);
-  return Stack(embeddings, Repeat<12, decltype(block)>(block), FirstTokenPool(), Linear<width, width>(), Tanh(), drop,
-               Linear<width, dynamic>({.out = classes}));
+  return Stack(embeddings, Repeat<dynamic, decltype(block)>(blocks, block), FirstTokenPool(), Linear<width, width>(),
+               Tanh(), drop, Linear<width, dynamic>({.out = classes}));
 }
 
 inline Renamer names() {

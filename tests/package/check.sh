@@ -85,11 +85,11 @@ pip() {
   use pip-gcc g++ on_cpu "-DCMAKE_PREFIX_PATH=$(venv/bin/laminate --prefix)"
 }
 
-# Each header compiles alone, and all together define nothing twice. cudnn.hpp is built as a unit of its own anyway.
+# Each header compiles alone, and all together define nothing twice. Those for cuDNN are built as a unit anyway.
 headers() {
   local flags all declared='-DLAMINATE_COMPILED -DLAMINATE_COMPILED_CUDA' # the -inl files take their own turns
   flags="-std=c++20 -I'$root/include' -isystem /usr/include/eigen3 -DOMPI_SKIP_MPICXX $(mpicxx --showme:compile)"
-  all=$(cd "$root/include" && find laminate -type f ! -name cudnn.hpp | sort)
+  all=$(cd "$root/include" && find laminate -type f ! -path '*cudnn*' | sort)
   grep -rhE '^#include <[a-z_]+>' "$root/include" | sort -u >standard.hpp
   quietly "$clang" -std=c++20 -pthread -fpch-instantiate-templates -x c++-header standard.hpp -o standard.pch
   # shellcheck disable=SC2086  # a list of headers

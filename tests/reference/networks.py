@@ -192,12 +192,48 @@ def rules(name):
     return tensors | state(f"rules/{name}", model)
 
 
+def residual():
+    """Its channels are multiples of 8, as in the nets that cuDNN runs."""
+    torch.manual_seed(2)
+
+    def conv(channels, out, kernel, stride):
+        return nn.Conv2d(channels, out, kernel, stride, kernel // 2, bias=False)
+
+    body = nn.Sequential(conv(8, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1, groups=16))
+    model = nn.Sequential(
+        Function(lambda x: x.view(-1, 21, 18, 3).permute(0, 3, 1, 2)),
+        conv(3, 8, 5, 2),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+        Parallel(body, conv(8, 16, 1, 2)),
+        Function(sum),
+        nn.ReLU(),
+        nn.Conv2d(16, 8, (2, 3), groups=2),
+        Function(lambda x: x.mean((2, 3))),
+    )
+    model, pixels, labels = randomised(model), torch.randn(4, 21 * 18 * 3).double(), torch.tensor([0, 7, 2, 5])
+    tensors = trained("residual", model, lambda: [F.cross_entropy(model(pixels), labels)])
+    return tensors | {"residual/pixels": pixels, "residual/labels": labels}
+
+
+def long_matrices():
+    """One step of Muon on a tall matrix and on a wide one."""
+    torch.manual_seed(3)
+    model = randomised(nn.Sequential(nn.Linear(6, 21, bias=False), nn.Linear(21, 5, bias=False)))
+    inputs, targets = torch.randn(30, 6).double(), torch.randn(30, 5).double()
+    tensors = state("long/start", model) | {"long/inputs": inputs, "long/targets": targets}
+    F.mse_loss(model(inputs), targets).backward()
+    torch.optim.Muon(model.parameters(), lr=0.5).step()
+    return tensors | state("long/end", model)
+
+
 def main(output):
     torch.manual_seed(0)
-    tensors = images() | encoder() | rules("end")
+    tensors = images() | encoder() | rules("end") | residual()
     # PyTorch orthogonalises in bf16. Without that rounding, the comparison can be close.
     with mock.patch.object(torch, "bfloat16", torch.float64):
-        tensors |= rules("unrounded")
+        tensors |= rules("unrounded") | long_matrices()
     save_file(
         {name: t.detach().float().contiguous() for name, t in tensors.items()}, output, {"torch": torch.__version__}
     )

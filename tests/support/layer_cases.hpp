@@ -96,6 +96,17 @@ void for_each_layer_case(Index scale, const Check& check) {
               GroupNorm<>({.width = channels, .groups = 2}), Tanh{}, AvgPool2d({.kernel = 2, .stride = 1}),
               ClassToken<>({.width = channels}), Flatten()),
         random_matrix<R>(3, 3 * side * (side + 1), 4), BatchOptions{});
+  const Index even = scale == 1 ? 8 : 72;  // as cuDNN takes them
+  const Parallel branches(
+      Conv2d<>({.in = even, .out = 8, .kernel = {2, 3}, .stride = 2, .padding = {0, 1}}),
+      Conv2d<>({.in = even, .out = even, .kernel = {2, 3}, .stride = 2, .padding = {0, 1}, .groups = even}));
+  check("convolutions",
+        Stack(ImageInput<3>({.height = side, .width = side + 1}),
+              Conv2d<>({.in = 3, .out = even, .kernel = 3, .stride = {1, 2}, .padding = 1, .bias = false}),
+              BatchNorm<>({.width = even}), Tanh{},
+              Parallel(Passthrough{}, Conv2d<>({.in = even, .out = even, .padding = 1})), AddBranches{}, Tanh{},
+              branches, Concat{}, Flatten()),
+        random_matrix<R>(3, 3 * side * (side + 1), 4), BatchOptions{});
 }
 
 /// By case and then by tensor: the output, and every gradient of a fixed mix of it.

@@ -33,7 +33,7 @@ protected:
 
   /// Each block of 128 × 128 of a matrix on its own, as core/fp8.hpp says.
   static void round_to_fp8(HostMatrix<bf16>& matrix) {
-    const Index across = ceil_div<Index>(matrix.cols, 128);
+    const auto across = ceil_div<Index>(matrix.cols, 128);
     const auto block = [&](std::size_t i) { return i / matrix.cols / 128 * across + i % matrix.cols / 128; };
     std::vector<float> peaks(block(matrix.values.size() - 1) + 1);
     for (std::size_t i = 0; const bf16 value : matrix.values) {

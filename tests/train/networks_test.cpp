@@ -50,6 +50,59 @@ TEST_P(Networks, AnImageModelTrainsAsInPyTorch) {
   }
 }
 
+auto residual_net() {
+  const auto conv = [](Index in, Index out, Index kernel) {
+    return Conv2d<>({.in = in, .out = out, .kernel = kernel, .stride = 2, .padding = kernel / 2, .bias = false});
+  };
+  const Stack body(conv(8, 16, 3), BatchNorm<>({.width = 16}), Relu{},
+                   Conv2d<>({.in = 16, .out = 16, .padding = 1, .groups = 16}));
+  return Stack(ImageInput<3>({.height = 21, .width = 18}), conv(3, 8, 5), BatchNorm<>({.width = 8}), Relu{},
+               MaxPool2d({.kernel = 3, .stride = 2, .padding = 1}), Parallel(body, conv(8, 16, 1)), AddBranches{},
+               Relu{}, Conv2d<>({.in = 16, .out = 8, .kernel = {2, 3}, .groups = 2}), MeanPool{});
+}
+
+TEST_P(Networks, AResidualNetTrainsAsInPyTorchWithCudnnAndWithout) {
+  const auto pixels = networks::tensor("residual/pixels");
+  const auto labels = networks::column<Token>("residual/labels");
+  const auto train = [&](TestDevice& on, int gathers) {
+    auto model = make_model(on, residual_net());
+    networks::load(model, "residual/start");
+    Trainer trainer(model, CrossEntropy{}, with_momentum, {.clip = 0.5, .backward_passes = 1});
+    for (Index step = 0; step < 3; ++step) {
+      trainer.step(pixels, labels);
+      EXPECT_NEAR(trainer.loss(), networks::tensor("residual/losses")(step, 0), 1e-4);
+    }
+    networks::expect_weights(model, "residual/end", 2e-5);
+    const auto launches = trainer.plan(pixels, labels).launches;
+    EXPECT_EQ(std::ranges::count(launches, "patches", &Launch::name), 2 * gathers);
+    EXPECT_EQ(std::ranges::count(launches, "norm + activation", &Launch::name), 2);
+    EXPECT_EQ(std::ranges::count(launches, "add + activation", &Launch::name), 1);
+  };
+  auto settings = options();
+#if defined(__CUDACC__) && defined(LAMINATE_WITH_CUDNN)
+  train(device(), 2);  // for the first layer's lines, and the shortcut's stride
+  settings.deterministic = true;
+  train(device(settings), 2);
+  settings.cudnn_convolutions = false;
+#endif
+  train(device(settings), 5);
+}
+
+TEST_P(Networks, ABatchNormKeepsTheVarianceOfManyRowsFarFromZero) {
+  auto x = random_matrix(70001, 11, 1);
+  double sum = 0;
+  double squares = 0;
+  for (float& value : x.values) value += 3000;
+  for (Index row = 0; row < x.rows; ++row) {
+    sum += x(row, 10) - 3000.0;
+    squares += std::pow(x(row, 10) - 3000.0, 2);
+  }
+  auto model = make_model(device(), BatchNorm<>({.width = 11, .momentum = 1}));
+  Trainer(model, Mean{}, Sgd{}).step(x);
+  EXPECT_NEAR(model.get("running_mean")[10], 3000 + sum / 70001, 1e-3);
+  EXPECT_NEAR(model.get("running_var")[10], (squares - sum * sum / 70001) / 70000, 1e-4);
+}
+
 TEST_P(Networks, FrozenStatisticsAreUsedAndKept) {
   const auto pixels = networks::tensor<std::uint8_t>("images/pixels");
   const auto labels = networks::column<Token>("images/labels");
@@ -207,6 +260,7 @@ TEST(NetworkSettings, ThoseThatMakeNoSenseAreNamed) {
   EXPECT_TRUE(throws([] { Conv2d<4, 6>({.groups = 4}); }, {"4 groups do not divide"}));
   EXPECT_TRUE(throws([] { Conv2d<4, 6>({.stride = 0}); }, {"stride", "but is 0"}));
   EXPECT_TRUE(throws([] { MaxPool2d({.kernel = 2, .padding = 2}); }, {"half"}));
+  EXPECT_TRUE(throws([] { MaxPool2d({.kernel = 257}); }, {"at most 65536 pixels"}));
   EXPECT_TRUE(throws([] { ImageInput<3>({.height = 2, .width = 2, .mean = {1}}); }, {"3 channels was given 1"}));
   EXPECT_TRUE(throws([] { GroupNorm<6, 4>(); }, {"4 groups do not divide 6"}));
   EXPECT_TRUE(throws([] { Dropout(1.5); }, {"1.5"}));

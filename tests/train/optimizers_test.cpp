@@ -10,7 +10,9 @@ namespace laminate::test {
 namespace {
 
 using Optimizers = BackEnd;
+using MuonInBf16 = BackEnd;
 ON_THE_DEVICE(Optimizers);
+ON_EVERY_PATH(MuonInBf16);
 
 /// The run of `rules` in tests/reference/networks.py.
 struct MixedRules {
@@ -54,6 +56,38 @@ TEST_P(Optimizers, MuonAdamWAndSgdTogetherMatchPyTorch) {
     run.steps(1, 6);
     networks::expect_weights(run.model, "rules/unrounded", 2e-5);
     networks::expect_weights(run.model, "rules/end", 1.5e-2);  // PyTorch's own rounding is 8e-3
+  }
+}
+
+std::ptrdiff_t newton_schulz_launches(const Plan& plan) {
+  return std::ranges::count(plan.launches, "newton-schulz", &Launch::name);
+}
+
+TEST_P(Optimizers, MuonMatchesPyTorchWhereIterationsShareTheirLongGemms) {
+  auto model = make_model(device(), Stack(linear(6, 21, false), linear(21, 5, false)));
+  networks::load(model, "long/start");
+  Trainer trainer(model, MeanSquaredError{}, Muon{.lr = 0.5});
+  trainer.step(networks::tensor("long/inputs"), networks::tensor("long/targets"));
+  networks::expect_weights(model, "long/end", 1e-4);
+
+  const auto launches = [&](Index out) {
+    auto one = make_model(device(), linear(8, out, false));
+    return newton_schulz_launches(Trainer(one, Mean{}, Muon{}).plan(HostMatrix<float>(4, 8)));
+  };
+  EXPECT_EQ(launches(32), launches(24) + 2) << "two pairs of iterations each trade two long GEMMs for three short ones";
+}
+
+/// The columns' sizes fall as a power, as a real gradient's singular values do.
+TEST_P(MuonInBf16, StaysNearItsResultInFloat) {
+  for (const auto& [in, out] : {std::pair<Index, Index>{136, 552}, {552, 136}, {264, 264}}) {
+    auto x = random_matrix(600, in, 1);
+    for (Index i = 0; float& value : x.values) value /= std::sqrt(static_cast<float>(1 + i++ % in));
+    const auto step = [&]<class T>(T /*precision*/) {
+      auto model = make_model<T>(device(), Linear<>({.in = in, .out = out, .bias = false, .init = Init::constant(0)}));
+      Trainer(model, MeanSquaredError{}, Muon{.lr = 1}).step(x, random_matrix(600, out, 2));
+      return model.get("weight");
+    };
+    EXPECT_LT(relative_error(step(bf16{}), step(float{})), 0.04) << in << " " << out;
   }
 }
 

@@ -15,6 +15,15 @@ concept Functor = std::is_trivially_copyable_v<F>;
 /// What a layer that needs nothing saves, and what an epilogue that reads nothing fetches.
 struct Nothing {};
 
+/// `Count` values, which may be none.
+template <Functor V, int Count>
+struct Few {
+  V values[Count > 0 ? Count : 1];
+
+  LAMINATE_HD V& operator[](int index) { return values[index]; }
+  LAMINATE_HD const V& operator[](int index) const { return values[index]; }
+};
+
 /// Produces a matrix, one cell at a time. `Element` is the type of the memory that it mostly reads.
 template <class S>
 concept Source =

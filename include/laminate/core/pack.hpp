@@ -38,24 +38,40 @@ LAMINATE_HD auto lanes(const Make& make) {
 template <Floating T, int W>
 using Stored = Pack<typename ElementTraits<T>::Word, W / ElementTraits<T>::per_word>;
 
+namespace detail {
+
+/// Reads memory that is aligned for a P.
+template <class P, Scalar T>
+  requires std::is_trivially_copyable_v<P>
+LAMINATE_HD P read_aligned(const T* from) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const P*>(from);
+#else
+  P pack;
+  std::memcpy(&pack, from, sizeof pack);
+  return pack;
+#endif
+}
+
+template <Scalar T, Scalar Word, int W>
+LAMINATE_HD void write_aligned(T* to, const Pack<Word, W>& pack) {
+#ifdef __CUDA_ARCH__
+  *reinterpret_cast<Pack<Word, W>*>(to) = pack;
+#else
+  std::memcpy(static_cast<void*>(to), &pack, sizeof pack);
+#endif
+}
+
+}  // namespace detail
+
 template <Floating T, int W>
 LAMINATE_HD Stored<T, W> load_stored(View<T> view, Cell<W> at) {
-#ifdef __CUDA_ARCH__
-  return *reinterpret_cast<const Stored<T, W>*>(&view(at.row, at.col));
-#else
-  Stored<T, W> stored;
-  std::memcpy(&stored, &view(at.row, at.col), sizeof stored);
-  return stored;
-#endif
+  return detail::read_aligned<Stored<T, W>>(&view(at.row, at.col));
 }
 
 template <Floating T, int W>
 LAMINATE_HD void store_stored(View<T> view, Cell<W> at, const Stored<T, W>& stored) {
-#ifdef __CUDA_ARCH__
-  *reinterpret_cast<Stored<T, W>*>(&view(at.row, at.col)) = stored;
-#else
-  std::memcpy(static_cast<void*>(&view(at.row, at.col)), &stored, sizeof stored);
-#endif
+  detail::write_aligned(&view(at.row, at.col), stored);
 }
 
 template <std::floating_point R, int W>

@@ -7,15 +7,6 @@
 
 namespace laminate {
 
-/// `Count` values, which may be none.
-template <Functor V, int Count>
-struct Few {
-  V values[Count > 0 ? Count : 1];
-
-  LAMINATE_HD V& operator[](int index) { return values[index]; }
-  LAMINATE_HD const V& operator[](int index) const { return values[index]; }
-};
-
 /// The map h ↦ a h + b.
 template <Functor State>
 struct Affine {

@@ -155,7 +155,7 @@ template <Floating T>
 [[gnu::flatten]] void add_dots(const T* x, View<const T> b, RealOf<T>* sums) {
   using R = RealOf<T>;
   using Packet = typename Eigen::internal::packet_traits<R>::type;
-  constexpr int lanes = Eigen::internal::packet_traits<R>::size;
+  static constexpr int lanes = Eigen::internal::packet_traits<R>::size;
   const auto load = [](const T* from) {
     if constexpr (std::same_as<T, R>) {
       return Eigen::internal::ploadu<Packet>(from);

@@ -11,6 +11,8 @@
 #include <laminate/cpu/scan.hpp>
 #include <laminate/cpu/tape.hpp>
 #include <laminate/cpu/threads.hpp>
+#include <laminate/ops/column_sums.hpp>
+#include <laminate/ops/convolution.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gram.hpp>
 #include <laminate/ops/summing.hpp>
@@ -111,15 +113,23 @@ public:
   template <Source S>
   auto column_sums(std::string_view name, Index rows, Index cols, const S& source) {
     using R = RealOf<typename S::Element>;
-    auto result = allocate<R>(1, cols);
-    launch_or_record(name, [=, out = result.view()] {
-      detail::cpu::for_each_row(ceil_div(cols, row_padding), rows * row_padding, [&](Index cell) {
-        Pack<R, row_padding> sums{};
-        for (At at{0, cell * row_padding}; at.row < rows; ++at.row) sums = plus(sums, source(at));
-        store(out, At{0, cell * row_padding}, sums);
-      });
-    });
-    return result;
+    constexpr Index band = 1024;  // rows, which stay in cache, and are few enough to add one by one
+    const Index bands = std::max<Index>(1, ceil_div(rows, band));
+    auto sums = band_sums(name, rows, cols, source, band, bands);
+    return bands == 1 ? sums : band_sums(name, bands, sums.cols(), Read<R>{sums}, bands, 1);
+  }
+
+  template <Source S, Floating T>
+  Tensor<RealOf<T>> store_and_sum(std::string_view name, const S& source, View<T> out) {
+    map(name, out.rows, out.cols, source, Store(out));
+    return {};
+  }
+
+  static bool convolves() { return false; }
+
+  template <Floating T>
+  void convolve(std::string_view name, const detail::Convolution<T>& /*problem*/) {
+    throw Error(message(name, ": the CPU convolves only by a GEMM over patches"));
   }
 
   template <int Count, Floating T, Functor F>
@@ -295,6 +305,23 @@ public:
   }
 
 private:
+  /// The column sums of each of `bands` bands of `height` rows.
+  template <Source S>
+  auto band_sums(std::string_view name, Index rows, Index cols, const S& source, Index height, Index bands) {
+    using Sums = detail::CellSums<S, row_padding>;
+    auto result = allocate<RealOf<typename S::Element>>(bands, Sums::result_cols(cols));
+    launch_or_record(name, [=, out = result.view(), cells = ceil_div(cols, row_padding)] {
+      detail::cpu::for_each_row(bands * cells, std::min(rows, height) * row_padding, [&](Index task) {
+        const At to{task / cells, task % cells * row_padding};
+        Sums sums{};
+        for (Index row = to.row * height; row < std::min(rows, (to.row + 1) * height); ++row)
+          sums.add(detail::as_few(source(At{row, to.col})));
+        sums.write(out, to);
+      });
+    });
+    return result;
+  }
+
   using At = Cell<row_padding>;
 
   /// For work that holds all its arguments by value.

@@ -89,11 +89,18 @@ public:
     if constexpr (std::same_as<S, Read<typename S::Element>>) {
       if (megakernel_) return megakernel_->promise_sums(source.in);
     }
-    // Split the rows into enough bands to fill the GPU. A second launch adds up the bands' partial sums.
-    const auto wanted = ceil_div<Index>(detail::gpu::card_threads / detail::gpu::block_size,
-                                        detail::gpu::column_blocks<typename S::Element>(cols));
-    auto sums = banded_sums(name, rows, cols, source, std::clamp<Index>(rows / 128, 1, std::min<Index>(wanted, 128)));
-    return sums.rows() == 1 ? sums : banded_sums(name, sums.rows(), cols, Read<float>{sums}, 1);
+    auto sums = partial_sums(name, rows, cols, source);
+    while (sums.rows() > 1) sums = partial_sums(name, sums.rows(), sums.cols(), Read<float>{sums});
+    return sums;
+  }
+
+  template <Source S, Floating T>
+  Tensor<float> store_and_sum(std::string_view name, const S& source, View<T> out) {
+    // A small result stays in L2, and its sums can then run beside other work.
+    if (!megakernel_ && out.rows * out.cols >= Index{1} << 22)
+      return partial_sums(message(name, " + sums"), out.rows, out.cols, detail::gpu::StoredOnTheWay<S, T>{source, out});
+    map(name, out.rows, out.cols, source, Store(out));
+    return {};
   }
 
   template <int Count, Floating T, Functor F>
@@ -147,6 +154,17 @@ public:
   template <Form F, Floating T>
   void block_product(std::string_view name, const detail::BlockGemm<F, T>& product, bool add = false) {
     detail::gpu::run_block_gemm(*this, name, product, add);
+  }
+
+  bool convolves() const { return has_cudnn() && device().options().cudnn_convolutions; }
+
+  template <Floating T>
+  void convolve(std::string_view name, const detail::Convolution<T>& problem) {
+    // Room for the partial sums of a weight gradient. cuDNN chooses among the kernels that need no more.
+    const auto elements = [](auto view) { return view.rows * view.cols; };
+    const Index all = elements(problem.operands.a) + elements(problem.operands.b) + elements(problem.out);
+    const auto bytes = static_cast<std::size_t>(std::min<Index>(8 * all, 60 << 20) + (4 << 20));
+    run_on_cudnn(name, bytes, [&](const auto& call) { cudnn().convolve(call, problem); });
   }
 
   template <Floating T>
@@ -266,9 +284,12 @@ private:
   }
 
   template <Source S>
-  Tensor<float> banded_sums(std::string_view name, Index rows, Index cols, const S& source, Index bands) {
-    auto sums = allocate<float>(bands, cols);
-    launch(name, [&](cudaStream_t stream) { detail::gpu::column_sums(stream, rows, cols, source, sums.view()); });
+  Tensor<float> partial_sums(std::string_view name, Index rows, Index cols, const S& source) {
+    const detail::gpu::ColumnGrid<typename S::Element> shape(rows, cols);
+    auto sums = allocate<float>(shape.grid.y, detail::CellSums<S, row_padding>::result_cols(cols));
+    launch(name, [&](cudaStream_t stream) {
+      detail::gpu::column_sums_kernel<<<shape.grid, shape.block, 0, stream>>>(rows, cols, source, sums.view());
+    });
     return sums;
   }
 

@@ -187,6 +187,7 @@ public:
     for_each_tensor(result.output, [&]<Scalar T>(Tensor<T>& output) {
       output.track(visited && Floating<T>);
       output.set_grid(output.grid().value_or(input_grid));
+      state_.most_rows = std::max(state_.most_rows, output.rows());
     });
     Trace<typename decltype(result)::Saved, X> trace{std::nullopt, tracked, state_.grid};
     if (visited && saves()) trace.saved.emplace(std::move(result.saved));

@@ -37,6 +37,9 @@ public:
   /// In device memory.
   Totals* totals() const { return reinterpret_cast<Totals*>(totals_.get()); }
 
+  /// Of any layer's output so far.
+  Index most_rows() const { return state_.most_rows; }
+
   /// The layers' random keys follow from `key`, and from the count in device memory at `steps` unless that is null.
   void seed(RandomKey key, const std::int64_t* steps) {
     key_ = key;

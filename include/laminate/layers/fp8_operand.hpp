@@ -40,10 +40,10 @@ struct PendingCast {
 };
 
 /// An operand's bf16 values, with FP8 in the precision or without.
-inline const Tensor<bf16>& values_of(const Fp8Operand& operand) { return operand.values; }
+inline Tensor<bf16> values_of(const Fp8Operand& operand) { return operand.values; }
 
 template <Floating T>
-const Tensor<T>& values_of(const Tensor<T>& operand) {
+Tensor<T> values_of(const Tensor<T>& operand) {
   return operand;
 }
 

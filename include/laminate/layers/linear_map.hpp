@@ -90,14 +90,19 @@ public:
   /// While the result lives, linear maps stay out of FP8. `why` is for the plan: "it is the head".
   [[nodiscard]] Override<const char*> without_fp8(const char* why) { return {state_.why_not_fp8, why}; }
 
+  /// Has the plan say why a weight that was chosen for FP8 does not run in it.
+  void refuse_fp8(const Parameter& weight, const char* why)
+    requires has_fp8
+  {
+    const auto scope = without_fp8(why);
+    in_fp8(weight, 0);
+  }
+
   /// The same three for rows that `dispatch` has sorted into groups. W has a block of [out, in] for each group.
   template <Epilogue E>
   void grouped_linear(const Parameter& weight, View<const T> x, const Dispatch& dispatch, const E& epilogue,
                       std::string_view name = "grouped linear") {
-    if constexpr (has_fp8) {
-      const auto scope = without_fp8("grouped GEMMs have no FP8 kernel");
-      in_fp8(weight, x.rows);  // for the plan to say so
-    }
+    if constexpr (has_fp8) refuse_fp8(weight, "grouped GEMMs have no FP8 kernel");
     ops_.template grouped_product<Form::abt, T>(name, {x, handle(weight).dense.compute}, dispatch.groups(), epilogue);
   }
 
@@ -143,7 +148,7 @@ private:
   template <Form F, Epilogue E>
   void multiply_by(std::string_view name, View<const T> rows, const Parameter& weight, const E& epilogue) {
     if constexpr (has_fp8) {
-      if (in_fp8(weight, rows.rows)) return multiply_by<F>(name, cast(rows, {.plain = true}), weight, epilogue);
+      if (in_fp8(weight, rows.rows)) return multiply_in_fp8<F>(name, cast(rows, {.plain = true}), weight, epilogue);
     }
     const Factors<T> term{rows, handle(weight).dense.compute};
     ops_.template product<F, T>(name, {&term, 1}, epilogue);
@@ -152,6 +157,11 @@ private:
   template <Form F, std::same_as<Fp8Operand> X, Epilogue E>
   void multiply_by(std::string_view name, const X& rows, const Parameter& weight, const E& epilogue) {
     if (!rows.plain) return multiply_by<F>(name, View<const T>(rows.values), weight, epilogue);
+    multiply_in_fp8<F>(name, rows, weight, epilogue);
+  }
+
+  template <Form F, Epilogue E>
+  void multiply_in_fp8(std::string_view name, const Fp8Operand& rows, const Parameter& weight, const E& epilogue) {
     const Fp8Operand codes = cast(handle(weight).dense.compute, {F == Form::abt, F == Form::ab});
     const Fp8Factors term{rows.plain.view(), (F == Form::abt ? codes.plain : codes.transposed).view()};
     ops_.template fp8_product<Promotion::seldom>(name, {&term, 1}, epilogue);

@@ -53,6 +53,7 @@ struct PassState {
 
   /// Counts the reads of weights that learn, so that ctx.forward can tell if a layer made one.
   Index learning_reads = 0;
+  Index most_rows = 0;  ///< of any layer's output
 };
 
 }  // namespace laminate::detail

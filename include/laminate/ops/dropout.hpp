@@ -52,7 +52,7 @@ public:
 private:
   LAMINATE_HD static std::uint32_t number(std::uint64_t seed, std::uint32_t pair, bool odd) {
     const std::uint32_t bits = hash32(static_cast<std::uint32_t>(seed) + pair);
-    return (odd ? bits << 16U | bits >> 16U : bits) | 1U;
+    return (odd ? bits << 16U | bits >> 16U : bits) | 1U;  // NOLINT(modernize-use-std-bit): also device code
   }
 
   /// The odd multiplier spreads the rows' streams far apart.
@@ -76,6 +76,21 @@ inline double checked_dropout(double rate) {
   require(rate >= 0 && rate <= 1, "a dropout rate must be from 0 to 1, but is ", rate);
   return rate;
 }
+
+/// Source: another one, with a mask applied.
+template <Source S>
+struct Dropped {
+  using Element = typename S::Element;
+  DropMask mask;
+  S source;
+
+  template <int W>
+  LAMINATE_HD auto operator()(Cell<W> at) const {
+    DropMask own = mask;
+    own.begin();
+    return own.apply(at, source(at));
+  }
+};
 
 /// Epilogue: applies a mask, and passes the result on.
 template <Epilogue Next>

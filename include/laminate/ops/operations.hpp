@@ -9,6 +9,7 @@
 #include <laminate/core/buffer.hpp>
 #include <laminate/core/team.hpp>
 #include <laminate/ops/attention.hpp>
+#include <laminate/ops/convolution.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/fp8.hpp>
 #include <laminate/ops/gram.hpp>
@@ -81,6 +82,20 @@ public:
     return ops_.column_sums(name, rows, cols, source);
   }
 
+  /// The same for two matrices in one pass. `source` gives a Few with a pack of each.
+  template <Source S>
+  auto paired_column_sums(std::string_view name, Index rows, Index cols, const S& source) {
+    const auto both = ops_.column_sums(name, rows, cols, source);
+    return std::pair(both.slice_cols(0, cols), both.slice_cols(both.cols() / 2, cols));
+  }
+
+  /// Stores `source` in `out`. Where that saves a pass over memory, it returns a few rows that have the same column
+  /// sums as `out`, and otherwise nothing.
+  template <Source S, Floating T>
+  Tensor<RealOf<T>> store_and_sum(std::string_view name, const S& source, View<T> out) {
+    return ops_.store_and_sum(name, source, out);
+  }
+
   /// Calls `finish(row, Few<R, Count>)` with each row's dot products with `Count` vectors, which are not rounded to T.
   template <int Count, Floating T, Functor F>
   void dots(std::string_view name, View<const T> x, View<const RealOf<T>> vectors, const F& finish) {
@@ -130,6 +145,15 @@ public:
   template <Form F, Floating T>
   void block_product(std::string_view name, const BlockGemm<F, T>& gemm, bool add = false) {
     ops_.block_product(name, gemm, add);
+  }
+
+  /// Whether there is `convolve`.
+  bool convolves() const { return ops_.convolves(); }
+
+  /// A convolution or one of its gradients, by a vendor's library. Channels must be multiples of 8.
+  template <Floating T>
+  void convolve(std::string_view name, const Convolution<T>& problem) {
+    ops_.convolve(name, problem);
   }
 
   /// Sorts tokens' choices into `groups` groups, for grouped GEMMs of T. A group keeps the earliest `capacity` tokens

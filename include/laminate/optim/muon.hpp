@@ -1,16 +1,12 @@
 #pragma once
-/// Muon's direction for one parameter. The momentum is the epilogue of the gradient's GEMM. Each named weight X in the
-/// result is scaled to a norm of 1, and then five times, in the model's compute type:
-///
-///   A = X Xᵀ     B = b A + c A A     X = a X + B X
-///
-/// A tall X takes A = Xᵀ X and X B instead, so that A is the smaller square and nothing is transposed.
+/// Muon's direction for one parameter. The momentum is the epilogue of the gradient's GEMM, and then each named weight
+/// in the result is orthogonalised.
 
 #include <algorithm>
 #include <laminate/core/math.hpp>
 #include <laminate/optim/gradient.hpp>
 #include <laminate/optim/muon_rule.hpp>
-#include <laminate/optim/norm.hpp>
+#include <laminate/optim/newton_schulz.hpp>
 #include <laminate/optim/rule_set.hpp>
 #include <laminate/optim/update.hpp>
 #include <laminate/params/table.hpp>
@@ -51,95 +47,18 @@ struct MuonMomentum {
   }
 };
 
-/// Source: a matrix over its Frobenius norm.
-template <Floating T>
-struct OverNorm {
-  using Element = T;
-  View<const T> in;
-  const double* squared_norm;
-
-  template <int W>
-  LAMINATE_HD auto operator()(Cell<W> at) const {
-    using R = RealOf<T>;
-    const R scale = 1 / math::max(std::sqrt(static_cast<R>(*squared_norm)), static_cast<R>(1e-7));
-    const auto values = load(in, at);
-    return lanes<W>([&](int i) { return scale * values[i]; });
-  }
-};
-
-/// Epilogue: out = of_product × values + of_addend × addend.
-template <Floating T>
-struct Blend : EpilogueBase<T> {
-  using R = RealOf<T>;
-  View<T> out;
-  View<const T> addend;
-  R of_product, of_addend;
-
-  template <int W>
-  LAMINATE_HD Stored<T, W> fetch(Cell<W> at) const {
-    return load_stored(addend, at);
-  }
-
-  template <int W>
-  LAMINATE_HD void finish(Cell<W> at, const Pack<R, W>& values, const Stored<T, W>& fetched) const {
-    const auto other = widen(fetched);
-    store(out, at, lanes<W>([&](int i) { return of_product * values[i] + of_addend * other[i]; }));
-  }
-};
-
-/// Source: the orthogonal matrix, scaled for its shape. The update will apply the clip's scale, which the momentum
+/// The factor on an orthogonalised matrix of [rows, cols]. The update will apply the clip's scale, which the momentum
 /// already has, so this divides by that.
-template <Floating T>
-struct ScaledForShape {
-  using Element = T;
-  View<const T> in;
+struct MuonScale {
+  Index rows, cols;
   const WeightStep<Muon>* step;
 
-  template <int W>
-  LAMINATE_HD auto operator()(Cell<W> at) const {
-    using R = RealOf<T>;
-    const auto longer = static_cast<R>(math::max(in.rows, in.cols));
-    const R squared = step->update.match_rms_adamw ? longer / 25 : longer / static_cast<R>(in.cols);
-    const R scale = std::sqrt(squared) / step->gradient_scale;
-    const auto values = load(in, at);
-    return lanes<W>([&](int i) { return scale * values[i]; });
+  template <std::floating_point R>
+  LAMINATE_HD R value() const {
+    const auto longer = static_cast<R>(math::max(rows, cols));
+    return std::sqrt(longer / (step->update.match_rms_adamw ? 25 : static_cast<R>(cols))) / step->gradient_scale;
   }
 };
-
-template <Operations Ops, Floating T>
-void orthogonalise(Ops& ops, View<T> matrix, const WeightStep<Muon>* step) {
-  using R = RealOf<T>;
-  constexpr auto a = static_cast<R>(3.4445);
-  constexpr auto b = static_cast<R>(-4.7750);
-  constexpr auto c = static_cast<R>(2.0315);
-  const Index side = std::min(matrix.rows, matrix.cols);
-  const auto squared_norm = ops.template allocate<double>(1, 1);
-  const auto spare = ops.template allocate<T>(matrix.rows, matrix.cols);
-  const auto gram = ops.template allocate<T>(side, side);
-  const auto polynomial = ops.template allocate<T>(side, side);
-  const auto multiply = [&]<Form F>(std::integral_constant<Form, F>, Factors<T> term, const auto& epilogue) {
-    ops.template product<F, T>("newton-schulz", {&term, 1}, epilogue);
-  };
-  constexpr std::integral_constant<Form, Form::ab> ab;
-
-  ops.each("clear norm", 1, 1, Assign<double>{squared_norm.view().data, 0});
-  ops.sum("norm", matrix.rows, matrix.cols, Squares<Read<T>>{{matrix}}, squared_norm.view().data);
-  View<T> x = spare.view();
-  View<T> next = matrix;
-  ops.map("normalise", x.rows, x.cols, OverNorm<T>{matrix, squared_norm.view().data}, Store(x));
-  for (int iteration = 0; iteration < 5; ++iteration) {
-    const bool tall = x.rows > x.cols;
-    if (tall) {
-      multiply(std::integral_constant<Form, Form::atb>{}, {x, x}, Store(gram.view()));
-    } else {
-      multiply(std::integral_constant<Form, Form::abt>{}, {x, x}, Store(gram.view()));
-    }
-    multiply(ab, {gram, gram}, Blend<T>{{}, polynomial.view(), gram, c, b});
-    multiply(ab, tall ? Factors<T>{x, polynomial} : Factors<T>{polynomial, x}, Blend<T>{{}, next, x, 1, a});
-    std::swap(x, next);
-  }
-  ops.map("scale", x.rows, x.cols, ScaledForShape<T>{x, step}, Store(matrix));
-}
 
 /// The rows of `whole` that hold a part, in any order, since orthogonalising treats all rows alike.
 template <Floating T>
@@ -164,12 +83,17 @@ struct MatrixStep<Muon> {
                                                int slot) {
     using T = typename P::Compute;
     require(!weight.parameter.is_vector(), "Muon takes only matrices, so give ", weight.name, " to another rule");
-    auto result = ops.template allocate<T>(gradient.rows, gradient.cols);
+    const auto update = ops.template allocate<T>(gradient.rows, gradient.cols);
     const auto key = static_cast<std::uint32_t>(RandomKey(slot).fork(0).bits());
     gradient.template into<Fp8Policy<P>>(ops, gradient.pairs.empty() ? "momentum" : "weight gradient + momentum",
-                                         MuonMomentum<T, typename P::Moment>{momentum, result.view(), step, key});
-    if (weight.parameter.parts().empty()) orthogonalise(ops, result.view(), step);
-    for (const Part& part : weight.parameter.parts()) orthogonalise(ops, rows_of_part(result.view(), part), step);
+                                         MuonMomentum<T, typename P::Moment>{momentum, update.view(), step, key});
+    auto result = ops.template allocate<T>(gradient.rows, gradient.cols);
+    const auto orthogonalise = [&](View<T> from, View<T> to) {
+      NewtonSchulz<Ops, T>(ops, from, to).run(MuonScale{from.rows, from.cols, step});
+    };
+    if (weight.parameter.parts().empty()) orthogonalise(update.view(), result.view());
+    for (const Part& part : weight.parameter.parts())
+      orthogonalise(rows_of_part(update.view(), part), rows_of_part(result.view(), part));
     return result;
   }
 };

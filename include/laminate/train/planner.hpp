@@ -25,7 +25,6 @@ public:
               weights()[slot].name, " at once, but ranks update a shard each");
     }
     UseCounts uses(weights().size());
-    Index rows = 0;  // of a micro-batch
     const Plan first = step_.engine.plan(buffers, [&](Driver<D, P>& run, BatchOf<Ctx>& batch) {
       program_.first_launch = run.ops().log().launches().size();
       run.router().open([&](int slot, const auto& gradient) {
@@ -33,7 +32,7 @@ public:
       });
       step_.sums_shards() ? step_.engine.forward_backward(run, Mode::train, objective, batch, 0)
                           : step_.engine.forward_backward(run, Mode::train, objective, batch);
-      rows = batch.part_rows(0);
+      details.rows = std::max(batch.part_rows(0), run.most_rows());
       details.megakernel = objective.identity() == 0 && suits_megakernel(uses, batch.rows);
     });
     require(step_.options.ranks == nullptr || !uses.any_conditional(),
@@ -55,7 +54,7 @@ public:
     const Index wanted = step_.options.recompute.value_or(0);
     require(wanted <= first.recomputable || weights().loops() || objective.identity() != 0, "recompute is ", wanted,
             ", but only ", first.recomputable, " blocks leave it to the plan");
-    MemoryStrategy chosen = choose_strategy(uses, rows, first.recomputable, dry_run, placed);
+    MemoryStrategy chosen = choose_strategy(uses, details.rows, first.recomputable, dry_run, placed);
     const bool was_last_tried = chosen.backward_passes == details.strategy.backward_passes &&
                                 chosen.frugal == details.strategy.frugal &&
                                 chosen.recomputed == details.strategy.recomputed && chosen.offloaded.empty();

@@ -12,6 +12,8 @@ struct StepDetails {
   bool megakernel = false;
   MemoryStrategy strategy;
   LagPlan lag;
+  Index rows =
+      0;  ///< the most that a layer has in a micro-batch: an image is one row of the batch, but many in the net
 };
 
 /// The two calls of a megakernel step that depend on the net and the optimizer rule. Both are null if the megakernel
@@ -134,7 +136,7 @@ private:
     using Aim = typename Updater<D, P>::Aim;
     const MemoryStrategy& strategy = details.strategy;
     const int passes = strategy.backward_passes;
-    const Aside sink_aside = aside(strategy, batch.part_rows(0));
+    const Aside sink_aside = aside(strategy, details.rows);
     const auto place_of_sum = [&](int slot) {
       run.updates().await(run.ops(), slot);
       return details.lag.sum_of<typename P::Compute>(slot, engine.weights(), run.ops().arena());

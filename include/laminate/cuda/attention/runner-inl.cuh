@@ -24,7 +24,8 @@ public:
   void forward(View<const T> qkv, View<T> out, View<float> log_sums) {
     if constexpr (in_bf16) {
       if (choice_.forward == AttentionKernel::cudnn)
-        return with_vendor("attention", 0, [&](const Call& call) { queue_.cudnn().forward(call, qkv, out, log_sums); });
+        return with_vendor("attention", 0,
+                           [&](const Call& call) { queue_.cudnn().attention(call, shape_, qkv, out, log_sums); });
       if (choice_.forward == AttentionKernel::hopper) {
         return queue_.run_persistent("attention", [&](const PersistentLaunch& where) {
           with_constants([&](auto size, auto drops) {
@@ -52,7 +53,7 @@ public:
   }
 
 private:
-  using Call = VendorAttention::Call;
+  using Call = Vendor::Call;
   static constexpr bool in_bf16 = std::same_as<T, bf16>;
   static constexpr std::string_view backward_name = "attention backward";
 
@@ -76,9 +77,7 @@ private:
   void with_vendor(std::string_view name, Index floats, const Work& work) {
     const Index rows = shape_.rows / shape_.length * round_up(shape_.length, attention_tile);
     const auto bytes = static_cast<std::size_t>(rows * shape_.heads * floats) * sizeof(float) + (1U << 20U);
-    if (!device_.plans_only()) queue_.cudnn();  // a dry run starts it, ahead of any capture
-    const Allocation workspace = queue_.allocate_bytes(bytes);
-    queue_.run(name, Path::vendor, 0, [&](cudaStream_t stream) { work({stream, shape_, workspace.get(), bytes}); });
+    queue_.run_on_cudnn(name, bytes, work);
   }
 
   template <Epilogue E>
@@ -115,7 +114,7 @@ private:
         // cuDNN needs fp32 accumulators of dq, dk and dv for every query head, and if deterministic all the scores too.
         const Index scores = device_.options().deterministic ? round_up(shape_.length, attention_tile) : 0;
         return with_vendor(backward_name, 3 * shape_.head_dim + 4 + scores,
-                           [&](const Call& call) { queue_.cudnn().backward(call, io); });
+                           [&](const Call& call) { queue_.cudnn().attention_backward(call, shape_, io); });
       }
     }
     if (choice_.backward == AttentionKernel::plain) {

@@ -143,7 +143,7 @@ private:
   __device__ void finish_band(const E& epilogue, TileCoord tile, int band, const Await& await) const {
     const int lane = gpu::lane_id();
     const int top = tile.row + band * band_rows;
-    const int col = tile.col + lane * row_padding;
+    const int col = tile.col + lane * int{row_padding};
     const int rows = min(band_rows, order_.rows - top);
     const int elements = order_.cols - col;
     if (lane % 16 < rows) setup_.prefetches.start(top + lane % 16, tile.col, min(Tile::cols, order_.cols - tile.col));

@@ -5,8 +5,7 @@
 
 namespace laminate {
 
-LAMINATE_CUDA_INLINE Cuda::Cuda(const Options& options, void (*build_probe)(),
-                                detail::gpu::VendorAttentionFactory make_cudnn)
+LAMINATE_CUDA_INLINE Cuda::Cuda(const Options& options, void (*build_probe)(), detail::gpu::VendorFactory make_cudnn)
     : options_(options),
       card_(options.plan_only && !cuda_available() ? Card{} : detail::gpu::current_card(build_probe)),
       memory_(ledger_for(options)),

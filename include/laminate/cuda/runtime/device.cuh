@@ -6,7 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <laminate/cuda/runtime/current_card.cuh>
-#include <laminate/cuda/runtime/vendor_attention.hpp>
+#include <laminate/cuda/runtime/vendor.hpp>
 #include <laminate/runtime/device.hpp>
 #include <laminate/runtime/launch_log.hpp>
 #include <optional>
@@ -43,11 +43,12 @@ struct CudaOptions {
   Kernels kernels = Kernels::best;
   AttentionBackEnd attention = AttentionBackEnd::automatic;
   ScanSchedule scan = ScanSchedule::automatic;
-  bool deterministic = false;  ///< sum in a fixed order everywhere, so that a run repeats bit for bit
-  bool tf32 = true;            ///< whether GEMMs of fp32 tensors may round their operands to TF32
-  bool graphs = true;          ///< whether a training step is captured once and replayed
-  bool poison = false;         ///< fill each fresh tensor with NaN, to expose stray reads
-  bool plan_only = false;      ///< allocate and run nothing, and need no GPU: models on it can only be planned
+  bool deterministic = false;      ///< sum in a fixed order everywhere, so that a run repeats bit for bit
+  bool tf32 = true;                ///< whether GEMMs of fp32 tensors may round their operands to TF32
+  bool graphs = true;              ///< whether a training step is captured once and replayed
+  bool poison = false;             ///< fill each fresh tensor with NaN, to expose stray reads
+  bool plan_only = false;          ///< allocate and run nothing, and need no GPU: models on it can only be planned
+  bool cudnn_convolutions = true;  ///< whether Conv2d uses cuDNN, in a program that links it
 };
 
 class CudaOperations;
@@ -157,8 +158,7 @@ private:
   };
 
   /// `build_probe` and `make_cudnn` say how the calling program was built, which the compiled library cannot know.
-  LAMINATE_CUDA_INLINE Cuda(const Options& options, void (*build_probe)(),
-                            detail::gpu::VendorAttentionFactory make_cudnn);
+  LAMINATE_CUDA_INLINE Cuda(const Options& options, void (*build_probe)(), detail::gpu::VendorFactory make_cudnn);
 
   LAMINATE_CUDA_INLINE static Ledger ledger_for(const Options& options);
 
@@ -170,8 +170,8 @@ private:
   detail::gpu::OwnedStream capture_stream_;  // the application's stream may be one that cannot be captured
   std::array<detail::gpu::OwnedStream, detail::stream_count - 1> other_streams_;  // all but Stream::main
   std::shared_ptr<void> blas_;                                                    // a cublasLtHandle_t
-  detail::gpu::VendorAttentionFactory make_cudnn_;
-  std::unique_ptr<detail::gpu::VendorAttention> cudnn_;
+  detail::gpu::VendorFactory make_cudnn_;
+  std::unique_ptr<detail::gpu::Vendor> cudnn_;
   std::array<Index, static_cast<std::size_t>(Path::host) + 1> launched_{};
   std::deque<Upload> uploads_;
 };

@@ -43,6 +43,13 @@ LAMINATE_CUDA_INLINE void CudaQueue::run_fused(std::string_view name, std::vecto
   if (dry_run()) log().set_parts(std::move(parts));
 }
 
+LAMINATE_CUDA_INLINE void CudaQueue::run_on_cudnn(std::string_view name, std::size_t bytes,
+                                                  FunctionRef<void(const Vendor::Call&)> work) {
+  if (!device_.plans_only()) cudnn();  // a dry run starts it, ahead of any capture
+  const Allocation workspace = allocate_bytes(bytes);
+  run(name, Path::vendor, 0, [&](cudaStream_t stream) { work({stream, workspace.get(), bytes}); });
+}
+
 LAMINATE_CUDA_INLINE void CudaQueue::transfer(std::string_view name, void* to, const void* from, std::size_t bytes) {
   run(name, Path::vendor, 0,
       [&](cudaStream_t stream) { check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), name); });

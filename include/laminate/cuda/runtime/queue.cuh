@@ -43,10 +43,15 @@ public:
   bool has_cudnn() const { return device_.make_cudnn_ != nullptr; }
 
   /// Starts cuDNN on first use.
-  VendorAttention& cudnn() const {
-    if (!device_.cudnn_) device_.cudnn_ = device_.make_cudnn_(device_.options().deterministic);
+  Vendor& cudnn() const {
+    if (!device_.cudnn_)
+      device_.cudnn_ = device_.make_cudnn_({device_.options().deterministic, device_.options().tf32});
     return *device_.cudnn_;
   }
+
+  /// `run`, for a call of `cudnn()` with a workspace of `bytes`.
+  LAMINATE_CUDA_INLINE void run_on_cudnn(std::string_view name, std::size_t bytes,
+                                         FunctionRef<void(const Vendor::Call&)> work);
 
 protected:
   virtual void before_launch() {}

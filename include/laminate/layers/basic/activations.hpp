@@ -18,6 +18,9 @@ struct ReluFunction {
   }
 };
 
+template <>
+inline constexpr bool detail::has_derivative_of_output<ReluFunction> = true;
+
 /// x Φ(x), with the exact normal distribution.
 struct GeluFunction {
   template <std::floating_point R>
@@ -27,13 +30,28 @@ struct GeluFunction {
 
   template <std::floating_point R>
   LAMINATE_HD R derivative(R x) const {
-    constexpr auto density_at_zero = static_cast<R>(0.39894228040143267794);
-    return cumulative(x) + x * density_at_zero * math::exp(-x * x / 2);
+    return cumulative(x) + x * density(x);
   }
 
 private:
   template <std::floating_point R>
+  LAMINATE_HD static R density(R x) {
+    return static_cast<R>(0.39894228040143267794) * math::exp(-x * x / 2);
+  }
+
+  template <std::floating_point R>
   LAMINATE_HD static R cumulative(R x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::same_as<R, float>) {
+      // Formula 26.2.17 of Abramowitz and Stegun, whose error of 7.5e-8 is about float's own. It takes half of erf's
+      // instructions, and shares its exponential with the derivative.
+      const float t = math::divide(1.0F, 1 + 0.2316419F * math::abs(x));
+      const float tail =
+          density(x) * t *
+          (0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
+      return x < 0 ? tail : 1 - tail;
+    }
+#endif
     return (1 + math::erf(x * static_cast<R>(0.70710678118654752440))) / 2;
   }
 };

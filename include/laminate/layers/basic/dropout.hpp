@@ -43,7 +43,7 @@ public:
     using T = typename C::Element;
     if (!mask) return dy;
     auto dx = ctx.overwrite(dy);
-    ctx.map("dropout gradient", dy.rows(), dy.cols(), Read<T>{dy}, detail::Drop<Store<T>>{mask, Store(dx.view())});
+    ctx.map("dropout gradient", dy.rows(), dy.cols(), detail::Dropped<Read<T>>{mask, {dy}}, Store(dx.view()));
     return dx;
   }
 
@@ -82,8 +82,12 @@ struct Fusion<Linear<In, Out>, Dropout> : LayerBase<In, Out> {
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<C> saved, TensorOf<C> dy) const {
-    dy = dropout.backward(ctx, saved.mask, std::move(dy));
-    return linear.backward(ctx, std::move(saved.x), std::move(dy));
+    if (!saved.mask) return linear.backward(ctx, std::move(saved.x), std::move(dy));
+    auto gradient = ctx.overwrite(dy);
+    const detail::Dropped<Read<typename C::Element>> source{saved.mask, {dy}};
+    const auto sums = linear.store_gradient(ctx, "dropout gradient", source, gradient);
+    dy = {};
+    return linear.backward_with(ctx, std::move(saved.x), std::move(gradient), sums);
   }
 };
 
@@ -114,14 +118,10 @@ struct Fusion<Fusion<Linear<In, Out>, Pointwise<F>>, Dropout> : LayerBase<In, Ou
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<C> saved, TensorOf<C> dy) const {
-    using T = typename C::Element;
     if (!saved.mask) return front.backward(ctx, std::move(saved.front), std::move(dy));
-    auto gradient = std::move(saved.front.before);
-    ctx.map("dropout gradient + activation gradient", dy.rows(), dy.cols(),
-            detail::ThroughDerivative<F, T>{front.activation.function, gradient, dy},
-            detail::Drop<Store<T>>{saved.mask, Store(gradient.view())});
-    dy = {};
-    return front.linear.backward(ctx, std::move(saved.front.x), std::move(gradient));
+    const auto drop = [&]<Source S>(const S& source) { return detail::Dropped<S>{saved.mask, source}; };
+    return front.backward_through(ctx, "dropout gradient + activation gradient", std::move(saved.front), std::move(dy),
+                                  drop);
   }
 };
 

@@ -34,6 +34,10 @@ struct Activate : EpilogueBase<T> {
 template <PointwiseFunction F, Epilogue Next>
 inline constexpr int rounded_cost<Activate<F, bf16, Next>> = rounded_cost_before<Next>(30);
 
+/// Whether f′(f(x)) = f′(x), so that a layer may save its output in place of its input.
+template <class F>
+inline constexpr bool has_derivative_of_output = false;
+
 /// Source: dy f′(x).
 template <PointwiseFunction F, Floating T>
 struct ThroughDerivative {
@@ -112,8 +116,19 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<typename C::Element, detail::OperandOf<C>> saved, TensorOf<C> dy) const {
-    dy = activation.backward(ctx, std::move(saved.before), std::move(dy));
-    return linear.backward(ctx, std::move(saved.x), std::move(dy));
+    return backward_through(ctx, "activation gradient", std::move(saved), std::move(dy), std::identity{});
+  }
+
+  /// `wrap` makes a source around that of the activation's gradient.
+  template <LayerContext C, std::invocable<detail::ThroughDerivative<F, typename C::Element>> Wrap>
+  TensorOf<C> backward_through(C& ctx, std::string_view name, Saved<typename C::Element, detail::OperandOf<C>> saved,
+                               TensorOf<C> dy, const Wrap& wrap) const {
+    auto gradient = dy.unique() ? dy : ctx.overwrite(saved.before);
+    const detail::ThroughDerivative<F, typename C::Element> source{activation.function, saved.before, dy};
+    const auto sums = linear.store_gradient(ctx, name, wrap(source), gradient);
+    saved.before = {};
+    dy = {};
+    return linear.backward_with(ctx, std::move(saved.x), std::move(gradient), sums);
   }
 };
 

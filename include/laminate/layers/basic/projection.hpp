@@ -88,23 +88,41 @@ struct Projection {
     return dx;
   }
 
+  /// Stores dy from a source. The same pass may sum it for the bias: give what this returns to `backward_with`.
+  template <LayerContext C, Source S>
+  Tensor<typename C::Real> store_gradient(C& ctx, std::string_view name, const S& source, const TensorOf<C>& dy) const {
+    if (ctx.learns(bias)) return ctx.store_and_sum(name, source, dy.view());
+    ctx.map(name, dy.rows(), dy.cols(), source, Store(dy.view()));
+    return {};
+  }
+
   /// Hands both gradients to the sink. That may update W, so dx has to be computed first.
   template <LayerContext C>
-  void learn(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy) const {
-    if (bias) ctx.sink().add_column_sums(bias, detail::values_of(dy));
+  void learn(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy, const Tensor<typename C::Real>& sums = {}) const {
+    if (sums) {
+      ctx.sink().add_column_sums(bias, sums);
+    } else if (bias) {
+      ctx.sink().add_column_sums(bias, detail::values_of(dy));
+    }
     ctx.linear_weight_gradient(weight, std::move(dy), std::move(x));
   }
 
   /// Both, in that order, for a projection that takes its layer's input.
   template <LayerContext C>
-  TensorOf<C> backward(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy) const {
+  TensorOf<C> backward_with(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy,
+                            const Tensor<typename C::Real>& sums) const {
     TensorOf<C> dx;
     if (ctx.wants_input_gradient()) {
       dy = for_backward(ctx, std::move(dy));
       dx = input_gradient(ctx, dy);
     }
-    learn(ctx, std::move(x), std::move(dy));
+    learn(ctx, std::move(x), std::move(dy), sums);
     return dx;
+  }
+
+  template <LayerContext C>
+  TensorOf<C> backward(C& ctx, detail::OperandOf<C> x, detail::OperandOf<C> dy) const {
+    return backward_with(ctx, std::move(x), std::move(dy), {});
   }
 
 private:

@@ -16,23 +16,55 @@ enum class PixelOrder : std::uint8_t {
 
 namespace detail {
 
-/// For `each` over `pixels`: copies between that and `flat`, which has a row for each image.
+/// Where an element of [pixels, channels] lies in a matrix that has a row for each image.
 template <Floating T>
-struct MovePixels {
-  using R = RealOf<T>;
+struct FlatImages {
   View<T> flat;
-  View<T> pixels;
+  int channels;
+  int size;  ///< pixels in an image
   PixelOrder order;
-  bool flattens;
-  View<const R> mean{};       ///< subtracted, unless it is empty
-  View<const R> deviation{};  ///< divided by, unless it is empty
+
+  FlatImages(View<T> own, Index width, PixelOrder layout)
+      : flat(own), channels(static_cast<int>(width)), size(static_cast<int>(own.cols / width)), order(layout) {}
+
+  LAMINATE_HD T& operator()(Index row, Index channel) const {
+    const int pixel = static_cast<int>(row) % size;
+    const auto own = static_cast<int>(channel);
+    return flat(static_cast<int>(row) / size, order == PixelOrder::hwc ? pixel * channels + own : own * size + pixel);
+  }
+};
+
+/// Source: pixels, as (x − mean) / deviation. Either of those may be empty.
+template <Floating T>
+struct Unflatten {
+  using Element = T;
+  using R = RealOf<T>;
+  FlatImages<const T> images;
+  View<const R> mean{};
+  View<const R> deviation{};
+
+  template <int W>
+  LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
+    return lanes<W>([&](int i) {
+      const Index channel = at.col + i;
+      if (channel >= images.channels) return R{0};
+      const R value = convert<R>(images(at.row, channel)) - (mean ? mean(0, channel) : 0);
+      return deviation ? value / deviation(0, channel) : value;
+    });
+  }
+};
+
+/// For `each` over `pixels`: the reverse, divided by `deviation` unless that is empty.
+template <Floating T>
+struct FlattenPixels {
+  using R = RealOf<T>;
+  View<const T> pixels;
+  FlatImages<T> images;
+  View<const R> deviation{};
 
   LAMINATE_HD void operator()(Index row, Index channel) const {
-    const Index size = flat.cols / pixels.cols;
-    const Index pixel = row % size;
-    T& in_row = flat(row / size, order == PixelOrder::hwc ? pixel * pixels.cols + channel : channel * size + pixel);
-    const R value = convert<R>(flattens ? pixels(row, channel) : in_row) - (mean ? mean(0, channel) : 0);
-    (flattens ? in_row : pixels(row, channel)) = convert<T>(deviation ? value / deviation(0, channel) : value);
+    const R value = convert<R>(pixels(row, channel));
+    images(row, channel) = convert<T>(deviation ? value / deviation(0, channel) : value);
   }
 };
 
@@ -77,8 +109,8 @@ public:
     const auto mean = detail::constant_row(ctx, options_.mean);
     const auto deviation = detail::constant_row(ctx, options_.deviation);
     auto y = ctx.tensor(x.rows() * grid.size(), options_.channels);
-    ctx.each("image", y.rows(), y.cols(),
-             detail::MovePixels<typename C::Element>{x.view(), y.view(), options_.order, false, mean, deviation});
+    ctx.map("image", y.rows(), y.cols(),
+            detail::Unflatten<typename C::Element>{{x, y.cols(), options_.order}, mean, deviation}, Store(y.view()));
     y.set_grid(grid);
     return Forward{std::move(y), Nothing{}};
   }
@@ -88,7 +120,7 @@ public:
     const auto deviation = detail::constant_row(ctx, options_.deviation);
     auto dx = ctx.tensor(dy.rows() / (options_.height * options_.width), this->in());
     ctx.each("image gradient", dy.rows(), dy.cols(),
-             detail::MovePixels<typename C::Element>{dx.view(), dy.view(), options_.order, true, {}, deviation});
+             detail::FlattenPixels<typename C::Element>{dy, {dx.view(), dy.cols(), options_.order}, deviation});
     return dx;
   }
 
@@ -116,7 +148,7 @@ struct Flatten : LayerBase<any_width, unknown_width> {
     detail::require_sequences(ctx.sequences(), x.rows(), "Flatten");
     const Index size = ctx.sequences().length;
     auto y = ctx.tensor(x.rows() / size, x.cols() * size);
-    ctx.each("flatten", x.rows(), x.cols(), detail::MovePixels<typename C::Element>{y.view(), x.view(), order, true});
+    ctx.each("flatten", x.rows(), x.cols(), detail::FlattenPixels<typename C::Element>{x, {y.view(), x.cols(), order}});
     y.set_grid({1, 1});
     return Forward{std::move(y), Nothing{}};
   }
@@ -125,8 +157,8 @@ struct Flatten : LayerBase<any_width, unknown_width> {
   TensorOf<C> backward(C& ctx, Nothing /*saved*/, TensorOf<C> dy) const {
     const Index size = ctx.sequences().length;
     auto dx = ctx.tensor(dy.rows() * size, dy.cols() / size);
-    ctx.each("flatten gradient", dx.rows(), dx.cols(),
-             detail::MovePixels<typename C::Element>{dy.view(), dx.view(), order, false});
+    ctx.map("flatten gradient", dx.rows(), dx.cols(), detail::Unflatten<typename C::Element>{{dy, dx.cols(), order}},
+            Store(dx.view()));
     return dx;
   }
 };

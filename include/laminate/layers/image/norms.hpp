@@ -32,8 +32,8 @@ struct TrackStatistics {
 /// Normalises each column over all rows of the micro-batch, and so over an image's pixels too. Outside training, or
 /// while they are frozen, it uses the running statistics instead. Saves x.
 template <Index Width = dynamic>
-class BatchNorm : public detail::ChannelNorm<Width> {
-  using Base = detail::ChannelNorm<Width>;
+class BatchNorm : public detail::ChannelNorm<Width, false> {
+  using Base = detail::ChannelNorm<Width, false>;
 
 public:
   struct Options {
@@ -64,9 +64,14 @@ public:
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
+    return this->normalise(ctx, statistics(ctx, std::move(x)));
+  }
+
+  template <LayerContext C>
+  auto statistics(C& ctx, TensorOf<C> x) const {
     require(ctx.frozen(running_mean) == ctx.frozen(running_var), "freeze both of a BatchNorm's statistics, or neither");
     const bool measures = ctx.training() && !ctx.frozen(running_mean);
-    return this->normalise(ctx, measures ? measure_and_track(ctx, std::move(x)) : recall(ctx, std::move(x)));
+    return measures ? measure_and_track(ctx, std::move(x)) : recall(ctx, std::move(x));
   }
 
 private:
@@ -93,7 +98,7 @@ private:
               Store(values.view()));
       return values;
     };
-    const detail::NormBlocks blocks{x.rows(), 1};
+    const detail::NormBlocks<false> blocks{x.rows(), 1};
     return typename Base::template Saved<typename C::Element>{blocks, std::move(x), copy(running_mean),
                                                               copy(running_var), false};
   }
@@ -103,7 +108,7 @@ private:
 
 /// Normalises each group of channels over one image or sequence, or if the batch has neither over one row. Saves x.
 template <Index Width = dynamic, Index Groups = dynamic>
-class GroupNorm : public detail::ChannelNorm<Width> {
+class GroupNorm : public detail::ChannelNorm<Width, true> {
 public:
   struct Options {
     Index width = Width;
@@ -115,22 +120,37 @@ public:
   GroupNorm() : GroupNorm(Options{}) {}
 
   explicit GroupNorm(const Options& options)
-      : detail::ChannelNorm<Width>(options.width, options.eps, options.affine),
+      : detail::ChannelNorm<Width, true>(options.width, options.eps, options.affine),
         groups_(checked_extent("the number of groups", Groups, options.groups)) {
     require(options.width % groups_ == 0, groups_, " groups do not divide ", options.width, " channels");
   }
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
+    return this->normalise(ctx, statistics(ctx, std::move(x)));
+  }
+
+  template <LayerContext C>
+  auto statistics(C& ctx, TensorOf<C> x) const {
     const Sequences& sequences = ctx.sequences();
     if (sequences.length > 0) detail::require_sequences(sequences, x.rows(), "GroupNorm");
     require(!sequences.positions && !sequences.lengths, "GroupNorm takes neither packed documents nor padding");
-    const detail::NormBlocks blocks{std::max<Index>(sequences.length, 1), x.cols() / groups_};
-    return this->normalise(ctx, this->measure(ctx, blocks, std::move(x)));
+    const detail::NormBlocks<true> blocks{std::max<Index>(sequences.length, 1), x.cols() / groups_};
+    return this->measure(ctx, blocks, std::move(x));
   }
 
 private:
   Index groups_;
+};
+
+template <Index Width, PointwiseFunction F>
+struct Fusion<BatchNorm<Width>, Pointwise<F>> : detail::ActivatedNorm<BatchNorm<Width>, F> {
+  using detail::ActivatedNorm<BatchNorm<Width>, F>::ActivatedNorm;
+};
+
+template <Index Width, Index Groups, PointwiseFunction F>
+struct Fusion<GroupNorm<Width, Groups>, Pointwise<F>> : detail::ActivatedNorm<GroupNorm<Width, Groups>, F> {
+  using detail::ActivatedNorm<GroupNorm<Width, Groups>, F>::ActivatedNorm;
 };
 
 }  // namespace laminate

@@ -7,48 +7,59 @@ namespace laminate {
 
 namespace detail {
 
-/// For `each` over the output. For a maximum it notes the tap in `chosen`, unless that is empty.
+/// Which tap of a window held its maximum, for each element. Rows are padded to whole cells.
+using ChosenTap = std::uint16_t;
+
+/// Source: the output. For a maximum it notes the tap in `chosen`, unless that is empty.
 template <bool Max, Floating T>
 struct PoolWindows {
+  using Element = T;
   using R = RealOf<T>;
   SlidingWindow window;
   View<const T> x;
-  View<T> y;
-  View<Token> chosen;
+  View<ChosenTap> chosen;
 
-  LAMINATE_HD void operator()(Index row, Index channel) const {
-    R result = 0;
-    Token best = -1;
-    window.for_each_input(row, [&](int tap, Index from) {
-      if (from < 0) return;
-      const R value = convert<R>(x(from, channel));
-      if (!Max) {
-        result += value;
-      } else if (best < 0 || math::exceeds(value, result)) {
-        result = value;
-        best = tap;
+  template <int W>
+  LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
+    Pack<R, W> result{};
+    Pack<ChosenTap, W> best{};
+    bool first = true;
+    window.for_each_input(at.row, [&](int tap, Index from) {
+      const auto values = load(x, Cell<W>{from, at.col});
+      LAMINATE_UNROLL
+      for (int i = 0; i < W; ++i) {
+        if (!Max) {
+          result[i] += values[i];
+        } else if (first || math::exceeds(values[i], result[i])) {
+          result[i] = values[i];
+          best[i] = static_cast<ChosenTap>(tap);
+        }
       }
+      first = false;
     });
-    y(row, channel) = convert<T>(Max ? result : result / static_cast<R>(window.taps()));
-    if (chosen) chosen(row, channel) = best;
+    if (chosen) write_aligned(&chosen(at.row, at.col), best);
+    return Max ? result : lanes<W>([&](int i) { return result[i] / static_cast<R>(window.taps()); });
   }
 };
 
-/// For `each` over dx. `chosen` is empty for a mean.
-template <Floating T>
+/// Source: dx.
+template <bool Max, Floating T>
 struct SpreadWindows {
+  using Element = T;
   using R = RealOf<T>;
   SlidingWindow window;
   View<const T> dy;
-  View<const Token> chosen;
-  View<T> dx;
+  View<const ChosenTap> chosen;
 
-  LAMINATE_HD void operator()(Index row, Index channel) const {
-    R sum = 0;
-    window.for_each_output(row, [&](int tap, Index from) {
-      if (!chosen || chosen(from, channel) == tap) sum += convert<R>(dy(from, channel));
+  template <int W>
+  LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
+    Pack<R, W> sums{};
+    window.for_each_output(at.row, [&](int tap, Index from) {
+      const auto values = load(dy, Cell<W>{from, at.col});
+      const auto taps = Max ? read_aligned<Pack<ChosenTap, W>>(&chosen(from, at.col)) : Pack<ChosenTap, W>{};
+      sums = plus(sums, lanes<W>([&](int i) { return !Max || taps[i] == tap ? values[i] : 0; }));
     });
-    dx(row, channel) = convert<T>(chosen ? sum : sum / static_cast<R>(window.taps()));
+    return Max ? sums : lanes<W>([&](int i) { return sums[i] / static_cast<R>(window.taps()); });
   }
 };
 
@@ -67,7 +78,7 @@ public:
 
   struct Saved {
     detail::SlidingWindow window;
-    Tensor<Token> chosen;
+    Tensor<detail::ChosenTap> chosen;
   };
 
   Pool2d() : Pool2d(Options{}) {}
@@ -76,15 +87,18 @@ public:
       : window_(options.kernel, options.stride.value_or(options.kernel), options.padding) {
     require(2 * options.padding.height <= options.kernel.height && 2 * options.padding.width <= options.kernel.width,
             "a pooling window's padding must be at most half of its kernel");
+    require(!Max || window_.taps() <= 1 << 16, "a MaxPool2d's window can have at most 65536 pixels, but has ",
+            window_.taps());
   }
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
     Saved saved{window_.over(ctx, x.rows(), Max ? "MaxPool2d" : "AvgPool2d"), {}};
     auto y = ctx.tensor(saved.window.output_rows(), x.cols());
-    if (Max && ctx.saves()) saved.chosen = ctx.template allocate<Token>(y.rows(), y.cols());
-    ctx.each("pool", y.rows(), y.cols(),
-             detail::PoolWindows<Max, typename C::Element>{saved.window, x, y.view(), saved.chosen.view()});
+    if (Max && ctx.saves())
+      saved.chosen = ctx.template allocate<detail::ChosenTap>(y.rows(), round_up(y.cols(), row_padding));
+    ctx.map("pool", y.rows(), y.cols(),
+            detail::PoolWindows<Max, typename C::Element>{saved.window, x, saved.chosen.view()}, Store(y.view()));
     y.set_grid(saved.window.output());
     return Forward{std::move(y), std::move(saved)};
   }
@@ -92,8 +106,8 @@ public:
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved saved, TensorOf<C> dy) const {
     auto dx = ctx.tensor(saved.window.input_rows(), dy.cols());
-    ctx.each("pool gradient", dx.rows(), dx.cols(),
-             detail::SpreadWindows<typename C::Element>{saved.window, dy, saved.chosen, dx.view()});
+    ctx.map("pool gradient", dx.rows(), dx.cols(),
+            detail::SpreadWindows<Max, typename C::Element>{saved.window, dy, saved.chosen}, Store(dx.view()));
     return dx;
   }
 

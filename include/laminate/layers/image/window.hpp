@@ -2,6 +2,7 @@
 
 #include <laminate/core/math.hpp>
 #include <laminate/layers/image/image.hpp>
+#include <laminate/ops/convolution.hpp>
 
 namespace laminate {
 
@@ -26,38 +27,64 @@ public:
         across_(checked(kernel.width, stride.width, padding.width)) {}
 
   LAMINATE_HD int taps() const { return down_.kernel * across_.kernel; }
+  LAMINATE_HD const WindowAxis& down() const { return down_; }
+  LAMINATE_HD const WindowAxis& across() const { return across_; }
 
   /// Whether each pixel of the output is that of the input.
   bool is_identity() const {
     return taps() == 1 && down_.stride * across_.stride == 1 && down_.padding + across_.padding == 0;
   }
 
+  bool overlaps() const { return down_.kernel > down_.stride || across_.kernel > across_.stride; }
+
   /// This window, on the running layer's input of `rows` pixels. The rest of the calls are for such a one.
   template <LayerContext C>
   SlidingWindow over(const C& ctx, Index rows, const char* layer) const {
     const SampleGrid grid = image_grid(ctx, rows, layer);
-    SlidingWindow placed = *this;
-    require(placed.down_.place(grid.height) && placed.across_.place(grid.width), layer, " has a window of ",
-            down_.kernel, " × ", across_.kernel, ", which does not fit into images of ", grid.height, " × ",
-            grid.width);
-    placed.images_ = rows / grid.size();
-    return placed;
+    const WindowAxis down{down_.kernel, down_.stride, down_.padding, static_cast<int>(grid.height)};
+    const WindowAxis across{across_.kernel, across_.stride, across_.padding, static_cast<int>(grid.width)};
+    require(down.in + 2 * down.padding >= down.kernel && across.in + 2 * across.padding >= across.kernel, layer,
+            " has a window of ", down.kernel, " × ", across.kernel, ", which does not fit into images of ", grid.height,
+            " × ", grid.width);
+    return {down, across, rows / grid.size()};
   }
 
-  SampleGrid output() const { return {down_.out, across_.out}; }
+  /// The window in two parts: one line high, and then one column wide over the output of that.
+  std::pair<SlidingWindow, SlidingWindow> separated() const {
+    return {{{.in = down_.in}, across_, images_}, {down_, {.in = out_.width}, images_}};
+  }
+
+  /// A window over the same images that takes each pixel as it is.
+  SlidingWindow identity() const { return {{.in = down_.in}, {.in = across_.in}, images_}; }
+
+  SampleGrid output() const { return {out_.height, out_.width}; }
   Index input_rows() const { return images_ * down_.in * across_.in; }
   Index output_rows() const { return images_ * output().size(); }
 
-  /// Calls `visit(tap, input row)` on each tap of an output pixel. In the padding, that row is −1.
+  struct Pixel {
+    int image, y, x;
+  };
+
+  /// The input pixel under the first tap of an output pixel. It may lie in the padding.
+  LAMINATE_HD Pixel corner(Index row) const {
+    const Pixel at = pixel(row, out_.height, out_.width);
+    return {at.image, at.y * down_.stride - down_.padding, at.x * across_.stride - across_.padding};
+  }
+
+  /// The input row that lies `i` below a corner and `j` to its right, or −1 in the padding.
+  LAMINATE_HD int input_row(Pixel corner, int i, int j) const {
+    const int y = corner.y + i;
+    const int x = corner.x + j;
+    return y >= 0 && y < down_.in && x >= 0 && x < across_.in ? (corner.image * down_.in + y) * across_.in + x : -1;
+  }
+
+  /// Calls `visit(tap, input row)` on each tap of an output pixel that is not in the padding.
   template <std::invocable<int, Index> Visit>
   LAMINATE_HD void for_each_input(Index row, const Visit& visit) const {
-    const Pixel at(row, down_.out, across_.out);
+    const Pixel first = corner(row);
     for (int i = 0; i < down_.kernel; ++i) {
       for (int j = 0; j < across_.kernel; ++j) {
-        const int y = at.y * down_.stride - down_.padding + i;
-        const int x = at.x * across_.stride - across_.padding + j;
-        const bool inside = y >= 0 && y < down_.in && x >= 0 && x < across_.in;
-        visit(i * across_.kernel + j, inside ? (Index{at.image} * down_.in + y) * across_.in + x : -1);
+        if (const int from = input_row(first, i, j); from >= 0) visit(i * across_.kernel + j, from);
       }
     }
   }
@@ -65,43 +92,36 @@ public:
   /// Calls `visit(tap, output row)` on each output pixel that has a tap on an input pixel.
   template <std::invocable<int, Index> Visit>
   LAMINATE_HD void for_each_output(Index row, const Visit& visit) const {
-    const Pixel at(row, down_.in, across_.in);
-    const int last_x = across_.last_out(at.x);
-    for (int y = down_.last_out(at.y); y >= 0 && down_.tap(at.y, y) < down_.kernel; --y) {
-      for (int x = last_x; x >= 0 && across_.tap(at.x, x) < across_.kernel; --x)
-        visit(down_.tap(at.y, y) * across_.kernel + across_.tap(at.x, x),
-              (Index{at.image} * down_.out + y) * across_.out + x);
+    const Pixel at = pixel(row, down_.in, across_.in);
+    const int last_x = last_out(across_, out_.width, at.x);
+    for (int y = last_out(down_, out_.height, at.y); y >= 0 && tap(down_, at.y, y) < down_.kernel; --y) {
+      for (int x = last_x; x >= 0 && tap(across_, at.x, x) < across_.kernel; --x)
+        visit(tap(down_, at.y, y) * across_.kernel + tap(across_, at.x, x),
+              (at.image * out_.height + y) * out_.width + x);
     }
   }
 
 private:
-  /// In 32 bits, since a GPU divides far faster in those.
-  struct Axis {
-    int kernel, stride, padding;
-    int in = 0;
-    int out = 0;
+  SlidingWindow(WindowAxis down, WindowAxis across, Index images)
+      : down_(down), across_(across), out_{down.out(), across.out()}, images_(images) {}
 
-    bool place(Index size) {
-      in = static_cast<int>(size);
-      out = (in + 2 * padding - kernel) / stride + 1;
-      return in + 2 * padding >= kernel;
-    }
+  LAMINATE_HD static Pixel pixel(Index row, unsigned height, unsigned width) {
+    const auto own = static_cast<unsigned>(row);
+    return {static_cast<int>(own / width / height), static_cast<int>(own / width % height),
+            static_cast<int>(own % width)};
+  }
 
-    /// The last output whose window starts at or before an input, and where in an output's window the input lies.
-    LAMINATE_HD int last_out(int input) const { return math::min((input + padding) / stride, out - 1); }
-    LAMINATE_HD int tap(int input, int output) const { return input + padding - output * stride; }
-  };
+  /// The last of `count` outputs whose window starts at or before an input.
+  LAMINATE_HD static int last_out(const WindowAxis& axis, int count, int input) {
+    return math::min((input + axis.padding) / axis.stride, count - 1);
+  }
 
-  struct Pixel {
-    int image, y, x;
+  /// Where an input lies in an output's window.
+  LAMINATE_HD static int tap(const WindowAxis& axis, int input, int output) {
+    return input + axis.padding - output * axis.stride;
+  }
 
-    LAMINATE_HD Pixel(Index row, int height, int width)
-        : image(static_cast<int>(row) / width / height),
-          y(static_cast<int>(row) / width % height),
-          x(static_cast<int>(row) % width) {}
-  };
-
-  static Axis checked(Index kernel, Index stride, Index padding) {
+  static WindowAxis checked(Index kernel, Index stride, Index padding) {
     const auto within = [](const char* name, Index value, Index least) {
       require(value >= least && value <= 4096, "a window's ", name, " must be from ", least, " to 4096, but is ",
               value);
@@ -110,8 +130,11 @@ private:
     return {within("kernel", kernel, 1), within("stride", stride, 1), within("padding", padding, 0)};
   }
 
-  Axis down_;
-  Axis across_;
+  WindowAxis down_;
+  WindowAxis across_;
+  struct {
+    int height, width;
+  } out_{};
   Index images_ = 0;
 };
 
