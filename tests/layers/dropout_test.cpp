@@ -103,6 +103,27 @@ TEST_P(Dropping, RecomputingASecondPassAndResumingChangeNoMask) {
   EXPECT_EQ(train(Recompute::always, 2, false), expected);
 }
 
+TEST_P(Dropping, ResumingALoopOfOnesOwnChangesNoMask) {
+  const ScratchFolder folder;
+  const auto x = random_matrix(12, 5, 1);
+  const auto train = [&](bool resumes) {
+    auto model = make_model<float>(device(), dropping_net(5, Recompute::never), {.seed = resumes ? 9U : 1U});
+    Trainer trainer(model, Sgd{.lr = 0.1});
+    Gradients gradients(model);
+    if (resumes) load_checkpoint(trainer, folder / "saved");
+    for (Index step = resumes ? 2 : 0; step < 4; ++step) {
+      if (step == 2) save_checkpoint(trainer, folder / "saved");
+      gradients.clear();
+      gradients.add(MeanSquaredError{}, x, x);
+      trainer.update(gradients);
+    }
+    return all_weights(model);
+  };
+  const auto expected = train(false);
+  EXPECT_EQ(read_checkpoint_info(folder / "saved").passes, 2);
+  EXPECT_EQ(train(true), expected);
+}
+
 /// The weights stay as they are, and both micro-batches are the same rows, so only the masks can change the loss.
 TEST_P(Dropping, EachStepAndMicroBatchHasItsOwnMask) {
   const HostMatrix<float> ones(8, 5, 1);

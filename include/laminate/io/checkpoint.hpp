@@ -58,7 +58,7 @@ TrainerState state_of(const TrainerCore<D, P>& trainer, const std::map<std::stri
   model.await_paging();
   const D& device = model.device();
   TrainerState state{
-      .info = {report.steps, report.updates, trainer.seed(), notes},
+      .info = {report.steps, report.updates, trainer.seed(), notes, {}, model.passes()},
       .ranks = trainer.options().ranks,
       .copy_to_host = [&device](void* to, const void* from, std::size_t bytes) { device.copy_bytes(to, from, bytes); },
       .allocate_on_host = [&device](std::size_t bytes) { return device.host_visible(bytes); }};
@@ -118,6 +118,7 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
     updates[static_cast<std::size_t>(model.weights().find(name).slot)] = count;
 
   trainer.restore({.steps = info.steps, .updates = info.updates}, updates, info.seed, stored_moments);
+  model.resume_passes(info.seed, info.passes);
   for (const WeightInfo& weight : model.weights().infos()) {
     if (weight.tied_to.empty()) model.set(weight.name, file.read<typename P::Master>(weight_prefix + weight.name));
   }

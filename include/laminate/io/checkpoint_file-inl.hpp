@@ -21,6 +21,7 @@ inline std::string header_checksum(const CheckpointInfo& info, const std::map<st
   std::uint64_t hash = 0;
   const auto add = [&](const auto&... texts) { ((hash = hash_bytes(hash, std::as_bytes(std::span(texts)))), ...); };
   add(std::to_string(info.steps), std::to_string(info.updates), std::to_string(info.seed));
+  if (info.passes > 0) add(std::to_string(info.passes));
   for (const auto& [key, value] : info.notes) add(key, value);
   for (const auto& [name, count] : info.weight_updates) add(name, std::to_string(count));
   for (const auto& [name, entry] : entries) {
@@ -49,6 +50,7 @@ LAMINATE_INLINE CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
   require_version(file, checkpoint_version_key, checkpoint_version);
   CheckpointInfo info{saved_number(file, "steps"), saved_number(file, "updates"),
                       saved_number(file, "seed", UINT64_MAX)};
+  if (file.metadata().contains("passes")) info.passes = saved_number(file, "passes");
   for (const auto& [key, value] : file.metadata()) {
     if (key.starts_with(note_prefix)) info.notes[key.substr(note_prefix.size())] = value;
     if (key.starts_with(updates_prefix))
@@ -61,7 +63,9 @@ LAMINATE_INLINE std::string checkpoint_header(const fs::path& path, const Checkp
                                               const std::map<std::string, TensorEntry>& entries,
                                               const Checksums& checksums) {
   SafetensorsWriter header;
-  header.set_metadata(checkpoint_version_key, std::to_string(info.weight_updates.empty() ? 1 : checkpoint_version));
+  const bool fits_first_format = info.weight_updates.empty() && info.passes == 0;
+  header.set_metadata(checkpoint_version_key, std::to_string(fits_first_format ? 1 : checkpoint_version));
+  if (info.passes > 0) header.set_metadata("passes", std::to_string(info.passes));
   header.set_metadata("steps", std::to_string(info.steps));
   header.set_metadata("updates", std::to_string(info.updates));
   header.set_metadata("seed", std::to_string(info.seed));

@@ -5,7 +5,7 @@
 
 namespace laminate {
 
-/// The newest format. A checkpoint without `weight_updates` is written in format 1.
+/// The newest format. A checkpoint without `weight_updates` or `passes` is written in format 1.
 inline constexpr Index checkpoint_version = 2;
 
 /// What a checkpoint holds beside its tensors.
@@ -17,6 +17,8 @@ struct CheckpointInfo {
 
   /// By name, how often a weight has been updated, for those that got no gradient in some of the steps.
   std::map<std::string, std::int64_t> weight_updates{};
+
+  std::int64_t passes = 0;  ///< how many Gradients has run on the model; their dropout follows from this and the seed
 };
 
 /// Reads a checkpoint's header alone.

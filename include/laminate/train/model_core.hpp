@@ -60,9 +60,16 @@ public:
   /// For a training pass outside a Trainer: `next_pass` moves on to new random keys, and `seed_pass` hands them out.
   void next_pass() { passes_ += in_trial_ ? 0 : 1; }
   void seed_pass(Driver<D, P>& run) const {
-    run.seed(stream_of(seed_, RandomStream::layers).fork(-1 - passes_), nullptr);
+    run.seed(stream_of(pass_seed_, RandomStream::layers).fork(-1 - passes_), nullptr);
     if (this->device().capturing()) run.refuse_keys();
     if (in_trial_) run.keep_statistics();
+  }
+
+  /// For a checkpoint: how many such passes there have been, and a return to that point of a run with this seed.
+  Index passes() const { return passes_; }
+  void resume_passes(std::uint64_t seed, Index passes) {
+    pass_seed_ = seed;
+    passes_ = passes;
   }
 
   /// While the result lives, such passes all get the same keys, and leave the statistics as they are.
@@ -85,6 +92,7 @@ private:
 
   std::recursive_mutex predicting_;
   std::uint64_t seed_;
+  std::uint64_t pass_seed_ = seed_;
   Index passes_ = 0;
   Index identities_ = 0;
   bool in_trial_ = false;

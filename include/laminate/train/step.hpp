@@ -12,8 +12,7 @@ struct StepDetails {
   bool megakernel = false;
   MemoryStrategy strategy;
   LagPlan lag;
-  Index rows =
-      0;  ///< the most that a layer has in a micro-batch: an image is one row of the batch, but many in the net
+  Index rows = 0;  ///< the most that a layer has in a micro-batch; an image has one for each pixel
 };
 
 /// The two calls of a megakernel step that depend on the net and the optimizer rule. Both are null if the megakernel
