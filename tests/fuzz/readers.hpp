@@ -29,7 +29,7 @@ public:
     } else if (kind == "tokens") {
       add_token_files();
     } else if (kind == "config") {
-      for (const char* model : {"llama3", "mistral", "qwen2_layer_types"})
+      for (const char* model : {"llama3", "mistral", "qwen2_layer_types", "ministral", "smollm3", "phi3"})
         add(&Readers::read_config, "config.json", contents(data_folder() / "decoders" / model / "config.json"));
     } else {
       require(kind == "checkpoint", "there is no reader named ", kind);

@@ -27,6 +27,26 @@ std::vector<Index> rows_that_see(M& model, Index row, const BatchOptions& option
 using Positions = BackEnd;
 ON_EVERY_PATH(Positions);
 
+TEST_P(Positions, LongropeTakesItsLongFactorsOnceAnyPositionIsBeyondTheOriginalLength) {
+  const auto x = random_matrix(300, width, 1);
+  HostMatrix<Token> positions(1, 300);
+  for (Index i = 0; Token& position : positions.values) position = static_cast<Token>(i < 260 ? i++ % 10 : i++ - 260);
+  const auto predict = [&](const Rotary& rotary) {
+    auto model = make_model<bf16>(device(), Head({.rotary = rotary}));
+    return model.predict(x, {.length = 300, .positions = buffer(positions)}).values;
+  };
+  Rotary rotary{.scaling = Rotary::Scaling::longrope};
+  std::fill_n(rotary.short_factors, width / 2, 2);
+  std::fill_n(rotary.long_factors, width / 2, 8);
+  for (const auto& [original, factor] : {std::pair{40.0, 2.0}, {39.0, 8.0}}) {
+    rotary.original_length = original;
+    EXPECT_EQ(predict(rotary), predict({.scaling = Rotary::Scaling::linear, .factor = factor})) << original;
+  }
+  rotary.long_factors[5] = 0;
+  EXPECT_TRUE(throws([&] { Head({.rotary = rotary}); }, {"takes 32 positive"}));
+  EXPECT_TRUE(throws([] { Head({.rotary = Rotary{.fraction = 0.3}}); }, {"turns 19 of a head's 64"}));
+}
+
 TEST_P(Positions, AWindowOfTwoCoversTheQueryAndOneTokenBeforeIt) {
   auto model = make_model<bf16>(device(), Head({.window = 2}));
   for (const Index row : {0, 63, 127}) {

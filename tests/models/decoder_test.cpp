@@ -71,6 +71,18 @@ TEST(StaticDecoder, WithNoConfigExportsOneThatDescribesIt) {
   EXPECT_EQ(config.dtype, "float32");
 }
 
+TEST(ExportedConfig, WrittenAfreshDescribesEachFamilysDecoder) {
+  for (const char* variant : {"llama3", "qwen2_yarn", "ministral", "smollm3", "phi3"}) {
+    const DecoderConfig decoder = read_hub_config(decoders / variant).decoder;
+    const std::string json = detail::exported_config({.decoder = decoder, .dtype = "float32"});
+    EXPECT_EQ(detail::hub_config_from(json, variant).decoder, decoder) << variant;
+  }
+  DecoderConfig mixed = read_hub_config(decoders / "phi3").decoder;
+  mixed.rotates = {true, false};
+  EXPECT_TRUE(
+      throws([&] { detail::exported_config({.decoder = mixed}); }, {"phi3 config.json has this decoder's mix"}));
+}
+
 TEST(StaticDecoder, ReplacesAnEarlierExportAndNothingElse) {
   namespace fs = std::filesystem;
   const ScratchFolder scratch;

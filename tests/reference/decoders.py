@@ -23,6 +23,7 @@ COMMON = {
     "num_key_value_heads": 1,
 }
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"factor": None, "truncate": False, "beta_fast": 5.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.7}
 
 # The config.json exactly as it is saved, and the stored type. The float16 one is sharded.
 VARIANTS = {
@@ -62,6 +63,53 @@ VARIANTS = {
             "use_sliding_window": True,
             "sliding_window": 5,
             "layer_types": ["sliding_attention", "full_attention"],
+        },
+        "bfloat16",
+    ),
+    "qwen2_yarn": (
+        {
+            "model_type": "qwen2",
+            "head_dim": 10,
+            "rope_theta": 20.0,
+            "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48, "beta_fast": 3},
+        },
+        "bfloat16",
+    ),
+    "ministral": (
+        {
+            "model_type": "ministral",
+            "head_dim": 8,
+            "sliding_window": 3,
+            "layer_types": ["full_attention", "sliding_attention"],
+            "max_position_embeddings": 200,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 30.0, "original_max_position_embeddings": 40} | YARN,
+        },
+        "bfloat16",
+    ),
+    "smollm3": (
+        {
+            "model_type": "smollm3",
+            "pad_token_id": 2,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 3,
+        },
+        "bfloat16",
+    ),
+    # The data's documents are beyond the original length, but for those of one token. Generation crosses it.
+    "phi3": (
+        {
+            "model_type": "phi3",
+            "hidden_size": 16,
+            "pad_token_id": 2,
+            "sliding_window": 7,
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 4,
+            "max_position_embeddings": 16,
+            "rope_theta": 50.0,
+            "rope_scaling": {"type": "yarn", "short_factor": [1.0, 1.3, 1.7], "long_factor": [2.0, 3.5, 6.0]},
         },
         "bfloat16",
     ),

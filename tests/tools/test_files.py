@@ -105,7 +105,9 @@ class Files(Case):
             ("hidden_act", "gelu", "gelu"),
             ("attention_dropout", 0.1, "0.1"),
             ("partial_rotary_factor", 0.5, "0.5"),
-            ("rope_scaling", {"rope_type": "yarn", "factor": 4}, "yarn"),
+            ("rope_scaling", {"rope_type": "dynamic", "factor": 4}, "dynamic"),
+            ("rope_scaling", {"type": "longrope", "short_factor": [1], "long_factor": [1]}, "must list 3 numbers"),
+            ("rope_scaling", {"type": "yarn", "factor": 4, "attention_factor": 0}, "positive"),
             ("rope_parameters", {"rope_type": "linear"}, "factor"),
             ("transformers_weights", "tuned.safetensors", "tuned"),
             ("quantization_config", {"bits": 4}, "bits"),
@@ -115,6 +117,14 @@ class Files(Case):
         ]
         for key, value, piece in settings:
             self.refuse(["config.json", key, piece], "eval", model=self.copy_of("llama", **{key: value}), data=DATA)
+        for variant, key, value in [
+            ("phi3", "resid_pdrop", 0.1),
+            ("phi3", "layer_types", ["full_attention"] * 2),
+            ("phi3", "partial_rotary_factor", 1.5),
+            ("smollm3", "no_rope_layers", [1]),
+            ("smollm3", "no_rope_layer_interval", 0),
+        ]:
+            self.refuse(["config.json", key], "eval", model=self.copy_of(variant, **{key: value}), data=DATA)
 
     def test_rotary_keys_have_the_priority_that_transformers_gives_them(self):
         rope = json.loads((DECODERS / "llama3/config.json").read_text())["rope_parameters"]

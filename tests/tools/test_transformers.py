@@ -25,7 +25,7 @@ class AgainstTransformers(Case):
             score = self.score(model=DECODERS / variant, data=DATA, batch=4)
             self.assert_close([score["loss"], score["tokens"]], expected(variant, "eval"), 1e-5)
 
-        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 7)
+        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 11)
 
     def test_weights_after_three_steps(self):
         def check(variant, optimizer, clip, accumulate):
@@ -77,4 +77,5 @@ class AgainstTransformers(Case):
             stored = {entry[0] for entry in read_tensors(run / "model" / "model.safetensors").values()}
             self.assertEqual(stored, {"F32" if dtype == "fp32" else "BF16"})
 
-        in_parallel(check, itertools.product(("llama3", "mistral", "qwen2_layer_types"), ("fp32", "bf16")))
+        variants = ("llama3", "mistral", "qwen2_layer_types", "phi3", "smollm3")
+        in_parallel(check, itertools.product(variants, ("fp32", "bf16")))

@@ -9,13 +9,13 @@
 #include <laminate/cpu/gemm.hpp>
 #include <laminate/cpu/groups.hpp>
 #include <laminate/cpu/scan.hpp>
-#include <laminate/cpu/tape.hpp>
 #include <laminate/cpu/threads.hpp>
 #include <laminate/ops/column_sums.hpp>
 #include <laminate/ops/convolution.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gram.hpp>
 #include <laminate/ops/summing.hpp>
+#include <laminate/runtime/tape.hpp>
 #include <numeric>
 
 namespace laminate {
@@ -51,7 +51,7 @@ public:
   }
 
   /// While the result lives, launches go on a tape, and do not run.
-  detail::Override<detail::cpu::Tape*> record(detail::cpu::Tape& tape) { return {tape_, &tape}; }
+  detail::Override<detail::Tape*> record(detail::Tape& tape) { return {tape_, &tape}; }
 
   template <Functor F>
   void each(std::string_view name, Index rows, Index cols, const F& functor) {
@@ -331,7 +331,7 @@ private:
     tape_ != nullptr ? tape_->add(work, &work, sizeof work) : launch(name, work);
   }
 
-  detail::cpu::Tape* tape_ = nullptr;
+  detail::Tape* tape_ = nullptr;
 
   template <Floating T>
   using TeamOf = Team<detail::cpu::OneThread, RealOf<T>>;

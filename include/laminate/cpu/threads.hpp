@@ -2,12 +2,9 @@
 /// The CPU back end's use of OpenMP.
 
 #include <laminate/core/extent.hpp>
-#include <laminate/core/function_ref.hpp>
+#include <laminate/runtime/tape.hpp>
 
 namespace laminate::detail::cpu {
-
-/// While it is set, the calling thread runs operations by itself, and in ways that allocate nothing.
-inline thread_local bool real_time = false;
 
 #ifdef _OPENMP
 inline namespace openmp {  // or the linker might take the serial loop of a file that was compiled without OpenMP

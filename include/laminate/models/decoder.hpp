@@ -1,5 +1,5 @@
 #pragma once
-/// The decoder of Llama, Mistral and Qwen2, with the parameter names of Hugging Face's transformers.
+/// The decoder of Llama and its relatives, with the parameter names of Hugging Face's transformers.
 
 #include <functional>
 #include <laminate/layers/basic/embedding.hpp>
@@ -41,6 +41,8 @@ struct DecoderConfig {
   bool mlp_bias = false;
   std::optional<Token> padding{};  ///< the token whose embedding gets no gradient from being looked up
   Index recomputed_layers = 0;  ///< how many blocks, from the first, always run again in backward; a plan may add more
+  std::vector<bool> rotates{};  ///< whether each layer has the rotary embedding; or empty, if all have
+  bool fused_names = false;     ///< the blocks have qkv_proj and gate_up_proj, as in Phi-3
 
   bool operator==(const DecoderConfig&) const = default;
 };
@@ -67,8 +69,8 @@ using DecoderLayers = Stack<Residual<RmsNorm<S.width>, Attention<S.width, S.head
 /// One pre-norm block: attention, then the feed-forward layer.
 template <DecoderShape S = DecoderShape{}>
 struct DecoderBlock : detail::DecoderLayers<S> {
-  DecoderBlock(const DecoderConfig& config, Index window)
-      : detail::DecoderLayers<S>(Residual(norm(config), attention(config, window)),
+  DecoderBlock(const DecoderConfig& config, Index window, bool rotates = true)
+      : detail::DecoderLayers<S>(Residual(norm(config), attention(config, window, rotates)),
                                  Residual(norm(config), feed_forward(config))) {
     this->rename({"", ""});
     this->template layer<0>().body().rename({"input_layernorm", "self_attn"});
@@ -80,7 +82,7 @@ struct DecoderBlock : detail::DecoderLayers<S> {
   }
 
 private:
-  static auto attention(const DecoderConfig& config, Index window) {
+  static auto attention(const DecoderConfig& config, Index window, bool rotates) {
     return Attention<S.width, S.heads, S.kv_heads>({.width = config.shape.width,
                                                     .heads = config.shape.heads,
                                                     .kv_heads = config.shape.kv_heads,
@@ -88,15 +90,17 @@ private:
                                                     .window = window,
                                                     .qkv_bias = config.qkv_bias,
                                                     .out_bias = config.out_bias,
-                                                    .rotary = config.rotary,
-                                                    .init = Init::normal(config.init_deviation)});
+                                                    .rotary = rotates ? std::optional(config.rotary) : std::nullopt,
+                                                    .init = Init::normal(config.init_deviation),
+                                                    .fused_names = config.fused_names});
   }
 
   static auto feed_forward(const DecoderConfig& config) {
     return SwiGlu<S.width, S.hidden>({.width = config.shape.width,
                                       .hidden = config.shape.hidden,
                                       .bias = config.mlp_bias,
-                                      .init = Init::normal(config.init_deviation)});
+                                      .init = Init::normal(config.init_deviation),
+                                      .fused_names = config.fused_names});
   }
 };
 
@@ -152,12 +156,15 @@ private:
     const Index layers = checked_extent("the number of layers", S.layers, config.shape.layers);
     require(config.windows.empty() || std::ssize(config.windows) == layers, "there are ", config.windows.size(),
             " windows for ", layers, " layers");
+    require(config.rotates.empty() || std::ssize(config.rotates) == layers, "rotates has ", config.rotates.size(),
+            " entries for ", layers, " layers");
     require(config.recomputed_layers >= 0 && config.recomputed_layers <= layers, "recomputed_layers is ",
             config.recomputed_layers, ", but must be from 0 to ", layers);
     std::vector<Checkpoint<Block>> all;
     for (Index i = 0; i < layers; ++i) {
       const Index window = config.windows.empty() ? 0 : config.windows[static_cast<std::size_t>(i)];
-      all.emplace_back(make_block(i, DecoderBlock<S>(config, window)),
+      const bool rotates = config.rotates.empty() || config.rotates[static_cast<std::size_t>(i)];
+      all.emplace_back(make_block(i, DecoderBlock<S>(config, window, rotates)),
                        i < config.recomputed_layers ? Recompute::always : Recompute::if_needed);
     }
     return detail::DecoderBlocks<S, Block>(std::move(all));

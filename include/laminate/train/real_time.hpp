@@ -2,8 +2,7 @@
 /// Predictions on the CPU that allocate nothing and take no lock.
 
 #include <atomic>
-#include <laminate/cpu/tape.hpp>
-#include <laminate/cpu/threads.hpp>
+#include <laminate/runtime/tape.hpp>
 #include <laminate/train/model_core.hpp>
 #include <list>
 
@@ -49,7 +48,7 @@ public:
         std::ranges::find_if(copies_, [](Copy& copy) { return !copy.busy.test_and_set(std::memory_order_acquire); });
     require(free != copies_.end(), "more threads are predicting than the ", copies_.size(), " that were prepared for");
     const std::unique_ptr<std::atomic_flag, Release> held(&free->busy);
-    const Override alone(cpu::real_time, true);
+    const Override alone(real_time, true);
     free->run(inputs, outputs);
   }
 
@@ -94,7 +93,7 @@ private:
 
     FaultNote note_{};
     Driver<D, P> driver_;
-    cpu::Tape tape_;
+    Tape tape_;
     std::vector<Place> places_;
     std::vector<View<const T>> outputs_;
   };

@@ -38,6 +38,7 @@ public:
     std::optional<Init> out_init{};  ///< of o_proj, where that differs
     bool causal = true;              ///< if false, a query sees later tokens too, but not the padding
     double dropout = 0;              ///< of the probabilities, in training
+    bool fused_names = false;        ///< q_proj, k_proj and v_proj are one weight, qkv_proj, as in Phi-3
   };
 
   template <Floating T, std::movable X = Tensor<T>>
@@ -56,7 +57,8 @@ public:
         shape_(shape_from(options)),
         dropout_(detail::checked_dropout(options.dropout)),
         rotary_(options.rotary),
-        qkv_(options.width, shape_.value_col(shape_.kv_heads), options.qkv_bias, options.init, parts()),
+        qkv_(options.width, shape_.value_col(shape_.kv_heads), options.qkv_bias, options.init,
+             parts(options.fused_names)),
         out_(shape_.key_col(0), options.width, options.out_bias, options.out_init ? options.out_init : options.init) {}
 
   void parameters(ParameterVisitor& visitor) {
@@ -124,10 +126,7 @@ private:
         checked_extent("head_dim", dynamic, detail::head_size(options.head_dim, options.width, heads));
     require(heads <= 1 << 14 && head_dim <= 1 << 14, heads, " heads of ", head_dim, " are too many or too wide");
     require(options.window >= 0, "the attention window must not be negative, but is ", options.window);
-    if (options.rotary) {
-      options.rotary->check();
-      require(head_dim % 2 == 0, "rotary embedding needs an even head_dim, but it is ", head_dim);
-    }
+    if (options.rotary) options.rotary->check(head_dim);
     return {0,
             0,
             static_cast<int>(heads),
@@ -139,19 +138,22 @@ private:
   }
 
   /// Queries and keys are permuted alike within each head, which leaves their dot products as they were.
-  std::vector<Part> parts() const {
+  std::vector<Part> parts(bool fused) const {
     const Index head_dim = shape_.head_dim;
-    const bool halves = rotary_ && rotary_->pairs == Rotary::Pairs::halves;
-    const auto from = [&](Index first, bool interleave) {
-      return [=](Index row) {
+    const Index values = shape_.value_col(0);
+    const Index half = rotary_ && rotary_->pairs == Rotary::Pairs::halves ? rotary_->turning(head_dim) / 2 : 0;
+    const auto from = [&](Index first) {
+      return [=](Index own) {
+        const Index row = first + own;
         const Index within = row % head_dim;
-        return first + (interleave ? row - within + within % (head_dim / 2) * 2 + within / (head_dim / 2) : row);
+        return row < values && within < 2 * half ? row - within + within % half * 2 + within / half : row;
       };
     };
+    if (fused) return {{"qkv_proj", shape_.value_col(shape_.kv_heads), from(0)}};
     const Index kv_rows = shape_.kv_heads * head_dim;
-    return {{"q_proj", shape_.key_col(0), from(0, halves)},
-            {"k_proj", kv_rows, from(shape_.key_col(0), halves)},
-            {"v_proj", kv_rows, from(shape_.value_col(0), false)}};
+    return {{"q_proj", shape_.key_col(0), from(0)},
+            {"k_proj", kv_rows, from(shape_.key_col(0))},
+            {"v_proj", kv_rows, from(values)}};
   }
 
   template <LayerContext C>

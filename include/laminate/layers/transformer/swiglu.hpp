@@ -107,7 +107,8 @@ struct ThroughGate {
 };
 
 /// The parts of a matrix in which `rows` rows of each alternate.
-inline std::vector<Part> gate_and_up(Index rows) {
+inline std::vector<Part> gate_and_up(Index rows, bool fused = false) {
+  if (fused) return {{"gate_up_proj", 2 * rows, [=](Index i) { return i % rows * 2 + i / rows; }}};
   return {{"gate_proj", rows, [](Index i) { return 2 * i; }}, {"up_proj", rows, [](Index i) { return 2 * i + 1; }}};
 }
 
@@ -125,6 +126,7 @@ public:
     bool bias = false;
     std::optional<Init> init{};
     std::optional<Init> out_init{};  ///< of down_proj, where that differs
+    bool fused_names = false;        ///< gate_proj and up_proj are one weight, gate_up_proj, as in Phi-3
   };
 
   template <Floating T, std::movable X = Tensor<T>>
@@ -138,7 +140,8 @@ public:
   explicit SwiGlu(const Options& options)
       : LayerBase<Width, Width>(options.width, options.width),
         hidden_(checked_extent("the hidden width", Hidden, options.hidden)),
-        gate_up_(options.width, 2 * hidden_, options.bias, options.init, detail::gate_and_up(hidden_)),
+        gate_up_(options.width, 2 * hidden_, options.bias, options.init,
+                 detail::gate_and_up(hidden_, options.fused_names)),
         down_(hidden_, options.width, options.bias, options.out_init ? options.out_init : options.init) {}
 
   void parameters(ParameterVisitor& visitor) {

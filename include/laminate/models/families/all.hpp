@@ -2,12 +2,14 @@
 
 #include <laminate/models/families/llama.hpp>
 #include <laminate/models/families/mistral.hpp>
+#include <laminate/models/families/phi3.hpp>
 #include <laminate/models/families/qwen2.hpp>
+#include <laminate/models/families/smollm3.hpp>
 
 namespace laminate::detail {
 
 /// From the plainest on.
-inline constexpr Family families[] = {llama, mistral, qwen2};
+inline constexpr Family families[] = {llama, mistral, ministral, qwen2, smollm3, phi3};
 
 /// For a message: "a, b and c", with this last word.
 inline std::string family_names(const char* conjunction) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <laminate/io/json.hpp>
 #include <laminate/models/decoder.hpp>
+#include <span>
 #include <string_view>
 
 namespace laminate::detail {
@@ -10,12 +11,19 @@ namespace laminate::detail {
 /// What sets one Hugging Face model type apart from the others. models/hf reads and writes the keys that all share.
 struct Family {
   std::string_view model_type;
-  std::string_view architecture;     ///< transformers' class
-  Index default_kv_heads = dynamic;  ///< without "num_key_value_heads"; if dynamic, as many as heads
+  std::string_view architecture;  ///< transformers' class
 
-  /// The size of the sliding window, or 0 for none. Without "layer_types", it applies from the other's layer on.
+  /// In JSON, the values of absent keys, where they are not Llama's. A key that is null is not absent.
+  std::string_view defaults = "{}";
+
+  bool rotates_in_part = false;                          ///< it honours "partial_rotary_factor"
+  std::span<const std::string_view> longrope_aliases{};  ///< rope types that mean longrope to it
+
+  /// The size of the sliding window, or 0 for none, and without "layer_types" whether a layer has it. `read` comes
+  /// first.
   Index (*window)(const Fields& fields) = [](const Fields&) { return Index{0}; };
-  Index (*first_windowed_layer)(const Fields& fields) = [](const Fields&) { return Index{0}; };
+  bool (*slides)(const Fields& fields, const DecoderConfig& config,
+                 Index layer) = [](const Fields&, const DecoderConfig&, Index) { return true; };
 
   /// Sets what else of a decoder depends on the family.
   void (*read)(const Fields& fields, DecoderConfig& config) = [](const Fields&, DecoderConfig&) {};
@@ -33,10 +41,24 @@ inline Index read_size(const Fields& fields, const std::string& key, Index most 
   return value;
 }
 
-/// Here null and absent differ: null switches the window off, and absent is 4096.
+[[noreturn]] inline void refuse_setting(const Fields& fields, const std::string& key, std::string_view supported) {
+  throw Error(message(fields.source(), ": \"", key, "\" is ", excerpt(fields.at(key)), ", which is not supported; ",
+                      supported));
+}
+
 inline Index read_sliding_window(const Fields& fields) {
-  if (fields.find("sliding_window") != nullptr) return read_size(fields, "sliding_window", INT32_MAX);
-  return fields.is_null("sliding_window") ? 0 : 4096;
+  return fields.find("sliding_window") != nullptr ? read_size(fields, "sliding_window", INT32_MAX) : 0;
+}
+
+/// For the families whose window has a switch.
+inline Index read_switched_window(const Fields& fields) {
+  return fields.get("use_sliding_window", false) ? read_sliding_window(fields) : 0;
+}
+
+/// Optional biases on all of attention's projections, and on all of the feed-forward layer's.
+inline void read_biases(const Fields& fields, DecoderConfig& config) {
+  config.qkv_bias = config.out_bias = fields.get("attention_bias", false);
+  config.mlp_bias = fields.get("mlp_bias", false);
 }
 
 inline Index widest_window(const DecoderConfig& config) {
@@ -47,6 +69,13 @@ inline Json layer_types(const DecoderConfig& config) {
   Json kinds = Json::array();
   for (const Index window : config.windows) kinds.push_back(window > 0 ? "sliding_attention" : "full_attention");
   return kinds;
+}
+
+inline void write_switched_window(const DecoderConfig& config, Json& json) {
+  json["use_sliding_window"] = widest_window(config) > 0;
+  if (widest_window(config) == 0) return;
+  json["sliding_window"] = widest_window(config);
+  json["layer_types"] = layer_types(config);
 }
 
 }  // namespace laminate::detail

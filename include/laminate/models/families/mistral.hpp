@@ -8,7 +8,7 @@ namespace laminate::detail {
 inline constexpr Family mistral{
     .model_type = "mistral",
     .architecture = "MistralForCausalLM",
-    .default_kv_heads = 8,
+    .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072})",
     .window = read_sliding_window,
     .is_needed = [](const DecoderConfig& config) { return widest_window(config) > 0; },
     .write =
@@ -16,6 +16,16 @@ inline constexpr Family mistral{
           json["sliding_window"] = widest_window(config);
           if (std::ranges::min(config.windows) == 0) json["layer_types"] = layer_types(config);
         },
+};
+
+/// The same under another name. transformers opens a mistral config that has "layer_types" as this, so no export needs
+/// it.
+inline constexpr Family ministral{
+    .model_type = "ministral",
+    .architecture = "MinistralForCausalLM",
+    .defaults = mistral.defaults,
+    .window = read_sliding_window,
+    .is_needed = [](const DecoderConfig& /*config*/) { return false; },
 };
 
 }  // namespace laminate::detail

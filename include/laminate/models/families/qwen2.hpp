@@ -8,19 +8,13 @@ namespace laminate::detail {
 inline constexpr Family qwen2{
     .model_type = "qwen2",
     .architecture = "Qwen2ForCausalLM",
-    .default_kv_heads = 32,
-    .window =
-        [](const Fields& fields) { return fields.get("use_sliding_window", false) ? read_sliding_window(fields) : 0; },
-    .first_windowed_layer = [](const Fields& fields) { return fields.get<Index>("max_window_layers", 28); },
+    .defaults = R"({"num_key_value_heads": 32, "sliding_window": 4096, "max_position_embeddings": 32768})",
+    .window = read_switched_window,
+    .slides = [](const Fields& fields, const DecoderConfig& /*config*/,
+                 Index layer) { return layer >= fields.get<Index>("max_window_layers", 28); },
     .read = [](const Fields& /*fields*/, DecoderConfig& config) { config.qkv_bias = true; },
     .is_needed = [](const DecoderConfig& config) { return config.qkv_bias && !config.out_bias; },
-    .write =
-        [](const DecoderConfig& config, Json& json) {
-          json["use_sliding_window"] = widest_window(config) > 0;
-          if (widest_window(config) == 0) return;
-          json["sliding_window"] = widest_window(config);
-          json["layer_types"] = layer_types(config);
-        },
+    .write = write_switched_window,
 };
 
 }  // namespace laminate::detail

@@ -2,6 +2,7 @@
 
 #include <laminate/models/families/all.hpp>
 #include <laminate/models/hf/config.hpp>
+#include <laminate/models/hf/rotary_keys.hpp>
 #include <set>
 
 namespace laminate {
@@ -9,17 +10,12 @@ namespace laminate {
 namespace detail {
 
 inline constexpr Index most_layers = 4096;
-[[noreturn]] inline void refuse_setting(const Fields& fields, const std::string& key, std::string_view supported) {
-  throw Error(message(fields.source(), ": \"", key, "\" is ", excerpt(fields.at(key)), ", which is not supported; ",
-                      supported));
-}
 
 /// Settings that change the math, and that the decoder does not have.
 inline void refuse_unsupported(const Fields& fields) {
   const auto activation = fields.get<std::string>("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") refuse_setting(fields, "hidden_act", "only silu is");
   if (fields.get("attention_dropout", 0.0) != 0) refuse_setting(fields, "attention_dropout", "set it to 0");
-  if (fields.get("partial_rotary_factor", 1.0) != 1) refuse_setting(fields, "partial_rotary_factor", "only 1 is");
   if (fields.get<std::string>("transformers_weights", "model.safetensors") != "model.safetensors")
     refuse_setting(fields, "transformers_weights", "remove it, and name the weights model.safetensors");
   if (!fields.get("is_causal", true)) refuse_setting(fields, "is_causal", "attention is always causal");
@@ -32,41 +28,9 @@ inline void refuse_unsupported(const Fields& fields) {
   }
 }
 
-inline Rotary read_rotary(const Fields& fields, Index context_length) {
-  Rotary rotary{.theta = fields.get("rope_theta", 1e4)};
-  // To transformers, a "rope_scaling" that is not empty replaces the whole of "rope_parameters".
-  const Json* scaling = fields.find("rope_scaling");
-  const char* key = scaling != nullptr && !scaling->empty() ? "rope_scaling" : "rope_parameters";
-  if (fields.find(key) == nullptr) return rotary;
-
-  const Fields rope = fields.object(key);
-  refuse_unsupported(rope);
-  for (const auto& [name, value] : fields.at(key).items()) {
-    if (value.is_object()) refuse_setting(rope, name, "all layers must rotate alike");
-  }
-  rotary.theta = rope.get("rope_theta", rotary.theta);
-  if (fields.find("rope_parameters") != nullptr) {
-    const double stated = fields.object("rope_parameters").get("rope_theta", rotary.theta);
-    require(stated == rotary.theta, fields.source(), ": \"rope_scaling\" hides the rope_theta of ", stated,
-            " in \"rope_parameters\", so transformers would use ", rotary.theta, "; keep only one of the two keys");
-  }
-  const char* type_key = rope.find("rope_type") != nullptr ? "rope_type" : "type";
-  const auto type = rope.get<std::string>(type_key, "default");
-  if (type == "default") return rotary;
-  if (type != "linear" && type != "llama3") refuse_setting(rope, type_key, "default, linear and llama3 are");
-  rotary.scaling = type == "linear" ? Rotary::Scaling::linear : Rotary::Scaling::llama3;
-  rotary.factor = rope.get<double>("factor");
-  if (type == "llama3") {
-    rotary.low_turns = rope.get<double>("low_freq_factor");
-    rotary.high_turns = rope.get<double>("high_freq_factor");
-    const std::string original = "original_max_position_embeddings";  // the top level's has priority
-    rotary.original_length = fields.get(original, rope.get(original, static_cast<double>(context_length)));
-  }
-  return rotary;
-}
-
 /// "layer_types", where a config has it, says which layers use the family's window.
-inline std::vector<Index> read_windows(const Fields& fields, const Family& family, Index layers) {
+inline std::vector<Index> read_windows(const Fields& fields, const Family& family, const DecoderConfig& config) {
+  const Index layers = config.shape.layers;
   const Index window = family.window(fields);
   std::vector<Index> windows(static_cast<std::size_t>(layers), window);
   if (const Json* kinds = fields.find("layer_types")) {
@@ -82,7 +46,7 @@ inline std::vector<Index> read_windows(const Fields& fields, const Family& famil
       if (kind == "full_attention") windows[i] = 0;
     }
   } else {
-    std::fill_n(windows.begin(), std::clamp<Index>(family.first_windowed_layer(fields), 0, layers), 0);
+    for (Index layer = 0; Index& own : windows) own = family.slides(fields, config, layer++) ? window : 0;
   }
   if (std::ranges::count(windows, 0) == layers) windows.clear();
   return windows;
@@ -106,9 +70,8 @@ inline DecoderConfig read_decoder(const Fields& fields, const Family& family, In
            .layers = read_size(fields, "num_hidden_layers", most_layers),
            .heads = read_size(fields, "num_attention_heads"),
            .hidden = read_size(fields, "intermediate_size")};
-  const bool unstated = family.default_kv_heads == dynamic || fields.is_null("num_key_value_heads");
-  shape.kv_heads = unstated ? shape.heads : family.default_kv_heads;
-  if (fields.find("num_key_value_heads") != nullptr) shape.kv_heads = read_size(fields, "num_key_value_heads");
+  shape.kv_heads =
+      fields.find("num_key_value_heads") != nullptr ? read_size(fields, "num_key_value_heads") : shape.heads;
   require(shape.heads % shape.kv_heads == 0, fields.source(), ": \"num_key_value_heads\" (", shape.kv_heads,
           ") must divide \"num_attention_heads\" (", shape.heads, ")");
   if (fields.find("head_dim") != nullptr) config.head_dim = read_size(fields, "head_dim");
@@ -116,12 +79,12 @@ inline DecoderConfig read_decoder(const Fields& fields, const Family& family, In
   require(config.head_dim > 0 && config.head_dim % 2 == 0, fields.source(),
           ": \"head_dim\" must be even and positive, but is ", config.head_dim);
 
-  config.windows = read_windows(fields, family, shape.layers);
-  config.rotary = read_rotary(fields, context_length);
+  config.rotary = read_rotary(fields, family, config.head_dim, context_length, refuse_unsupported);
   config.norm_eps = fields.get("rms_norm_eps", 1e-6);
   config.init_deviation = fields.get("initializer_range", 0.02);
   config.tied = fields.get("tie_word_embeddings", false);
   family.read(fields, config);
+  config.windows = read_windows(fields, family, config);
   if (fields.find("pad_token_id") != nullptr) {
     const auto id = fields.get<Index>("pad_token_id");
     require(id >= -shape.vocabulary && id < shape.vocabulary, fields.source(), ": \"pad_token_id\" is ", id,
@@ -132,10 +95,12 @@ inline DecoderConfig read_decoder(const Fields& fields, const Family& family, In
 }
 
 inline HubConfig parse_hub_config(const Json& json, const std::string& source) {
-  const Fields fields(json, source);
-  const auto type = fields.get<std::string>("model_type");
-  const auto* family = std::ranges::find(families, type, &Family::model_type);
-  if (family == std::end(families)) refuse_setting(fields, "model_type", family_names("and") + " are");
+  const Fields stated(json, source);
+  const auto* family = std::ranges::find(families, stated.get<std::string>("model_type"), &Family::model_type);
+  if (family == std::end(families)) refuse_setting(stated, "model_type", family_names("and") + " are");
+  Json complete = Json::parse(family->defaults);
+  complete.update(json);
+  const Fields fields(complete, source);
   refuse_unsupported(fields);
   HubConfig config{.dtype = fields.get("dtype", fields.get<std::string>("torch_dtype", "")), .json = json.dump()};
   if (fields.find("max_position_embeddings") != nullptr)

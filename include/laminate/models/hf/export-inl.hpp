@@ -9,16 +9,6 @@
 
 namespace laminate::detail {
 
-inline Json rotary_json(const Rotary& rotary) {
-  if (rotary.scaling == Rotary::Scaling::none) return {{"rope_type", "default"}};
-  if (rotary.scaling == Rotary::Scaling::linear) return {{"rope_type", "linear"}, {"factor", rotary.factor}};
-  return {{"rope_type", "llama3"},
-          {"factor", rotary.factor},
-          {"low_freq_factor", rotary.low_turns},
-          {"high_freq_factor", rotary.high_turns},
-          {"original_max_position_embeddings", static_cast<Index>(rotary.original_length)}};
-}
-
 /// The keys that describe `config`, as the plainest family that might express it.
 inline Json decoder_json(const DecoderConfig& config) {
   const auto latest_first = std::views::reverse(families);
@@ -40,7 +30,8 @@ inline Json decoder_json(const DecoderConfig& config) {
             {"mlp_bias", config.mlp_bias},
             {"rope_theta", config.rotary.theta},
             {"pad_token_id", config.padding ? Json(*config.padding) : Json()}};
-  if (config.rotary.scaling != Rotary::Scaling::none) json["rope_scaling"] = rotary_json(config.rotary);
+  if (config.rotary.scaling != Rotary::Scaling::none)
+    json["rope_scaling"] = scaling_json(config.rotary, config.head_dim);
   family.write(config, json);
   return json;
 }
@@ -50,6 +41,7 @@ inline DecoderConfig canonical(DecoderConfig config) {
   if (config.shape.kv_heads == dynamic) config.shape.kv_heads = config.shape.heads;
   config.head_dim = head_size(config.head_dim, config.shape.width, config.shape.heads);
   if (std::ranges::count(config.windows, 0) == std::ssize(config.windows)) config.windows.clear();
+  if (std::ranges::count(config.rotates, false) == 0) config.rotates.clear();
   config.recomputed_layers = 0;
   return config;
 }
@@ -64,14 +56,14 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
   Json json = parse_object(config.json, "the config's JSON");
   if (!describes(json)) {
     for (const char* stale : {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window",
-                              "use_sliding_window", "layer_types"})
+                              "use_sliding_window", "layer_types", "no_rope_layers", "partial_rotary_factor"})
       json.erase(stale);
     json.update(decoder_json(decoder));
     json["max_position_embeddings"] = config.context_length;
     json["eos_token_id"] = config.end_tokens.empty() ? Json() : Json(config.end_tokens);
     json.emplace("bos_token_id", nullptr);
     require(describes(json), "no ", family_names("or"),
-            " config.json has this decoder's mix of biases, windows and rotary pairs");
+            " config.json has this decoder's mix of biases, names, windows and rotary settings");
   }
   json.erase("transformers_weights");  // the export may be in shards
   if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = config.dtype;

@@ -6,7 +6,10 @@
 #include <laminate/core/function_ref.hpp>
 #include <vector>
 
-namespace laminate::detail::cpu {
+namespace laminate::detail {
+
+/// While it is set, the calling thread runs operations by itself, and in ways that allocate nothing.
+inline thread_local bool real_time = false;
 
 class Tape {
 public:
@@ -34,4 +37,4 @@ private:
   std::vector<FunctionRef<void()>> launches_;
 };
 
-}  // namespace laminate::detail::cpu
+}  // namespace laminate::detail
