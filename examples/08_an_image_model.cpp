@@ -16,7 +16,7 @@ using Processor = Cuda;
 using Processor = Cpu;
 #endif
 
-constexpr Index side = 32;
+constexpr Index side = 48;
 
 // An image is one row of bytes, pixel by pixel, as an image decoder gives it. The net's first layer normalises them.
 struct Pictures {
@@ -51,10 +51,10 @@ int main(int argc, char** argv) try {
   // There is no switch between training and evaluation to forget. In a step, each BatchNorm uses the batch's statistics
   // and moves its running ones towards them. `evaluate` and `predict` use the running ones.
   constexpr int steps = 30;
-  Trainer trainer(model, CrossEntropy{}, AdamW{.lr = 5e-4},
+  Trainer trainer(model, CrossEntropy{}, AdamW{.lr = 2e-3},
                   {.schedule = {.shape = Schedule::Shape::cosine, .steps = steps}});
   for (int step = 1; step <= steps; ++step) {
-    const Pictures batch(16, RandomKey(step));
+    const Pictures batch(8, RandomKey(step));
     trainer.step(batch.pixels, batch.labels);
     if (step % 10 == 0) std::cout << "step " << step << ": loss " << trainer.loss() << '\n';
   }

@@ -3,6 +3,7 @@
 #include <fstream>
 #include <laminate/cpu/operations.hpp>
 #include <laminate/io/dataset.hpp>
+#include <laminate/io/json.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/train/trainer.hpp>
@@ -81,6 +82,18 @@ TEST(ExportedConfig, WrittenAfreshDescribesEachFamilysDecoder) {
   mixed.rotates = {true, false};
   EXPECT_TRUE(
       throws([&] { detail::exported_config({.decoder = mixed}); }, {"phi3 config.json has this decoder's mix"}));
+}
+
+TEST(ExportedConfig, HasWhatTransformersNeedsAndNamesNoCodeThatItLacks) {
+  auto source = detail::read_object(decoders / "ministral/config.json");
+  source.erase("head_dim");
+  source["auto_map"] = {{"AutoConfig", "own.Config"}};
+  for (const char* type : {"ministral", "mistral"}) {
+    source["model_type"] = type;
+    const auto json = detail::Json::parse(detail::exported_config(detail::hub_config_from(source.dump(), type)));
+    EXPECT_EQ(json.at("head_dim"), 6);
+    EXPECT_FALSE(json.contains("auto_map"));
+  }
 }
 
 TEST(StaticDecoder, ReplacesAnEarlierExportAndNothingElse) {

@@ -88,19 +88,25 @@ TEST_P(Networks, AResidualNetTrainsAsInPyTorchWithCudnnAndWithout) {
   train(device(settings), 5);
 }
 
-TEST_P(Networks, ABatchNormKeepsTheVarianceOfManyRowsFarFromZero) {
-  auto x = random_matrix(70001, 11, 1);
+/// The first row is an outlier, as an image's corner or a sequence's first token may be.
+TEST_P(Networks, NormsKeepTheVarianceOfManyRowsFarFromZero) {
+  constexpr Index rows = 70001;
+  auto x = random_matrix(2 * rows, 11, 1);
+  for (float& value : x.values) value += 3000;
+  x(0, 10) += 300;
   double sum = 0;
   double squares = 0;
-  for (float& value : x.values) value += 3000;
-  for (Index row = 0; row < x.rows; ++row) {
+  for (Index row = 0; row < rows; ++row) {
     sum += x(row, 10) - 3000.0;
     squares += std::pow(x(row, 10) - 3000.0, 2);
   }
+  const double variance = (squares - sum * sum / rows) / rows;
   auto model = make_model(device(), BatchNorm<>({.width = 11, .momentum = 1}));
-  Trainer(model, Mean{}, Sgd{}).step(x);
-  EXPECT_NEAR(model.get("running_mean")[10], 3000 + sum / 70001, 1e-3);
-  EXPECT_NEAR(model.get("running_var")[10], (squares - sum * sum / 70001) / 70000, 1e-4);
+  Trainer(model, Mean{}, Sgd{}).step(rows_of(x, 0, rows));
+  EXPECT_NEAR(model.get("running_mean")[10], 3000 + sum / rows, 1e-3);
+  EXPECT_NEAR(model.get("running_var")[10] / variance, rows / (rows - 1.0), 1e-4);
+  auto groups = make_model(device(), GroupNorm<>({.width = 11, .groups = 11}));
+  EXPECT_NEAR(groups.predict(x, {.length = rows})(0, 10) * std::sqrt(variance) / (x(0, 10) - 3000), 1, 2e-3);
 }
 
 TEST_P(Networks, FrozenStatisticsAreUsedAndKept) {

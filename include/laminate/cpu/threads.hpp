@@ -4,10 +4,11 @@
 #include <laminate/core/extent.hpp>
 #include <laminate/runtime/tape.hpp>
 
-namespace laminate::detail::cpu {
-
 #ifdef _OPENMP
-inline namespace openmp {  // or the linker might take the serial loop of a file that was compiled without OpenMP
+// Without a name of its own, the linker might take the serial loop of a file that was compiled without OpenMP.
+namespace laminate::detail::cpu::inline openmp {
+#else
+namespace laminate::detail::cpu {
 #endif
 
 /// Calls `body` on 0 … count − 1.
@@ -28,8 +29,4 @@ inline void parallel_for(Index count, FunctionRef<void(Index)> body) {
   for (Index row = 0; row < rows; ++row) body(row);
 }
 
-#ifdef _OPENMP
-}  // namespace openmp
-#endif
-
-}  // namespace laminate::detail::cpu
+}  // namespace

@@ -18,7 +18,7 @@ struct CheckpointInfo {
   /// By name, how often a weight has been updated, for those that got no gradient in some of the steps.
   std::map<std::string, std::int64_t> weight_updates{};
 
-  std::int64_t passes = 0;  ///< how many Gradients has run on the model; their dropout follows from this and the seed
+  std::int64_t passes = 0;  ///< those that Gradients has run on the model; with `seed`, they decide its dropout
 };
 
 /// Reads a checkpoint's header alone.

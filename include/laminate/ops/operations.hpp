@@ -147,10 +147,10 @@ public:
     ops_.block_product(name, gemm, add);
   }
 
-  /// Whether there is `convolve`.
+  /// Whether `convolve` may be called.
   bool convolves() const { return ops_.convolves(); }
 
-  /// A convolution or one of its gradients, by a vendor's library. Channels must be multiples of 8.
+  /// A convolution or one of its gradients, by a vendor's library. The columns of x and y must be multiples of 8.
   template <Floating T>
   void convolve(std::string_view name, const Convolution<T>& problem) {
     ops_.convolve(name, problem);

@@ -148,7 +148,7 @@ private:
     multiply({first_, gram_}, Store(second_.view()));
     multiply({second_, first_}, Store(gram_.view()));
     form_polynomial(second_, factor);
-    multiply({second_, first_}, Store(gram_.view()));
+    multiply(x_.rows > x_.cols ? Factors<T>{first_, second_} : Factors<T>{second_, first_}, Store(gram_.view()));
     apply(gram_);
   }
 

@@ -29,7 +29,11 @@ public:
       key.second.insert(key.second.end(), {axis.kernel, axis.stride, axis.padding, axis.in});
     CudnnGraphs::Pointers pointers{
         {Id::x, const_cast<T*>(x_.data)}, {Id::y, const_cast<T*>(y_.data)}, {Id::filter, const_cast<T*>(filter_.data)}};
-    graphs.execute<T>(call, key, [&](CudnnGraphs::Graph& graph) { describe(graph); }, pointers, choice);
+    try {
+      graphs.execute<T>(call, key, [&](CudnnGraphs::Graph& graph) { describe(graph); }, pointers, choice);
+    } catch (const Error& error) {
+      throw Error(message(error.what(), "; with CudaOptions::cudnn_convolutions = false, it runs as a GEMM"));
+    }
   }
 
 private:

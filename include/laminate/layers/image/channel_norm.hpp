@@ -2,8 +2,8 @@
 /// What BatchNorm and GroupNorm share. Both normalise over blocks of x that are a band of rows by a group of channels:
 /// all rows by one channel, or one sample's rows by several. Statistics are kept for each band and channel.
 ///
-/// Forward and backward each make two passes over x: one for a pair of sums, and one for the result. An activation that
-/// follows runs in the same passes, and backward finds its argument again from x.
+/// Forward and backward each take a pair of sums over x, in one pass if there is one band, and then form the result. An
+/// activation that follows runs in the same passes, and backward finds its argument again from x.
 
 #include <laminate/layers/basic/norm.hpp>
 #include <laminate/layers/basic/pointwise.hpp>
@@ -53,35 +53,50 @@ struct BandSums {
   }
 };
 
-/// Source of a pair: d and d², where d is x less the first row of its band. That row is near the mean, so the variance
-/// that follows from their sums is not lost in cancellation.
+/// For `each` over the statistics: a value that is likely to be near the mean of a band's channel. It is the median of
+/// three rows, at odd places, so that neither one outlier nor the edges of all samples can take it far away.
+template <Floating T>
+struct ChoosePivots {
+  using R = RealOf<T>;
+  Index rows;  ///< in a band
+  View<const T> x;
+  View<R> pivots;
+
+  LAMINATE_HD void operator()(Index band, Index channel) const {
+    const auto at = [&](Index part) { return convert<R>(x(band * rows + rows * part / 1009, channel)); };
+    const R a = at(211);
+    const R b = at(479);
+    pivots(band, channel) = math::max(math::min(a, b), math::min(math::max(a, b), at(839)));
+  }
+};
+
+/// Source of a pair: d = x − pivot, and d². The variance that follows from their sums is not lost in cancellation.
 template <Floating T, bool Banded>
 struct Deviations {
   using Element = T;
   NormBlocks<Banded> blocks;
   View<const T> x;
+  View<const RealOf<T>> pivots;
 
   template <int W>
   LAMINATE_HD Few<Pack<RealOf<T>, W>, 2> operator()(Cell<W> at) const {
     const auto values = load(x, at);
-    const auto first = load(x, Cell<W>{blocks.band_of(at.row) * blocks.rows, at.col});
-    const auto deviations = lanes<W>([&](int i) { return values[i] - first[i]; });
+    const auto pivot = blocks.of_cell(pivots, at);
+    const auto deviations = lanes<W>([&](int i) { return values[i] - pivot[i]; });
     return {{deviations, times(deviations, deviations)}};
   }
 };
 
 /// For `each` over the statistics: each block's mean and variance, from the sums of Deviations.
-template <Floating T, bool Banded>
+template <std::floating_point R, bool Banded>
 struct BlockMoments {
-  using R = RealOf<T>;
   NormBlocks<Banded> blocks;
-  View<const T> x;
-  View<const R> sums, squares;
+  View<const R> pivots, sums, squares;
   View<R> mean, variance;
 
   LAMINATE_HD void operator()(Index band, Index channel) const {
     const auto rows = static_cast<R>(blocks.rows);
-    const auto mean_of = [&](Index own) { return convert<R>(x(band * blocks.rows, own)) + sums(band, own) / rows; };
+    const auto mean_of = [&](Index own) { return pivots(band, own) + sums(band, own) / rows; };
     const R centre = mean(band, channel) = blocks.group_mean(channel, mean_of);
     variance(band, channel) = blocks.group_mean(channel, [&](Index own) {
       const R shift = sums(band, own) / rows;
@@ -291,9 +306,11 @@ protected:
     Saved<T> saved{blocks, std::move(x), {}, {}, true};
     saved.mean = block_tensor(ctx, saved);
     saved.scale = block_tensor(ctx, saved);
-    const auto [sums, squares] = band_sums(ctx, saved, Deviations<T, Banded>{blocks, saved.x});
+    const auto pivots = block_tensor(ctx, saved);
+    ctx.each("norm pivots", pivots.rows(), pivots.cols(), ChoosePivots<T>{blocks.rows, saved.x, pivots.view()});
+    const auto [sums, squares] = band_sums(ctx, saved, Deviations<T, Banded>{blocks, saved.x, pivots});
     ctx.each("norm means", sums.rows(), sums.cols(),
-             BlockMoments<T, Banded>{blocks, saved.x, sums, squares, saved.mean.view(), saved.scale.view()});
+             BlockMoments<RealOf<T>, Banded>{blocks, pivots, sums, squares, saved.mean.view(), saved.scale.view()});
     return saved;
   }
 

@@ -5,7 +5,7 @@
 
 namespace laminate {
 
-/// A convolution over images: by cuDNN where that is linked, and otherwise as a GEMM over their patches. Its weight is
+/// A convolution over images: by cuDNN where that is linked and suits it, or else as a GEMM over patches. Its weight is
 /// PyTorch's [Out, In / groups, height, width], which `get` and `set` see as a matrix of Out rows. Saves x.
 template <Index In = dynamic, Index Out = dynamic>
 class Conv2d : public LayerBase<In, Out> {

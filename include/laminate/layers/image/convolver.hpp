@@ -2,9 +2,11 @@
 /// The three products of a convolution. Each first gathers patches under a part of the window, and then multiplies:
 ///
 ///   gathered             multiplied by        when
-///   the whole window     a GEMM               there is no cuDNN, or windows do not overlap
 ///   nothing              cuDNN                channels come in multiples of 8, as its tensor-core kernels need
-///   the window's width   cuDNN, down columns  they do not, as in a first layer: 7 × 3 channels become 24
+///   the window's width   cuDNN, down columns  all but the input's do, as in a first layer: 7 × 3 channels become 24
+///   the whole window     a GEMM               otherwise, or there is no cuDNN, or windows do not overlap
+///
+/// The second way takes no groups.
 
 #include <laminate/layers/image/patches.hpp>
 #include <optional>
@@ -65,7 +67,7 @@ public:
     const auto patches = gather(x);
     if (rest_) {
       const auto filter = ctx_.tensor(out_, layout_.cols());
-      convolve("weight gradient", Form::atb, {dy, patches}, view_of(filter));
+      convolve("weight gradient", *rest_, Form::atb, {dy, patches}, view_of(filter));
       return as_weight(view_of(filter));
     }
     const auto filter = ctx_.template allocate<R>(out_, layout_.cols());
@@ -112,11 +114,12 @@ private:
 
   template <Form F>
   void multiply(std::string_view name, const Factors<T>& operands, View<T> out) const {
-    rest_ ? convolve(name, F, operands, out) : gemm<F>(name, operands, out);
+    rest_ ? convolve(name, *rest_, F, operands, out) : gemm<F>(name, operands, out);
   }
 
-  void convolve(std::string_view name, Form form, const Factors<T>& operands, View<T> out) const {
-    ctx_.convolve(name, Convolution<T>{form, operands, out, rest_.value().down(), rest_.value().across(), groups_});
+  void convolve(std::string_view name, const SlidingWindow& window, Form form, const Factors<T>& operands,
+                View<T> out) const {
+    ctx_.convolve(name, Convolution<T>{form, operands, out, window.down(), window.across(), groups_});
   }
 
   template <Form F>

@@ -24,6 +24,9 @@ inline constexpr Family phi3{
           const Rotary::Scaling scaling = config.rotary.scaling;
           require(scaling == Rotary::Scaling::none || scaling == Rotary::Scaling::longrope, fields.source(),
                   ": the \"rope_type\" of phi3 must be default or longrope");
+          require(scaling == Rotary::Scaling::none || config.head_dim == config.shape.width / config.shape.heads,
+                  fields.source(),
+                  ": with longrope, transformers needs the \"head_dim\" of phi3 to be the width over the heads");
           config.fused_names = true;
         },
     .is_needed = [](const DecoderConfig& config) { return config.fused_names; },

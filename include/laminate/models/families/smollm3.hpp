@@ -10,6 +10,7 @@ inline std::vector<bool> read_rotating_layers(const Fields& fields, Index layers
   require(listed == nullptr || (listed->is_array() && std::ssize(*listed) >= layers), fields.source(),
           ": \"no_rope_layers\" must list ", layers, " layers");
   std::vector<bool> rotates;
+  rotates.reserve(static_cast<std::size_t>(layers));
   for (Index layer = 0; layer < layers; ++layer) {
     rotates.push_back(listed != nullptr ? fields.as<Index>((*listed)[layer], "no_rope_layers") != 0
                                         : (layer + 1) % read_size(fields, "no_rope_layer_interval") != 0);

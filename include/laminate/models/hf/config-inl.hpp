@@ -88,7 +88,8 @@ inline DecoderConfig read_decoder(const Fields& fields, const Family& family, In
   if (fields.find("pad_token_id") != nullptr) {
     const auto id = fields.get<Index>("pad_token_id");
     require(id >= -shape.vocabulary && id < shape.vocabulary, fields.source(), ": \"pad_token_id\" is ", id,
-            ", which is outside the vocabulary of ", shape.vocabulary);
+            ", which is outside the vocabulary of ", shape.vocabulary,
+            "; set it to null for none, since an absent key takes the default of ", family.model_type);
     config.padding = static_cast<Token>(id < 0 ? id + shape.vocabulary : id);
   }
   return config;

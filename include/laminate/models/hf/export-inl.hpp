@@ -66,6 +66,10 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
             " config.json has this decoder's mix of biases, names, windows and rotary settings");
   }
   json.erase("transformers_weights");  // the export may be in shards
+  json.erase("auto_map");              // it names code that is not copied
+  // transformers' Ministral has no default for it.
+  if (json["model_type"] == "ministral" || (json["model_type"] == "mistral" && json.contains("layer_types")))
+    json["head_dim"] = decoder.head_dim;
   if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = config.dtype;
   json["dtype"] = config.dtype;
   return json.dump(2) + '\n';
