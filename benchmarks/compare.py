@@ -55,7 +55,7 @@ ROWS = [
     Row("decoder/portable/135m/16x2048/adamw", ("transformers",)),
     Row("decoder/cpu/135m/1x256/adamw", ("eager", "transformers")),
     *(
-        Row(f"networks/cuda/{net}", ("max-autotune", "reduce-overhead", "default", "eager"))
+        Row(f"networks/cuda/{net}", ("reduce-overhead", "max-autotune", "default", "eager"))
         for net in ("bert/32x512", "vit/128", "resnet/256")
     ),
     Row("attention/cuda/1x1024x32:8x128/both", ("cudnn", "flash")),

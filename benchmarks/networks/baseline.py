@@ -60,8 +60,10 @@ def measure(case: str, variant: str) -> None:
         torch.autograd.backward(loss())
         optimizer.step()
 
+    # A CUDA graph's tensors count as freed once it is captured, so the modes that use one have no peak to report.
+    unknown = {} if variant in ("eager", "default") else {"peak_bytes": None}
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        report(step, runs=20, case=case, variant=variant)
+        report(step, device="cuda", runs=20, case=case, variant=variant, **unknown)
 
 
 if __name__ == "__main__":
