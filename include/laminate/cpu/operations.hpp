@@ -114,9 +114,13 @@ public:
   auto column_sums(std::string_view name, Index rows, Index cols, const S& source) {
     using R = RealOf<typename S::Element>;
     constexpr Index band = 1024;  // rows, which stay in cache, and are few enough to add one by one
-    const Index bands = std::max<Index>(1, ceil_div(rows, band));
-    auto sums = band_sums(name, rows, cols, source, band, bands);
-    return bands == 1 ? sums : band_sums(name, bands, sums.cols(), Read<R>{sums}, bands, 1);
+    auto result = allocate<R>(1, detail::CellSums<S, row_padding>::result_cols(cols));
+    const auto bands = rows > band ? allocate<R>(ceil_div(rows, band), result.cols()) : result;
+    launch_or_record(name, [=, partial = bands.view(), out = result.view()] {
+      sum_bands(rows, cols, source, band, partial);
+      if (partial.rows > 1) sum_bands(partial.rows, partial.cols, Read<R>{partial}, partial.rows, out);
+    });
+    return result;
   }
 
   template <Source S, Floating T>
@@ -305,21 +309,17 @@ public:
   }
 
 private:
-  /// The column sums of each of `bands` bands of `height` rows.
+  /// Each row of `out` gets the column sums of a band of `height` rows.
   template <Source S>
-  auto band_sums(std::string_view name, Index rows, Index cols, const S& source, Index height, Index bands) {
-    using Sums = detail::CellSums<S, row_padding>;
-    auto result = allocate<RealOf<typename S::Element>>(bands, Sums::result_cols(cols));
-    launch_or_record(name, [=, out = result.view(), cells = ceil_div(cols, row_padding)] {
-      detail::cpu::for_each_row(bands * cells, std::min(rows, height) * row_padding, [&](Index task) {
-        const At to{task / cells, task % cells * row_padding};
-        Sums sums{};
-        for (Index row = to.row * height; row < std::min(rows, (to.row + 1) * height); ++row)
-          sums.add(detail::as_few(source(At{row, to.col})));
-        sums.write(out, to);
-      });
+  static void sum_bands(Index rows, Index cols, const S& source, Index height, View<RealOf<typename S::Element>> out) {
+    const Index cells = ceil_div(cols, row_padding);
+    detail::cpu::for_each_row(out.rows * cells, std::min(rows, height) * row_padding, [&](Index task) {
+      const At to{task / cells, task % cells * row_padding};
+      detail::CellSums<S, row_padding> sums{};
+      for (Index row = to.row * height; row < std::min(rows, (to.row + 1) * height); ++row)
+        sums.add(detail::as_few(source(At{row, to.col})));
+      sums.write(out, to);
     });
-    return result;
   }
 
   using At = Cell<row_padding>;
