@@ -23,7 +23,8 @@ set(of_steps train/reference_test.cpp train/trainer_test.cpp train/gradients_tes
 set(of_plans train/capture_test.cpp train/planner_test.cpp train/sums_test.cpp train/lag_test.cpp)
 set(of_precisions train/eight_bit_test.cpp train/fp8_test.cpp layers/long_stack_test.cpp)
 set(of_networks train/networks_test.cpp train/optimizers_test.cpp train/model_test.cpp layers/dropout_test.cpp)
-set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp models/flash_decoder_test.cpp)
+set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp models/flash_decoder_test.cpp
+                models/generate_test.cpp)
 set(of_experts layers/routing_test.cpp paging/experts_test.cpp)
 
 laminate_join(training.cpp ${of_steps} ${of_plans} ${of_precisions} ${of_networks} train/ranks_test.cpp

@@ -1,6 +1,7 @@
 laminate_require(CLI11)
 
-laminate_join(commands.cpp command/main.cpp command/commands.cpp command/export.cpp command/train.cpp command/world.cpp)
+laminate_join(commands.cpp command/main.cpp command/commands.cpp command/export.cpp command/generate.cpp
+              command/train.cpp command/world.cpp)
 add_executable(laminate commands.cpp command/session_cpu.cpp)
 laminate_compile_quickly(commands.cpp)
 target_link_libraries(laminate PRIVATE laminate_program laminate::compiled CLI11::CLI11

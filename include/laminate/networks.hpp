@@ -3,6 +3,7 @@
 /// program may well have its own Tanh or Dropout, which ours would make ambiguous after `using namespace laminate`.
 
 #include <laminate/laminate.hpp>
+#include <laminate/layers/basic/constant_scale.hpp>
 #include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/basic/more_activations.hpp>
 #include <laminate/layers/combinators/add.hpp>
@@ -15,4 +16,5 @@
 #include <laminate/layers/sequence/class_token.hpp>
 #include <laminate/layers/sequence/pool.hpp>
 #include <laminate/layers/sequence/positions.hpp>
+#include <laminate/layers/transformer/glu.hpp>
 #include <laminate/optim/muon.hpp>

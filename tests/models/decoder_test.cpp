@@ -4,6 +4,7 @@
 #include <laminate/cpu/operations.hpp>
 #include <laminate/io/dataset.hpp>
 #include <laminate/io/json.hpp>
+#include <laminate/models/any_decoder.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/train/trainer.hpp>
@@ -73,15 +74,15 @@ TEST(StaticDecoder, WithNoConfigExportsOneThatDescribesIt) {
 }
 
 TEST(ExportedConfig, WrittenAfreshDescribesEachFamilysDecoder) {
-  for (const char* variant : {"llama3", "qwen2_yarn", "ministral", "smollm3", "phi3"}) {
+  for (const char* variant : {"llama3", "qwen2_yarn", "ministral", "smollm3", "phi3", "qwen3", "granite", "olmo2",
+                              "olmo3", "gemma3_text", "gemma3", "gpt2"}) {
     const DecoderConfig decoder = read_hub_config(decoders / variant).decoder;
     const std::string json = detail::exported_config({.decoder = decoder, .dtype = "float32"});
     EXPECT_EQ(detail::hub_config_from(json, variant).decoder, decoder) << variant;
   }
   DecoderConfig mixed = read_hub_config(decoders / "phi3").decoder;
   mixed.rotates = {true, false};
-  EXPECT_TRUE(
-      throws([&] { detail::exported_config({.decoder = mixed}); }, {"phi3 config.json has this decoder's mix"}));
+  EXPECT_TRUE(throws([&] { detail::exported_config({.decoder = mixed}); }, {"config.json has this decoder's mix"}));
 }
 
 TEST(ExportedConfig, HasWhatTransformersNeedsAndNamesNoCodeThatItLacks) {
@@ -123,6 +124,29 @@ TEST(StaticDecoder, ReplacesAnEarlierExportAndNothingElse) {
 TEST(StaticDecoder, RefusesAConfigOfOtherSizes) {
   const DecoderConfig config = read_hub_config(decoders / "llama3").decoder;
   EXPECT_TRUE(throws([&] { Decoder<shape>{config}; }, {"heads", "2 in the type", "6"}));
+}
+
+TEST(StaticDecoder, RefusesAnotherDesign) {
+  const DecoderConfig config = read_hub_config(decoders / "granite").decoder;
+  EXPECT_TRUE(throws([&] { Decoder<shape>{config}; }, {"AnyDecoder"}));
+}
+
+TEST(AnyDecoder, WithTheDefaultDesignTakesTheStepOfADecoder) {
+  Cpu device;
+  const HubConfig config = read_hub_config(decoders / "llama_biases");
+  auto model = make_model(device, AnyDecoder<ContextOf<Cpu, float>>(config.decoder));
+  auto typed = make_model(device, Decoder<shape>(config.decoder));
+  const auto tokens = random_tokens(3, 7, shape.vocabulary, 1);
+  const auto step = [&](auto& own) {
+    Trainer trainer(own, CrossEntropy{}, AdamW{});
+    trainer.step(tokens, tokens);
+    const Plan& plan = trainer.plan(tokens, tokens);
+    std::string launches = message(plan.working_bytes);
+    for (const Launch& launch : plan.launches) launches += message('\n', launch.layer, ": ", launch.name);
+    return launches;
+  };
+  EXPECT_EQ(step(model), step(typed));
+  EXPECT_EQ(all_weights(model), all_weights(typed));
 }
 
 }  // namespace

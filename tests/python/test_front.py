@@ -207,6 +207,7 @@ class Front(TextCase):
         self.assertIn(24, json.loads((run / "model/generation_config.json").read_text())["eos_token_id"])
         asked = ["--chat", "--prompt=a", "--temperature=0", "--device=cpu"]
         self.assertEqual(self.front("generate", "--model", run / "model", *asked), "wordm wordl\n")
+        self.assertEqual(self.front("generate", "--model", run / "model", *asked, "--prompt=a"), "wordm wordl\n" * 2)
         shutil.rmtree(self.folder / "cache")
         self.front("export", "--run", run, "--out", again := self.folder / "again", "--tokenizer", base, *options[2:])
         self.assertEqual((again / "tokenizer.json").read_text(), (run / "model/tokenizer.json").read_text())

@@ -6,11 +6,12 @@ usage: decoders.py FOLDER
 import json
 import shutil
 import sys
+import tempfile
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY, ROWS, LENGTH, BATCH, STEPS = 23, 14, 12, 4, 3
@@ -24,6 +25,8 @@ COMMON = {
 }
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": None, "truncate": False, "beta_fast": 5.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.7}
+GEMMA3 = {"head_dim": 8, "query_pre_attn_scalar": 3, "sliding_window": 3}
+VISION_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "image_size", "patch_size")
 
 # The config.json exactly as it is saved, and the stored type. The float16 one is sharded.
 VARIANTS = {
@@ -113,6 +116,89 @@ VARIANTS = {
         },
         "bfloat16",
     ),
+    "qwen3": (
+        {
+            "model_type": "qwen3",
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 6,
+            "attention_bias": True,
+            "rms_norm_eps": 1e-2,
+            "use_sliding_window": True,
+            "sliding_window": 3,
+            "max_window_layers": 1,
+        },
+        "bfloat16",
+    ),
+    "granite": (
+        {
+            "model_type": "granite",
+            "tie_word_embeddings": True,
+            "mlp_bias": True,
+            "embedding_multiplier": 1.7,
+            "attention_multiplier": 0.9,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.3,
+        },
+        "bfloat16",
+    ),
+    "olmo2": ({"model_type": "olmo2", "attention_bias": True, "rope_theta": 40.0}, "bfloat16"),
+    "olmo3": (
+        {
+            "model_type": "olmo3",
+            "num_hidden_layers": 4,
+            "hidden_size": 8,
+            "intermediate_size": 5,
+            "rms_norm_eps": 0.1,
+            "head_dim": 8,
+            "sliding_window": 3,
+            "rope_theta": 20.0,
+            "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48},
+        },
+        "bfloat16",
+    ),
+    "gemma3_text": (
+        {
+            "model_type": "gemma3_text",
+            **GEMMA3,
+            "attention_bias": True,
+            "sliding_window_pattern": 2,
+            "rope_theta": 30.0,
+            "rope_local_base_freq": 7.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+        "bfloat16",
+    ),
+    "gemma3": (
+        {
+            "model_type": "gemma3",
+            "text_config": COMMON
+            | GEMMA3
+            | {
+                "layer_types": ["full_attention", "sliding_attention"],
+                "final_logit_softcapping": 0.5,
+                "rope_parameters": {"sliding_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 9.0}},
+            },
+            "vision_config": dict.fromkeys(VISION_SIZES, 2) | {"num_hidden_layers": 1, "vision_use_head": False},
+            "mm_tokens_per_image": 1,
+        },
+        "bfloat16",
+    ),
+    "gpt2": (
+        {
+            "model_type": "gpt2",
+            "vocab_size": VOCABULARY,
+            "n_embd": 10,
+            "n_head": 2,
+            "n_layer": 2,
+            "n_inner": 13,
+            "n_positions": 14,
+            "layer_norm_epsilon": 1e-2,
+            "pad_token_id": 2,
+            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0),
+        },
+        "bfloat16",
+    ),
 }
 
 # The same settings stand in tests/tools/test_transformers.py.
@@ -149,11 +235,13 @@ def load(folder):
 
 
 def write_checkpoint(folder, settings, dtype):
-    config = COMMON | settings | {"dtype" if "rope_parameters" in settings else "torch_dtype": dtype}
+    sizes = {} if settings["model_type"] in ("gemma3", "gpt2") else COMMON
+    config = sizes | settings | {"dtype" if "rope_parameters" in settings else "torch_dtype": dtype}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1 if "norm" in name else 0, 0.3)
+            is_gain = ("norm" in name or "ln_" in name) and "gemma" not in config["model_type"]
+            weight.normal_(1 if is_gain else 0, 0.3)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="2KB" if dtype == "float16" else "1GB")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     (folder / "generation_config.json").unlink()
@@ -173,7 +261,10 @@ def train(folder, data, optimizer_name, clip):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
         optimizer.step()
         log.append([loss.item(), count, norm.item()])
-    weights = torch.cat([weight.detach().flatten() for _, weight in sorted(model.named_parameters())])
+    with tempfile.TemporaryDirectory() as saved:  # for the names that files have
+        model.save_pretrained(saved)
+        tensors = load_file(Path(saved) / "model.safetensors")
+    weights = torch.cat([tensors[name].flatten() for name in sorted(tensors)])
     return {f"{optimizer_name}/{clip}/log": torch.tensor(log), f"{optimizer_name}/{clip}/weights": weights}
 
 

@@ -54,6 +54,19 @@ void for_each_layer_case(Index scale, const Check& check) {
                                            .window = 2 * scale,
                                            .rotary = Rotary{.pairs = Rotary::Pairs::adjacent}}));
   plain("attention without rotation", Attention<>({.width = width, .heads = 2, .head_dim = 3, .rotary = std::nullopt}));
+  for (const bool all_heads : {false, true}) {
+    plain(all_heads ? "attention with norms over all heads" : "attention with head norms",
+          Attention<>({.width = width,
+                       .heads = 4,
+                       .kv_heads = 2,
+                       .head_dim = all_heads || scale == 1 ? 6 : 128,
+                       .rotary = all_heads ? std::nullopt : std::optional(Rotary{}),
+                       .scale = 0.1,
+                       .qk_norm = QueryKeyNorm{.all_heads = all_heads, .offset = all_heads}}));
+  }
+  plain("geglu between offset norms",
+        Residual(OffsetRmsNorm<>({.width = width}), GeGlu<>({.width = width, .hidden = 9 * scale + 1}),
+                 OffsetRmsNorm<>({.width = width}), ConstantScale(0.7)));
 
   HostMatrix<Token> positions(3, length);
   for (Index row = 0; row < rows; ++row) positions.values[row] = static_cast<Token>((row + 1) % (3 * scale));

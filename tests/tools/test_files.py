@@ -3,7 +3,7 @@
 import json
 import struct
 
-from support import DATA, DECODERS, Case, read_header, read_tensors, write_header, write_rows, write_tensors
+from support import DATA, DECODERS, Case, log_of, read_header, read_tensors, write_header, write_rows, write_tensors
 
 LLAMA = DECODERS / "llama"
 NORM = "model.norm.weight"
@@ -99,9 +99,48 @@ class Files(Case):
         twice = self.edited("llama3", lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
         self.assertEqual(self.score(model=twice, data=DATA), self.score(model=DECODERS / "llama3", data=DATA))
 
+    def test_other_spellings_of_a_familys_tensors(self):
+        def respell(old, new, **more):
+            def edit(tensors):
+                renamed = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+                tensors.clear()
+                tensors.update(renamed | more)
+
+            return edit
+
+        for variant, edit in [
+            ("gpt2", respell("transformer.", "", **{"h.0.attn.bias": ("F32", [1], [1])})),
+            ("gemma3", respell("language_model.model.", "model.language_model.")),
+        ]:
+            score = self.score(model=self.edited(variant, edit), data=DATA)
+            self.assertEqual(score, self.score(model=DECODERS / variant, data=DATA))
+
+    def test_an_export_has_the_tensors_of_its_source(self):
+        def tensors(folder):
+            return read_tensors(folder / "model.safetensors")
+
+        for variant in ("gemma3", "gpt2"):
+            run = self.train(model=DECODERS / variant, data=DATA, steps=1, lr=0, export_dtype="bf16")
+            self.succeed("export", run=run, out=run / "again", export_dtype="bf16", device=None, dtype=None)
+            self.assertEqual(tensors(run / "model"), tensors(DECODERS / variant))
+            self.assertEqual(tensors(run / "again"), tensors(DECODERS / variant))
+
+    def test_a_vision_model_without_its_weights_exports_its_text_model(self):
+        run = self.train(model=DECODERS / "gemma3/config.json", data=DATA, eval_data=DATA, steps=1)
+        self.assertEqual(json.loads((run / "model/config.json").read_text())["model_type"], "gemma3_text")
+        self.assertAlmostEqual(self.score(model=run / "model", data=DATA)["loss"], log_of(run)[-1]["eval_loss"], 5)
+
+    def test_each_dropout_of_gpt2_applies_in_training_alone(self):
+        def losses(**rates):
+            first = log_of(self.train(model=self.copy_of("gpt2", **rates), data=DATA, eval_data=DATA, steps=1))[0]
+            return first["initial_eval_loss"], first["loss"]
+
+        found = [losses(), losses(attn_pdrop=0.3), losses(embd_pdrop=0.3), losses(resid_pdrop=0.3)]
+        self.assertEqual([len(set(column)) for column in zip(*found, strict=True)], [1, 4])
+
     def test_unsupported_settings_are_named(self):
         settings = [
-            ("model_type", "gpt2", "gpt2"),
+            ("model_type", "falcon", "falcon"),
             ("hidden_act", "gelu", "gelu"),
             ("attention_dropout", 0.1, "0.1"),
             ("partial_rotary_factor", 0.5, "0.5"),
@@ -123,6 +162,18 @@ class Files(Case):
             ("phi3", "partial_rotary_factor", 1.5),
             ("smollm3", "no_rope_layers", [1]),
             ("smollm3", "no_rope_layer_interval", 0),
+            ("granite", "logits_scaling", 0),
+            ("olmo3", "rope_scaling", {"type": "linear", "factor": 2}),
+            ("olmo3", "rope_parameters", {"rope_type": "linear", "factor": 2}),
+            ("gemma3_text", "final_logit_softcapping", 30),
+            ("gemma3_text", "use_bidirectional_attention", True),
+            ("gemma3_text", "hidden_activation", "silu"),
+            ("gemma3", "quantization_config", {"bits": 4}),
+            ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+            ("gpt2", "scale_attn_weights", False),
+            ("gpt2", "activation_function", "relu"),
+            ("gpt2", "attn_pdrop", 1),
+            ("gpt2", "n_head", 3),
         ]:
             self.refuse(["config.json", key], "eval", model=self.copy_of(variant, **{key: value}), data=DATA)
 
@@ -163,6 +214,7 @@ class Files(Case):
         )
         self.refuse([path, "input_ids"], "eval", model=LLAMA, data=write_rows(path, labels=[[1, 2]]))
         self.refuse(["token 23"], "generate", model=LLAMA, ids="1,23")
+        self.refuse(["--lengths add up to 3"], "generate", model=LLAMA, ids="1,2", lengths="1,2")
         (self.folder / "words.txt").write_text("some words " * 9)
         self.refuse(["words.txt", "text.py"], "eval", model=LLAMA, data=self.folder / "words.txt", seq=4)
         self.refuse(["--seq", "99 tokens"], "eval", model="tiny", data=self.folder / "words.txt", seq=99)

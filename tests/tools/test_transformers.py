@@ -25,7 +25,7 @@ class AgainstTransformers(Case):
             score = self.score(model=DECODERS / variant, data=DATA, batch=4)
             self.assert_close([score["loss"], score["tokens"]], expected(variant, "eval"), 1e-5)
 
-        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 11)
+        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 18)
 
     def test_weights_after_three_steps(self):
         def check(variant, optimizer, clip, accumulate):
@@ -66,6 +66,15 @@ class AgainstTransformers(Case):
 
         in_parallel(check, zip(VARIANTS))
 
+    def test_several_prompts_and_the_narrowest_sampling_are_greedy_too(self):
+        def check(variant, narrow):
+            text = [str(int(token)) for token in expected(variant, "greedy")]
+            options = {"ids": ",".join(text[:6] + text[:3] + text[:5]), "lengths": "6,3,5", "tokens": 5} | narrow
+            lines = self.succeed("generate", model=DECODERS / variant, **options).stdout.splitlines()
+            self.assertEqual(lines, [",".join(text[given : given + 5]) for given in (6, 3, 5)])
+
+        in_parallel(check, itertools.product(VARIANTS, [{"top_k": 1}, {"top_p": 1e-6}]))
+
     def test_an_export_scores_as_the_run_did(self):
         def check(variant, dtype):
             run = self.train(
@@ -77,5 +86,5 @@ class AgainstTransformers(Case):
             stored = {entry[0] for entry in read_tensors(run / "model" / "model.safetensors").values()}
             self.assertEqual(stored, {"F32" if dtype == "fp32" else "BF16"})
 
-        variants = ("llama3", "mistral", "qwen2_layer_types", "phi3", "smollm3")
+        variants = ("llama3", "mistral", "qwen2_layer_types", "phi3", "smollm3", "qwen3", "granite", "gemma3", "gpt2")
         in_parallel(check, itertools.product(variants, ("fp32", "bf16")))

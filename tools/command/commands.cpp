@@ -1,4 +1,4 @@
-/// eval, plan and generate.
+/// eval and plan.
 
 #include <iomanip>
 #include <laminate/io/json.hpp>
@@ -106,35 +106,6 @@ int plan(const Options& options, const World& world) {
   // Without a limit to hold it against, a plan is information: it may be meant for another machine.
   if (!found.fits()) std::cerr << "laminate: " << too_large(job, found, capacity, true) << '\n';
   return !found.fits() && options.memory_limit ? 1 : 0;
-}
-
-int generate(const Options& options) {
-  const SessionSettings settings = session_settings(options);
-  const Index vocabulary = settings.config.decoder.shape.vocabulary;
-  const auto tokens_of = [&](const char* option, const std::vector<Index>& ids) {
-    for (const Index id : ids)
-      require(id < vocabulary, option, ": token ", id, " is outside the vocabulary of ", vocabulary);
-    return std::vector<Token>(ids.begin(), ids.end());
-  };
-  std::vector<Token> prompt = tokens_of("--ids", options.ids);
-  if (options.prompt) {
-    require(vocabulary == 256, "--prompt is read as bytes, but the model's vocabulary has ", vocabulary,
-            " tokens; use the laminate that pip installs or tools/python/text.py generate, or give --ids");
-    for (const char byte : *options.prompt) prompt.push_back(static_cast<unsigned char>(byte));
-  }
-  require(!prompt.empty(), "--prompt is empty, but there must be a token to continue from");
-  std::vector<Token> end_tokens = tokens_of("--stop", options.stop);
-  end_tokens.insert(end_tokens.end(), settings.config.end_tokens.begin(), settings.config.end_tokens.end());
-
-  const auto added = open_loaded_session(settings)->generate(
-      prompt, {options.tokens, options.temperature, options.seed, settings.config.context_length, end_tokens});
-  if (options.prompt) {
-    std::cout << *options.prompt << text_of(added);
-  } else {
-    for (std::size_t i = 0; i < added.size(); ++i) std::cout << (i > 0 ? "," : "") << added[i];
-  }
-  std::cout << '\n';
-  return 0;
 }
 
 }  // namespace laminate::cli

@@ -169,13 +169,22 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
 
 void add_generate_options(CLI::App& command, Options& o) {
   auto* start = command.add_option_group("Prompt");
-  start->add_option("--prompt", o.prompt, "Text, for a model whose vocabulary is bytes");
-  start->add_option("--ids", o.ids, "Tokens, as 1,2,3")->delimiter(',')->transform(count_from(0));
+  start->add_option("--prompt", o.prompts, "Text, for a model whose vocabulary is bytes; give it again for each prompt")
+      ->allow_extra_args(false);
+  auto* ids = start->add_option("--ids", o.ids, "Tokens, as 1,2,3")->delimiter(',')->transform(count_from(0));
   start->require_option(1);
+  command.add_option("--lengths", o.lengths, "Cut --ids into prompts of these lengths, as 2,1")
+      ->delimiter(',')
+      ->transform(count_from(1))
+      ->needs(ids);
   command.add_option("--tokens", o.tokens, "The most tokens to add")->transform(count_from(0))->capture_default_str();
   command.add_option("--temperature", o.temperature, "0 takes the likeliest token")
       ->check(non_negative())
       ->capture_default_str();
+  command.add_option("--top-k", o.top_k, "Draw from only so many of the likeliest tokens; 0 for all")
+      ->transform(count_from(0));
+  command.add_option("--top-p", o.top_p, "Draw from only the likeliest tokens whose probabilities add up to this")
+      ->check(within(1e-9, 1.0));
   command.add_option("--stop", o.stop, "Tokens that end the text, beside the model's own")
       ->delimiter(',')
       ->transform(count_from(0));
@@ -229,7 +238,7 @@ void prepare_descriptors() {
 int run(int argc, char** argv) {
   prepare_descriptors();
   Options options;
-  CLI::App app("Trains, scores and samples Llama-family language models.", "laminate");
+  CLI::App app("Trains, scores and samples language models.", "laminate");
   app.set_version_flag("--version", LAMINATE_VERSION);
   app.add_flag_callback(
       "--built-with", [] { throw CLI::CallForVersion(LAMINATE_BUILT_WITH, 0); }, "Print the back ends, and exit");

@@ -72,11 +72,14 @@ struct Options {
   bool json = false;
   std::optional<int> ranks;
 
-  std::optional<std::string> prompt;
+  std::vector<std::string> prompts;
   std::vector<Index> ids;
+  std::vector<Index> lengths;  ///< of the prompts that `ids` holds
   std::vector<Index> stop;
   Index tokens = 128;
   double temperature = 0.8;
+  Index top_k = 0;
+  double top_p = 1;
 };
 
 /// Each returns the exit status, or throws an Error.

@@ -15,6 +15,7 @@
 namespace laminate::cli {
 
 using Notes = std::map<std::string, std::string>;
+using Texts = std::vector<std::vector<Token>>;
 
 struct SessionSettings {
   HubConfig config;
@@ -67,7 +68,7 @@ public:
   virtual void step(const TokenBatch& batch, Index micro_batches) = 0;
   virtual StepReport report() const = 0;
   virtual Score evaluate(const TokenBatch& batch) = 0;
-  virtual std::vector<Token> generate(const std::vector<Token>& prompt, const GenerateOptions& options) = 0;
+  virtual Texts generate(const Texts& prompts, const GenerateOptions& options) = 0;
 };
 
 std::unique_ptr<Session> open_cpu_session(const SessionSettings& settings);
@@ -86,8 +87,5 @@ bool has_gpu();
 void check_gpu_driver();
 
 std::string gpu_name();
-
-/// What a model whose vocabulary is bytes has generated.
-inline std::string text_of(const std::vector<Token>& bytes) { return {bytes.begin(), bytes.end()}; }
 
 }  // namespace laminate::cli

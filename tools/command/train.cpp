@@ -287,8 +287,9 @@ private:
 
   /// A sample of a byte model's text, with what would upset a terminal replaced.
   void print_sample() {
-    std::string text = text_of(session_->generate(
-        {'\n'}, {.tokens = 400, .temperature = 0.8, .seed = options_.seed, .context_length = job_.shape.length}));
+    const Texts sample = session_->generate(
+        {{'\n'}}, {.tokens = 400, .temperature = 0.8, .seed = options_.seed, .context_length = job_.shape.length});
+    std::string text(sample.front().begin(), sample.front().end());
     std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n' && c != '\t') || c == 127; }, '?');
     const std::string valid = detail::Json(text).dump(-1, ' ', false, detail::Json::error_handler_t::replace);
     std::cout << detail::Json::parse(valid).get<std::string>() << '\n';

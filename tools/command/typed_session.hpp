@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/io/checkpoint.hpp>
+#include <laminate/models/any_decoder.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/eight_bit.hpp>
 
@@ -16,12 +17,14 @@ std::unique_ptr<Ranks> device_ranks(D& /*device*/, Ranks& /*host*/) {
 
 template <Device D, PrecisionName T, UpdateRule Rule>
 class TypedSession final : public Session {
+  using Net = AnyDecoder<ContextOf<D, T>>;
+
 public:
   TypedSession(const typename D::Options& device, const SessionSettings& settings, const Rule& rule)
       : config_(settings.config),
         device_(device),
         ranks_(settings.nccl ? device_ranks(device_, *settings.trainer.ranks) : nullptr),
-        model_(device_, Decoder<>(config_.decoder), {.seed = settings.seed}),
+        model_(device_, Net(config_.decoder), {.seed = settings.seed}),
         trainer_(model_, CrossEntropy{}, rule, with_own_ranks(settings.trainer)) {
     Rule undecayed = rule;
     undecayed.weight_decay = 0;
@@ -62,8 +65,8 @@ public:
     return model_.evaluate(CrossEntropy{}, buffer(batch.tokens), buffer(batch.labels), batch.options());
   }
 
-  std::vector<Token> generate(const std::vector<Token>& prompt, const GenerateOptions& options) override {
-    return laminate::generate(model_, prompt, options);
+  Texts generate(const Texts& prompts, const GenerateOptions& options) override {
+    return generate_each(model_, prompts, options);
   }
 
 private:
@@ -75,8 +78,8 @@ private:
   HubConfig config_;
   D device_;
   std::unique_ptr<Ranks> ranks_;
-  Model<Decoder<>, T, D> model_;
-  Trainer<Model<Decoder<>, T, D>, CrossEntropy, Rule> trainer_;
+  Model<Net, T, D> model_;
+  Trainer<Model<Net, T, D>, CrossEntropy, Rule> trainer_;
 };
 
 template <Device D>

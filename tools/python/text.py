@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
     sample = verbs.add_parser(
         "generate", help="continue a prompt; other options go to `laminate generate`", allow_abbrev=False
     )
-    sample.add_argument("--prompt", required=True)
+    sample.add_argument("--prompt", required=True, action="append")
     sample.add_argument("--chat", action="store_true", help="put the prompt in the chat template, and print the answer")
     add_template_option(sample)
     sample.add_argument("--laminate", help="the program; by default the one built or installed with this script")

@@ -64,8 +64,11 @@ LAMINATE_HD void write_aligned(T* to, const Pack<Word, W>& pack) {
 
 }  // namespace detail
 
+// The loads take their views by reference. When one struct goes by value to two calls of a pure function, g++ 12 may
+// drop its second copy to the stack, though a call between the two has overwritten the first.
+
 template <Floating T, int W>
-LAMINATE_HD Stored<T, W> load_stored(View<T> view, Cell<W> at) {
+LAMINATE_HD Stored<T, W> load_stored(const View<T>& view, Cell<W> at) {
   return detail::read_aligned<Stored<T, W>>(&view(at.row, at.col));
 }
 
@@ -130,13 +133,13 @@ LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, c
 }  // namespace detail
 
 template <Floating T, int W>
-LAMINATE_HD Pack<RealOf<T>, W> load(View<T> view, Cell<W> at) {
+LAMINATE_HD Pack<RealOf<T>, W> load(const View<T>& view, Cell<W> at) {
   return widen(load_stored(view, at));
 }
 
 /// The elements of a one-row tensor that lie above `at`.
 template <Floating T, int W>
-LAMINATE_HD Pack<RealOf<T>, W> load_vector(View<T> vector, Cell<W> at) {
+LAMINATE_HD Pack<RealOf<T>, W> load_vector(const View<T>& vector, Cell<W> at) {
   return load(vector, Cell<W>{0, at.col});
 }
 

@@ -65,6 +65,7 @@ public:
   }
 
   const std::string& source() const { return source_; }
+  const Json& json() const { return object_; }
 
   const Json* find(const std::string& key) const {
     const auto found = object_.find(key);

@@ -33,12 +33,17 @@ bool same_values(const std::vector<T>& a, const std::vector<T>& b) {
   return std::ranges::equal(a, b, {}, convert<double, T>, convert<double, T>);
 }
 
-class ShardWriter;
+/// It lists tensors as a SafetensorsWriter does.
+template <class W>
+concept TensorWriter = requires(W& writer, std::vector<float> (*values)()) { writer.add("", {}, values); };
 
-template <class Writer, Device D, PrecisionPolicy P>
-  requires std::same_as<Writer, SafetensorsWriter> || std::same_as<Writer, ShardWriter>
-void add_weight(Writer& writer, const ModelCore<D, P>& model, const WeightInfo& weight) {
-  writer.add(weight.name, weight.file_shape, [&] { return finite_values(model.get(weight.name), weight.name); });
+/// A tied weight is added once, under its first name.
+template <TensorWriter Writer, Device D, PrecisionPolicy P>
+void add_weights(Writer& writer, const ModelCore<D, P>& model) {
+  for (const WeightInfo& weight : model.weights().infos()) {
+    if (weight.tied_to.empty())
+      writer.add(weight.name, weight.file_shape, [&] { return finite_values(model.get(weight.name), weight.name); });
+  }
 }
 
 /// Whether save_sharded_weights may have written a file of this name.
@@ -67,40 +72,58 @@ void add_mean_rows(std::vector<T>& matrix, std::size_t cols, Index count) {
   }
 }
 
-/// `new_rows` says, by a matrix's name, how many of its last rows the files lack.
+/// A row-major matrix of `cols` columns, with rows and columns exchanged.
+template <Floating T>
+std::vector<T> transposed_values(const std::vector<T>& matrix, Index cols) {
+  const auto width = static_cast<std::size_t>(cols);
+  std::vector<T> result(matrix.size());
+  for (std::size_t i = 0; i < matrix.size(); ++i) result[i % width * (matrix.size() / width) + i / width] = matrix[i];
+  return result;
+}
+
+/// How files hold one of a model's weights.
+struct StoredWeight {
+  std::string name;
+  bool transposed = false;
+  Index new_rows = 0;  ///< how many of its last rows they lack
+};
+
+/// `stored_as` is given each weight's name.
 template <Device D, PrecisionPolicy P>
 void load_weights(ModelCore<D, P>& model, const WeightFiles& files, std::string_view why_tied,
-                  const std::map<std::string, Index>& new_rows = {}) {
+                  FunctionRef<StoredWeight(const std::string&)> stored_as) {
   using Master = typename P::Master;
   require_no_pool(model.weights());
-  const auto read = [&](const std::string& name) { return files.owners().at(name)->template read<Master>(name); };
-  std::map<std::string, std::string> sources;  // for each weight that is not an alias, its name in the files
+  const auto read = [&](const StoredWeight& stored) {
+    const SafetensorsReader& file = *files.owners().at(stored.name);
+    std::vector<Master> values = file.read<Master>(stored.name);
+    const Index cols = file.entry(stored.name).shape.back();
+    if (stored.transposed) values = transposed_values(values, cols);
+    if (stored.new_rows > 0) add_mean_rows(values, static_cast<std::size_t>(cols), stored.new_rows);
+    return values;
+  };
+  std::map<std::string, StoredWeight> sources;  // for each weight that is not an alias
   std::set<std::string> known;
   for (const WeightInfo& weight : model.weights().infos()) {
-    known.insert(weight.name);
-    if (!files.contains(weight.name)) continue;
+    const StoredWeight stored = stored_as(weight.name);
+    known.insert(stored.name);
+    if (!files.contains(stored.name)) continue;
     std::vector<Index> shape = weight.file_shape;
-    if (new_rows.contains(weight.name)) shape.front() -= new_rows.at(weight.name);
-    expect_tensor(*files.owners().at(weight.name), weight.name, shape);
-    const auto [source, first] = sources.emplace(weight.tied_to.empty() ? weight.name : weight.tied_to, weight.name);
-    require(first || same_values(read(source->second), read(weight.name)), files.name(), ": ", weight.name,
-            " differs from ", source->second, ", but ", why_tied, " ties them");
+    shape.front() -= stored.new_rows;
+    if (stored.transposed) std::ranges::reverse(shape);
+    expect_tensor(*files.owners().at(stored.name), stored.name, shape);
+    const auto [source, first] = sources.emplace(weight.tied_to.empty() ? weight.name : weight.tied_to, stored);
+    require(first || same_values(read(source->second), read(stored)), files.name(), ": ", stored.name, " differs from ",
+            source->second.name, ", but ", why_tied, " ties them");
   }
   for (const WeightInfo& weight : model.weights().infos()) {
     require(!weight.tied_to.empty() || sources.contains(weight.name), files.name(), " has no tensor named ",
-            weight.name);
+            stored_as(weight.name).name);
   }
   for (const auto& [name, file] : files.owners()) {
     require(known.contains(name), file->name(), " has the tensor ", printable(name), ", which the model does not");
   }
-  for (const auto& [name, source] : sources) {
-    std::vector<Master> values = read(source);
-    if (new_rows.contains(source)) {
-      const Index cols = files.owners().at(source)->entry(source).shape.back();
-      add_mean_rows(values, static_cast<std::size_t>(cols), new_rows.at(source));
-    }
-    model.set(name, values);
-  }
+  for (const auto& [name, source] : sources) model.set(name, read(source));
 }
 
 inline constexpr std::size_t default_shard_bytes = 5'000'000'000;
@@ -136,25 +159,14 @@ private:
   std::map<std::string, std::size_t> places_;
 };
 
-template <Device D, PrecisionPolicy P>
-void save_sharded_weights(const ModelCore<D, P>& model, const fs::path& folder, ShardWriter shards) {
-  for (const char* name : {WeightFiles::single_name, WeightFiles::index_name}) {
-    require(!std::filesystem::exists(folder / name), (folder / name).string(), " already exists");
-  }
-  make_folder(folder);
-  for (const WeightInfo& weight : model.weights().infos()) {
-    if (weight.tied_to.empty()) add_weight(shards, model, weight);
-  }
-  shards.write(folder);
-}
-
 }  // namespace detail
 
 /// Overwrites every weight. It checks all names and shapes first, so files that do not match change nothing.
 /// A tied weight may be stored under any of its names. `why_tied` says in an error what ties them.
 template <AnyModel M>
 void load_weights(M& model, const WeightFiles& files, std::string_view why_tied = "the model") {
-  detail::load_weights(detail::engine_of(model), files, why_tied);
+  detail::load_weights(detail::engine_of(model), files, why_tied,
+                       [](const std::string& name) { return detail::StoredWeight{name}; });
 }
 
 /// From a safetensors file, or from a folder as Hugging Face lays it out.
@@ -167,9 +179,7 @@ void load_weights(M& model, const std::filesystem::path& path) {
 template <AnyModel M>
 void save_weights(const M& model, const std::filesystem::path& file) {
   SafetensorsWriter writer;
-  for (const WeightInfo& weight : model.weights()) {
-    if (weight.tied_to.empty()) detail::add_weight(writer, detail::engine_of(model), weight);
-  }
+  detail::add_weights(writer, detail::engine_of(model));
   writer.write(file);
 }
 
@@ -178,7 +188,13 @@ void save_weights(const M& model, const std::filesystem::path& file) {
 template <AnyModel M>
 void save_sharded_weights(const M& model, const std::filesystem::path& folder,
                           std::size_t shard_bytes = detail::default_shard_bytes) {
-  detail::save_sharded_weights(detail::engine_of(model), folder, detail::ShardWriter(shard_bytes));
+  for (const char* name : {WeightFiles::single_name, WeightFiles::index_name}) {
+    require(!std::filesystem::exists(folder / name), (folder / name).string(), " already exists");
+  }
+  detail::make_folder(folder);
+  detail::ShardWriter shards(shard_bytes);
+  detail::add_weights(shards, detail::engine_of(model));
+  shards.write(folder);
 }
 
 }  // namespace laminate

@@ -148,6 +148,9 @@ public:
     return {own(state_.carried.initial), own(state_.carried.final)};
   }
 
+  /// Null unless the pass is part of generation with a cache.
+  detail::KvCache<Element>* kv_cache() const { return state_.kv_cache; }
+
   Mode mode() const { return state_.mode; }
 
   /// Runs a layer forward. The result's `saved` is the Trace to give to `backward`.

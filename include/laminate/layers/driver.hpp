@@ -66,6 +66,13 @@ public:
     state_.recomputable = 0;
   }
 
+  /// After `begin`: the pass continues sequences from this cache, and from these states of the recurrent layers.
+  void use_cache(KvCache<typename P::Compute>& cache, Carried<typename P::Real> carried) {
+    state_.kv_cache = &cache;
+    state_.sequences.cached = true;
+    state_.carried = std::move(carried);
+  }
+
   /// Frees the tables that the micro-batch's layers shared, and whatever the sink was still reading.
   void end() {
     state_.router.catch_up();

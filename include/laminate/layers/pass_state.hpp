@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/core/random.hpp>
+#include <laminate/layers/kv_cache.hpp>
 #include <laminate/layers/range_check.hpp>
 #include <laminate/layers/sequences.hpp>
 #include <laminate/optim/lag.hpp>
@@ -34,6 +35,7 @@ struct PassState {
   Mode mode = Mode::infer;
   Sequences sequences{};
   Carried<Real> carried{};
+  KvCache<typename P::Compute>* kv_cache = nullptr;
   std::map<std::string, Tensor<Real>> tables{};  ///< that the layers of this micro-batch share
   std::set<const void*> awaited{};               ///< the pools whose weights the stream has waited for
   UpdatesInFlight updates{};

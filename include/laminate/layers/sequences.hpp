@@ -16,6 +16,7 @@ struct Sequences {
   Index depth = 0;          ///< how many passes a Loop makes; 0 if the batch does not say
   Tensor<Token> lengths{};  ///< [sequences, 1], if the batch gave them: how many rows come before the padding
   Index documents = 1;      ///< the most that a sequence has
+  bool cached = false;      ///< a key/value cache stands for earlier tokens, and later ones will follow
 };
 
 /// Which pass of a Loop is running. Outside a Loop there is just one, and nested loops count all their passes in a row.
@@ -35,13 +36,20 @@ struct Carried {
 
 namespace detail {
 
-/// For a layer that mixes the rows of each sequence, and is given `rows`.
-inline void require_sequences(const Sequences& sequences, Index rows, const char* layer, bool carries = false) {
+/// For a layer that mixes the rows of each sequence, is given `rows`, and can continue a sequence from a cache.
+inline void require_continued_sequences(const Sequences& sequences, Index rows, const char* layer,
+                                        bool carries = false) {
   require(sequences.length > 0, layer, " needs to know the sequences: give the batch's length");
   require(rows % sequences.length == 0, layer, " is given ", rows, " rows, which are not whole sequences of ",
           sequences.length);
   require(rows == sequences.rows || (!sequences.positions && !sequences.lengths && !carries), layer, " is given ", rows,
           " rows, but the batch's positions, lengths or states are for ", sequences.rows);
+}
+
+/// The same for one that cannot.
+inline void require_sequences(const Sequences& sequences, Index rows, const char* layer) {
+  require(!sequences.cached, layer, " needs whole sequences, so it cannot run with a key/value cache");
+  require_continued_sequences(sequences, rows, layer);
 }
 
 }  // namespace detail

@@ -14,6 +14,7 @@ struct HaltedText {
 template <AnyModel M>
   requires std::derived_from<typename M::NetType, LoopedExperts>
 HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateOptions& options = {}) {
+  require(options.cache != true, "generate_halting has no key/value cache, since each token has a depth of its own");
   using Ctx = typename M::Ctx;
   using R = typename M::Real;
   const LoopedExperts& net = model.net();
@@ -43,10 +44,11 @@ HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateO
       break;
     }
   };
-  result.tokens = detail::continue_text(std::move(prompt), options, [&](Buffer<const Token> tokens) {
-    engine.run_once(detail::batch_buffers<Ctx>(tokens, Nothing{}, {}), think);
+  const auto next_logits = [&](const detail::Contexts& contexts) {
+    engine.run_once(detail::batch_buffers<Ctx>(detail::as_sequence(contexts.front()), Nothing{}, {}), think);
     return logits;
-  });
+  };
+  result.tokens = detail::continue_texts({std::move(prompt)}, options, next_logits).front();
   return result;
 }
 

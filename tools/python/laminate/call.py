@@ -93,7 +93,7 @@ class Call:
         group.add_argument("--config", metavar="FILE", help="take options from this YAML or JSON file")
         self.text_options: list[argparse.Action] = []
         if verb == "generate":
-            group.add_argument("--prompt", help="may be any text, if the model has a tokenizer")
+            group.add_argument("--prompt", action="append", help="may be any text, if the model has a tokenizer")
             group.add_argument(
                 "--chat", action="store_true", help="ask through the chat template, and print the answer"
             )
@@ -182,7 +182,9 @@ class Call:
         config = model if model.is_file() else model / "config.json"
         try:
             settings = dict(json.loads(config.read_text("utf-8-sig"))) if config.exists() else {}
-            return min(int(settings.get("max_position_embeddings") or LONGEST_DEFAULT_ROW), LONGEST_DEFAULT_ROW)
+            settings = dict(settings.get("text_config") or settings)
+            longest = settings.get("max_position_embeddings") or settings.get("n_positions")
+            return min(int(longest or LONGEST_DEFAULT_ROW), LONGEST_DEFAULT_ROW)
         except (ValueError, TypeError) as error:
             raise Refusal(f"cannot read {config}: {error}") from None
 

@@ -1,7 +1,10 @@
 """`laminate generate`, on text."""
 
+import contextlib
 import subprocess
 import sys
+from collections.abc import Iterator
+from typing import IO
 
 from laminate.data.examples import Chat
 from laminate.data.samples import Labeller
@@ -9,26 +12,64 @@ from laminate.data.vocabulary import Vocabulary
 from laminate.report import BadRow, Refusal, Report
 
 
-def generate(command: list[str], vocabulary: Vocabulary, prompt: str, *, chat: bool, template: str | None) -> None:
-    """Runs `command` on the prompt's tokens. Prints the text that it continues, or with `chat` the answer."""
-    if template and not chat:
-        raise Refusal("--chat-template applies only with --chat")
-    stop = {vocabulary.end_token()}
-    if chat:
-        labeller, question = Labeller(vocabulary, template, Report()), {"role": "user", "content": prompt}
+def encode(vocabulary: Vocabulary, prompt: str, labeller: Labeller | None) -> list[int]:
+    """The prompt's tokens; with a labeller, as a question in its chat template."""
+    if labeller:
+        question = {"role": "user", "content": prompt}
         try:
             prompt = labeller.template.render(Chat([question]), ask=True)
             labeller.chat(Chat([question, {"role": "assistant", "content": "a"}]), "")  # to learn how an answer ends
         except BadRow as fault:
             raise Refusal(f"--prompt {fault}") from None
-        stop |= labeller.end_tokens
     ids = vocabulary.encode([prompt])[0].ids
-    ids = ids if chat else vocabulary.opening(ids) + ids
+    ids = ids if labeller else vocabulary.opening(ids) + ids
     if not ids:
         raise Refusal("--prompt is empty")
-    lists = [f"--{name}={','.join(map(str, tokens))}" for name, tokens in (("ids", ids), ("stop", stop))]
-    result = subprocess.run([*command, *lists], stdout=subprocess.PIPE, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(result.returncode)
-    added = [token for token in map(int, result.stdout.replace(",", " ").split()) if token not in stop]
-    print(vocabulary.decode(added if chat else ids + added, special=False))
+    return ids
+
+
+def tokens_of_line(output: IO[str]) -> Iterator[int]:
+    """The numbers on the program's next line, as they come. It ends the line unless it fails."""
+    digits = ""
+    while character := output.read(1):
+        if character.isdigit():
+            digits += character
+            continue
+        if digits:
+            yield int(digits)
+        if character == "\n":
+            return
+        digits = ""
+    raise EOFError
+
+
+def print_growing(vocabulary: Vocabulary, start: list[int], added: Iterator[int]) -> None:
+    """Prints a text as its tokens come. A character whose bytes span several tokens waits for the last of them."""
+    tokens, shown = list(start), 0
+    for token in added:
+        tokens.append(token)
+        text = vocabulary.decode(tokens, special=False).rstrip("\N{REPLACEMENT CHARACTER}")
+        print(text[shown:], end="", flush=True)
+        shown = max(shown, len(text))
+    print(vocabulary.decode(tokens, special=False)[shown:])
+
+
+def generate(
+    command: list[str], vocabulary: Vocabulary, prompts: list[str], *, chat: bool, template: str | None
+) -> None:
+    """Runs `command` on the prompts' tokens. Prints the texts that it continues, or with `chat` the answers."""
+    if template and not chat:
+        raise Refusal("--chat-template applies only with --chat")
+    labeller = Labeller(vocabulary, template, Report()) if chat else None
+    encoded = [encode(vocabulary, prompt, labeller) for prompt in prompts]
+    stop = {vocabulary.end_token(), *(labeller.end_tokens if labeller else ())}
+    lists = {"ids": [token for ids in encoded for token in ids], "lengths": list(map(len, encoded)), "stop": list(stop)}
+    words = [f"--{name}={','.join(map(str, numbers))}" for name, numbers in lists.items()]
+    with subprocess.Popen([*command, *words], stdout=subprocess.PIPE, text=True) as program:
+        assert program.stdout
+        with contextlib.suppress(EOFError):
+            for ids in encoded:
+                added = (token for token in tokens_of_line(program.stdout) if token not in stop)
+                print_growing(vocabulary, [] if chat else ids, added)
+    if program.returncode != 0:
+        sys.exit(program.returncode)

@@ -25,16 +25,23 @@ struct Normalised {
   }
 };
 
-/// `values` times a row vector, if there is one.
-template <Floating T, int W>
-LAMINATE_HD Pack<RealOf<T>, W> scaled_by(View<const T> vector, Cell<W> at, const Pack<RealOf<T>, W>& values) {
-  if (!vector) return values;
-  const auto factors = load_vector(vector, at);
+/// What a norm multiplies by: its weights, or if Offset 1 + its weights.
+template <bool Offset, std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> gains(const Pack<R, W>& weights) {
+  if constexpr (Offset) return lanes<W>([&](int i) { return 1 + weights[i]; });
+  return weights;
+}
+
+/// `values` times a norm's gains, if it has a weight.
+template <bool Offset = false, Floating T, int W>
+LAMINATE_HD Pack<RealOf<T>, W> scaled_by(const View<const T>& weight, Cell<W> at, const Pack<RealOf<T>, W>& values) {
+  if (!weight) return values;
+  const auto factors = gains<Offset>(load_vector(weight, at));
   return times(values, factors);
 }
 
 /// Source: a norm's output, from the statistics that it has saved.
-template <Floating T, bool Centred>
+template <Floating T, bool Centred, bool Offset>
 struct NormOutput {
   using Element = T;
   Normalised<T, Centred> input;
@@ -44,12 +51,12 @@ struct NormOutput {
   template <int W>
   LAMINATE_HD Pack<RealOf<T>, W> operator()(Cell<W> at) const {
     const auto unit = input.with(at, Centred ? input.statistics(1, at.row) : 0, input.statistics(0, at.row));
-    const auto scaled = scaled_by(weight, at, unit);
+    const auto scaled = scaled_by<Offset>(weight, at, unit);
     return bias ? plus(scaled, load_vector(bias, at)) : scaled;
   }
 };
 
-template <Floating T, bool Centred>
+template <Floating T, bool Centred, bool Offset = false>
 struct NormRows {
   using Element = T;
   using R = RealOf<T>;
@@ -72,13 +79,13 @@ struct NormRows {
       input.statistics(1, team.row()) = mean;
     }
     if (!output.next.out) return;
-    team.each([&](At at) { output.finish(at, scaled_by(weight, at, input.with(at, mean, scale)), Nothing{}); });
+    team.each([&](At at) { output.finish(at, scaled_by<Offset>(weight, at, input.with(at, mean, scale)), Nothing{}); });
   }
 };
 
 /// With g = dy × weight: dx = scale × (g − mean(g) − x̂ mean(g x̂)), without mean(g) unless Centred.
 /// It tallies dy x̂.
-template <Floating T, bool Centred>
+template <Floating T, bool Centred, bool Offset = false>
 struct NormGradientRows {
   using Element = T;
   using R = RealOf<T>;
@@ -107,7 +114,7 @@ struct NormGradientRows {
                            addend ? load_stored(addend, at) : Stored<T, width>{}};
     });
     const auto weighted = [&](const Values& values, const Inputs<width>& cell) {
-      return weight ? times(values, widen(cell.weight)) : values;
+      return weight ? times(values, gains<Offset>(widen(cell.weight))) : values;
     };
     const auto g_of = [&](const Inputs<width>& cell) { return weighted(widen(cell.dy), cell); };
     const auto unit_of = [&](const Inputs<width>& cell) { return input.of(widen(cell.x), mean, scale); };
@@ -126,8 +133,8 @@ struct NormGradientRows {
 
 }  // namespace detail
 
-/// LayerNorm and RmsNorm, which differ in whether they subtract the mean. Saves x and two values a row.
-template <Index Width, bool Centred>
+/// LayerNorm, RmsNorm and OffsetRmsNorm. Saves x and two values a row.
+template <Index Width, bool Centred, bool Offset = false>
 struct Norm : LayerBase<Width, Width> {
   struct Options {
     Index width = Width;
@@ -150,7 +157,7 @@ struct Norm : LayerBase<Width, Width> {
 
   explicit Norm(const Options& options) : LayerBase<Width, Width>(options.width, options.width), eps(options.eps) {
     require(eps >= 0 && eps < 1e30, "a norm's eps must be a finite number that is not negative, but is ", eps);
-    if (options.weight) weight = Parameter::vector(options.width, Init::constant(1));
+    if (options.weight) weight = Parameter::vector(options.width, Init::constant(Offset ? 0 : 1));
     if (options.bias) bias = Parameter::vector(options.width, Init::constant(0));
   }
 
@@ -171,17 +178,17 @@ struct Norm : LayerBase<Width, Width> {
     auto statistics = ctx.template allocate<RealOf<T>>(2, x.rows());
     auto y = wants_output ? ctx.tensor(x.rows(), x.cols()) : Tensor<T>{};
     ctx.rows(wants_output ? "norm" : "norm statistics", x.rows(), x.cols(),
-             detail::NormRows<T, Centred>{{x, statistics.view()},
-                                          ctx.weight(weight),
-                                          {ctx.weight(bias), Store(y.view())},
-                                          static_cast<RealOf<T>>(eps)});
+             detail::NormRows<T, Centred, Offset>{{x, statistics.view()},
+                                                  ctx.weight(weight),
+                                                  {ctx.weight(bias), Store(y.view())},
+                                                  static_cast<RealOf<T>>(eps)});
     return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
   }
 
   /// y, for a linear map that runs in FP8.
   template <LayerContext C>
   detail::Fp8Operand output_in_fp8(C& ctx, const Saved<bf16>& saved, detail::Fp8Layouts layouts) const {
-    const detail::NormOutput<bf16, Centred> output{
+    const detail::NormOutput<bf16, Centred, Offset> output{
         {saved.x, saved.statistics.view()}, ctx.weight(weight), ctx.weight(bias)};
     return ctx.cast("norm + cast to fp8", saved.x.rows(), saved.x.cols(), output, layouts);
   }
@@ -192,7 +199,7 @@ struct Norm : LayerBase<Width, Width> {
                        View<typename C::Element> again = {}) const {
     using T = typename C::Element;
     auto dx = ctx.wants_input_gradient() ? ctx.tensor(dy.rows(), dy.cols()) : Tensor<T>{};
-    const detail::NormGradientRows<T, Centred> gradient{
+    const detail::NormGradientRows<T, Centred, Offset> gradient{
         {saved.x, saved.statistics.view()}, ctx.weight(weight), dy, dx.view(), addend,
         {ctx.weight(bias), Store(again)}};
     if (ctx.learns(weight)) {
@@ -212,5 +219,9 @@ using LayerNorm = Norm<Width, true>;
 /// y = weight × x / √(mean x² + eps), over each row.
 template <Index Width = dynamic>
 using RmsNorm = Norm<Width, false>;
+
+/// y = (1 + weight) × x / √(mean x² + eps), as in Gemma. The weight starts at 0, and decays towards that.
+template <Index Width = dynamic>
+using OffsetRmsNorm = Norm<Width, false, true>;
 
 }  // namespace laminate

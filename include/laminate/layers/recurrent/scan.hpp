@@ -126,7 +126,7 @@ public:
     const Index rows = x.rows();
     const Index length = ctx.sequences().length;
     const Carried<R> carried = ctx.carried(state_);
-    detail::require_sequences(ctx.sequences(), rows, "a recurrent mixer", carried.initial || carried.final);
+    detail::require_continued_sequences(ctx.sequences(), rows, "a recurrent mixer", carried.initial || carried.final);
     require(x.cols() == state_.width() && x.cols() % detail::state_parts<Cell> == 0, "a scan of width ", state_.width(),
             " is given ", x.cols(), " columns", detail::state_parts<Cell> == 2 ? ", which must be even" : "");
     require(gates_.rows() == Cell::sizes.gates * x.cols(), "the recurrence has ", Cell::sizes.gates,

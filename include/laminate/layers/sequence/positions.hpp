@@ -41,7 +41,7 @@ struct LearnedPositions : LayerBase<Width, Width> {
   auto forward(C& ctx, TensorOf<C> x) const {
     using T = typename C::Element;
     const Sequences& sequences = ctx.sequences();
-    detail::require_sequences(sequences, x.rows(), "LearnedPositions");
+    detail::require_continued_sequences(sequences, x.rows(), "LearnedPositions");
     Tensor<Token> positions = sequences.positions;
     if (!positions) {
       require(sequences.length <= weight.rows(), "sequences of ", sequences.length, " are longer than the ",

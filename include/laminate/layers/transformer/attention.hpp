@@ -1,7 +1,8 @@
 #pragma once
 
+#include <laminate/layers/transformer/cached_attention.hpp>
 #include <laminate/layers/transformer/pre_norm.hpp>
-#include <laminate/layers/transformer/rotary.hpp>
+#include <laminate/layers/transformer/query_key_norm.hpp>
 #include <laminate/ops/attention.hpp>
 
 namespace laminate {
@@ -18,7 +19,8 @@ inline Index head_size(Index head_dim, Index width, Index heads) {
 /// Grouped-query self-attention with rotary embedding, over the batch's sequences and documents.
 /// Its weights are named q_proj, k_proj, v_proj and o_proj. The first three are stored as one matrix, with
 /// each rotary pair's rows adjacent, so that one product forms and rotates them all.
-/// Saves x, that product, the heads' outputs and one value for each row and head.
+/// Saves x, that product, the heads' outputs and one value for each row and head; with a `qk_norm`, also the queries
+/// and keys from before it.
 template <Index Width = dynamic, Index Heads = dynamic, Index KvHeads = Heads>
 class Attention : public LayerBase<Width, Width> {
   static_assert(Heads == dynamic || KvHeads == dynamic || Heads % KvHeads == 0,
@@ -39,6 +41,8 @@ public:
     bool causal = true;              ///< if false, a query sees later tokens too, but not the padding
     double dropout = 0;              ///< of the probabilities, in training
     bool fused_names = false;        ///< q_proj, k_proj and v_proj are one weight, qkv_proj, as in Phi-3
+    double scale = 0;                ///< multiplies the scores; 0 for 1 / √head_dim
+    std::optional<QueryKeyNorm> qk_norm{};
   };
 
   template <Floating T, std::movable X = Tensor<T>>
@@ -48,6 +52,7 @@ public:
     Tensor<T> mixed;
     Tensor<RealOf<T>> log_sums;
     detail::DropMask mask;
+    Tensor<T> before_norms;
   };
 
   Attention() : Attention(Options{}) {}
@@ -57,13 +62,19 @@ public:
         shape_(shape_from(options)),
         dropout_(detail::checked_dropout(options.dropout)),
         rotary_(options.rotary),
+        gain_(options.scale > 0 ? std::sqrt(options.scale / shape_.scale<double>()) : 1),
         qkv_(options.width, shape_.value_col(shape_.kv_heads), options.qkv_bias, options.init,
              parts(options.fused_names)),
-        out_(shape_.key_col(0), options.width, options.out_bias, options.out_init ? options.out_init : options.init) {}
+        out_(shape_.key_col(0), options.width, options.out_bias, options.out_init ? options.out_init : options.init) {
+    if (!options.qk_norm) return;
+    norms_.emplace_back(*options.qk_norm, "q_norm", 0, shape_.heads, shape_.head_dim, place_from(0));
+    norms_.emplace_back(*options.qk_norm, "k_norm", shape_.key_col(0), shape_.kv_heads, shape_.head_dim, place_from(0));
+  }
 
   void parameters(ParameterVisitor& visitor) {
     visitor.child("", qkv_);
     visitor.child("o_proj", out_);
+    for (detail::HeadNorm& norm : norms_) norm.parameters(visitor);
   }
 
   template <LayerContext C>
@@ -72,17 +83,20 @@ public:
     const Index rows = x.rows();
     Saved<T, detail::OperandOf<C>> saved;
     x = qkv_.for_forward(ctx, std::move(x));
-    if (rotary_) {
+    if (uses_table() && norms_.empty()) {
       saved.qkv = ctx.tensor(rows, qkv_.weight.rows());
       qkv_.project(ctx, "linear + rotary", x, rotation(ctx, saved.qkv, 1));
     } else {
       saved.qkv = qkv_.project(ctx, x);
     }
     saved.x = qkv_.keep(ctx, std::move(x));
+    if (!norms_.empty() && ctx.saves()) saved.before_norms = ctx.tensor(rows, shape_.value_col(0));
+    for (const detail::HeadNorm& norm : norms_)
+      norm.forward(ctx, rotation(ctx, saved.qkv, 1), saved.before_norms.view());
     saved.mixed = ctx.tensor(rows, out_.weight.cols());
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
     saved.mask = ctx.dropout_mask(dropout_);
-    ctx.template attention<T>(shape_for(ctx, rows, saved.mask), saved.qkv, saved.mixed.view(), saved.log_sums.view());
+    attend(ctx, saved);
     auto y = out_.project(ctx, saved.mixed, ending);
     return Forward{std::move(y), std::move(saved)};
   }
@@ -105,12 +119,14 @@ public:
     out_.learn(ctx, saved.mixed, std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
     const detail::AttentionGradient<T> tensors{saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()};
-    if (rotary_) {
+    if (uses_table()) {
       ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors, rotation(ctx, d_qkv, -1));
     } else {
       ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors);
     }
     saved.mixed = saved.qkv = {};
+    for (const detail::HeadNorm& norm : norms_) norm.backward(ctx, saved.before_norms, d_qkv);
+    saved.before_norms = {};
     return d_qkv;
   }
 
@@ -127,6 +143,9 @@ private:
     require(heads <= 1 << 14 && head_dim <= 1 << 14, heads, " heads of ", head_dim, " are too many or too wide");
     require(options.window >= 0, "the attention window must not be negative, but is ", options.window);
     if (options.rotary) options.rotary->check(head_dim);
+    detail::require_non_negative("attention's scale", options.scale);
+    require(head_dim % 2 == 0 || (options.scale == 0 && !options.qk_norm),
+            "attention with a scale or a qk_norm needs an even head_dim, but it is ", head_dim);
     return {0,
             0,
             static_cast<int>(heads),
@@ -138,27 +157,40 @@ private:
   }
 
   /// Queries and keys are permuted alike within each head, which leaves their dot products as they were.
-  std::vector<Part> parts(bool fused) const {
+  std::function<Index(Index)> place_from(Index first) const {
     const Index head_dim = shape_.head_dim;
     const Index values = shape_.value_col(0);
     const Index half = rotary_ && rotary_->pairs == Rotary::Pairs::halves ? rotary_->turning(head_dim) / 2 : 0;
-    const auto from = [&](Index first) {
-      return [=](Index own) {
-        const Index row = first + own;
-        const Index within = row % head_dim;
-        return row < values && within < 2 * half ? row - within + within % half * 2 + within / half : row;
-      };
+    return [=](Index own) {
+      const Index row = first + own;
+      const Index within = row % head_dim;
+      return row < values && within < 2 * half ? row - within + within % half * 2 + within / half : row;
     };
-    if (fused) return {{"qkv_proj", shape_.value_col(shape_.kv_heads), from(0)}};
-    const Index kv_rows = shape_.kv_heads * head_dim;
-    return {{"q_proj", shape_.key_col(0), from(0)},
-            {"k_proj", kv_rows, from(shape_.key_col(0))},
-            {"v_proj", kv_rows, from(values)}};
+  }
+
+  std::vector<Part> parts(bool fused) const {
+    if (fused) return {{"qkv_proj", shape_.value_col(shape_.kv_heads), place_from(0)}};
+    const Index kv_rows = Index{shape_.kv_heads} * shape_.head_dim;
+    return {{"q_proj", shape_.key_col(0), place_from(0)},
+            {"k_proj", kv_rows, place_from(shape_.key_col(0))},
+            {"v_proj", kv_rows, place_from(shape_.value_col(0))}};
+  }
+
+  bool uses_table() const { return rotary_ || gain_ != 1; }
+
+  template <LayerContext C>
+  void attend(C& ctx, const Saved<typename C::Element, detail::OperandOf<C>>& saved) const {
+    const detail::AttentionShape shape = shape_for(ctx, saved.qkv.rows(), saved.mask);
+    if (const auto* cache = ctx.kv_cache()) {
+      const auto heads = detail::append_to_cache(ctx, shape, saved.qkv);
+      if (cache->decodes()) return detail::attend_to_cache(ctx, heads, saved.qkv, saved.mixed.view());
+    }
+    ctx.template attention<typename C::Element>(shape, saved.qkv, saved.mixed.view(), saved.log_sums.view());
   }
 
   template <LayerContext C>
   detail::AttentionShape shape_for(const C& ctx, Index rows, const detail::DropMask& mask = {}) const {
-    detail::require_sequences(ctx.sequences(), rows, "Attention");
+    detail::require_continued_sequences(ctx.sequences(), rows, "Attention");
     detail::AttentionShape shape = shape_;
     shape.rows = rows;
     shape.length = ctx.sequences().length;
@@ -172,7 +204,7 @@ private:
   detail::Rotate<typename C::Element> rotation(C& ctx, const TensorOf<C>& out, int direction) const {
     shape_for(ctx, out.rows());
     return {{},
-            detail::rotary_table(ctx, rotary_.value_or(Rotary{}), shape_.head_dim),
+            detail::rotary_table(ctx, rotary_.value_or(Rotary{.fraction = 0}), shape_.head_dim, gain_),
             out.view(),
             shape_.value_col(0),
             static_cast<typename C::Real>(direction)};
@@ -181,8 +213,10 @@ private:
   detail::AttentionShape shape_;
   double dropout_;
   std::optional<Rotary> rotary_;
+  double gain_;  // The rotary table multiplies queries and keys by this, so the kernels' own scale stays 1 / √head_dim.
   Projection qkv_;
   Projection out_;
+  std::vector<detail::HeadNorm> norms_;  // none, or the queries' and the keys'
 };
 
 template <Index Width, Index Heads, Index KvHeads>

@@ -18,19 +18,19 @@ inline constexpr bool opens_with_projection = false;
 
 /// The projection's weight gradient needs the norm's output. The norm's backward pass has its input at hand
 /// anyway, and writes the output again. In FP8, the output is formed both times by the pass that casts it.
-template <Index Width, bool Centred, HasWidths Next>
+template <Index Width, bool Centred, bool Offset, HasWidths Next>
   requires detail::opens_with_projection<Next>
-struct Fusion<Norm<Width, Centred>, Next> : LayerBase<Width, Width> {
+struct Fusion<Norm<Width, Centred, Offset>, Next> : LayerBase<Width, Width> {
   static constexpr bool enabled = true;
-  const Norm<Width, Centred>& norm;
+  const Norm<Width, Centred, Offset>& norm;
   const Next& next;
 
-  Fusion(const Norm<Width, Centred>& first, const Next& second)
+  Fusion(const Norm<Width, Centred, Offset>& first, const Next& second)
       : LayerBase<Width, Width>(first), norm(first), next(second) {}
 
   template <LayerContext C>
   struct Saved {
-    typename Norm<Width, Centred>::template Saved<typename C::Element> norm;
+    typename Norm<Width, Centred, Offset>::template Saved<typename C::Element> norm;
     typename Next::template Saved<typename C::Element, detail::OperandOf<C>> next;
   };
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <ios>
 #include <laminate/core/team.hpp>
-#include <laminate/layers/context.hpp>
+#include <laminate/layers/basic/scale.hpp>
 #include <numeric>
 
 namespace laminate {
@@ -140,16 +140,28 @@ struct FillRotaryTable {
   View<const R> last_position;  ///< for longrope, if there are positions
   View<R> table;
 
-  LAMINATE_HD void operator()(Index row, Index col) const {
+  LAMINATE_HD void operator()(Index row, Index col) const { fill<false>(row, col); }
+
+  /// If `Alone`, a row's own position chooses longrope's factors, and otherwise the last of all rows does.
+  template <bool Alone>
+  LAMINATE_HD void fill(Index row, Index col) const {
     const Index pair = col % (head_dim / 2);
     const bool turns = 2 * pair < rotary.turning(head_dim);
     const auto position = static_cast<R>(positions ? positions(row, 0) : row);
-    const R last = last_position ? last_position(0, 0) : static_cast<R>(table.rows - 1);
+    const R last = Alone ? position : last_position ? last_position(0, 0) : static_cast<R>(table.rows - 1);
     const R angle =
         turns ? position * static_cast<R>(rotary.frequency(pair, head_dim, last + 1 > rotary.original_length)) : 0;
     table(row, 2 * col) = turns ? amplitude * std::cos(angle) : 1;
     table(row, 2 * col + 1) = amplitude * std::sin(angle);
   }
+};
+
+/// The same when decoding, where each row continues a sequence that must not depend on the others.
+template <std::floating_point R>
+struct FillDecodingTable {
+  FillRotaryTable<R> table;
+
+  LAMINATE_HD void operator()(Index row, Index col) const { table.template fill<true>(row, col); }
 };
 
 /// Tells apart the settings that give different tables.
@@ -164,22 +176,29 @@ inline std::string table_key(const Rotary& rotary) {
 }
 
 /// A row for each position of a sequence, or for each row of a batch that gives its own positions. It spans
-/// enough heads to end on a cell's edge.
+/// enough heads to end on a cell's edge. `gain` multiplies all of it, so also the columns that do not turn.
 template <LayerContext C>
-auto rotary_table(C& ctx, const Rotary& rotary, Index head_dim) {
+auto rotary_table(C& ctx, const Rotary& rotary, Index head_dim, double gain) {
   using R = typename C::Real;
-  return ctx.shared_table(message("rotary ", head_dim, ' ', ctx.grid().size(), ' ', table_key(rotary)), [&] {
+  const std::string key = message("rotary ", head_dim, ' ', ctx.grid().size(), ' ', std::hexfloat, gain, ' ');
+  return ctx.shared_table(key + table_key(rotary), [&] {
     const Tensor<Token>& positions = ctx.sequences().positions;
-    auto table = ctx.template allocate<R>(positions ? positions.rows() : ctx.sequences().length,
-                                          std::lcm(head_dim, row_padding));
-    Tensor<R> last;
-    if (positions && rotary.scaling == Rotary::Scaling::longrope) {
-      last = ctx.template allocate<R>(1, 1);
-      ctx.rows("last position", 1, positions.rows(), FindLastPosition<R>{positions, last.view().data});
+    auto* cache = ctx.kv_cache();
+    const bool switches = rotary.scaling == Rotary::Scaling::longrope;
+    if (cache != nullptr && switches) cache->expires_after(static_cast<Index>(rotary.original_length));
+    // A prefill leaves a sequence's last token to be decoded, but that token's position counts for longrope.
+    const Index length = ctx.sequences().length + (cache != nullptr ? 1 : 0);
+    auto table = ctx.template allocate<R>(positions ? positions.rows() : length, std::lcm(head_dim, row_padding));
+    FillRotaryTable<R> fill{rotary, static_cast<R>(rotary.amplitude_in_use()), head_dim, positions, {}, table.view()};
+    if (cache != nullptr && cache->decodes()) {
+      ctx.each("rotary table", table.rows(), table.cols() / 2, FillDecodingTable<R>{fill});
+    } else {
+      const auto last = positions && switches ? ctx.template allocate<R>(1, 1) : Tensor<R>{};
+      if (last) ctx.rows("last position", 1, positions.rows(), FindLastPosition<R>{positions, last.view().data});
+      fill.last_position = last;
+      ctx.each("rotary table", table.rows(), table.cols() / 2, fill);
     }
-    ctx.each(
-        "rotary table", table.rows(), table.cols() / 2,
-        FillRotaryTable<R>{rotary, static_cast<R>(rotary.amplitude_in_use()), head_dim, positions, last, table.view()});
+    if (gain != 1) ctx.map("scale", table.rows(), table.cols(), Scaled<R>{table, {gain}}, Store(table.view()));
     return table;
   });
 }
@@ -201,12 +220,17 @@ struct Rotate : EpilogueBase<T> {
   }
 
   template <int W>
-  LAMINATE_HD void finish(Cell<W> at, const Pack<R, W>& values, const Pack<R, W>& turns) const {
+  LAMINATE_HD Pack<R, W> turned(Cell<W> at, const Pack<R, W>& values, const Pack<R, W>& turns) const {
     const auto turning = static_cast<int>(math::min<Index>(rotated - at.col, W));
-    store(out, at, lanes<W>([&](int i) {
-            const R sine = (i % 2 == 0 ? -direction : direction) * turns[i | 1];
-            return i < turning ? values[i] * turns[i & ~1] + values[i ^ 1] * sine : values[i];
-          }));
+    return lanes<W>([&](int i) {
+      const R sine = (i % 2 == 0 ? -direction : direction) * turns[i | 1];
+      return i < turning ? values[i] * turns[i & ~1] + values[i ^ 1] * sine : values[i];
+    });
+  }
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<R, W>& values, const Pack<R, W>& turns) const {
+    store(out, at, turned(at, values, turns));
   }
 };
 

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <laminate/io/json.hpp>
-#include <laminate/models/decoder.hpp>
+#include <laminate/models/decoder_config.hpp>
+#include <laminate/models/families/tensor_layout.hpp>
 #include <span>
 #include <string_view>
 
@@ -15,6 +16,12 @@ struct Family {
 
   /// In JSON, the values of absent keys, where they are not Llama's. A key that is null is not absent.
   std::string_view defaults = "{}";
+
+  /// Rewrites `json`, a copy of `fields`, into the keys that Llama has for the same things.
+  void (*translate)(const Fields& fields, Json& json) = [](const Fields&, Json&) {};
+
+  /// Null unless "rope_parameters" has an object for each layer type. It gives the sliding layers' default theta.
+  double (*sliding_theta)(const Fields& fields) = nullptr;
 
   bool rotates_in_part = false;                          ///< it honours "partial_rotary_factor"
   std::span<const std::string_view> longrope_aliases{};  ///< rope types that mean longrope to it
@@ -31,6 +38,8 @@ struct Family {
   /// For an export: whether the decoder has what this family adds to the earlier ones, and the keys that say so.
   bool (*is_needed)(const DecoderConfig& config) = [](const DecoderConfig&) { return true; };
   void (*write)(const DecoderConfig& config, Json& json) = [](const DecoderConfig&, Json&) {};
+
+  TensorLayout tensors{};
 };
 
 inline constexpr Index most_width = Index{1} << 24;
@@ -55,9 +64,27 @@ inline Index read_switched_window(const Fields& fields) {
   return fields.get("use_sliding_window", false) ? read_sliding_window(fields) : 0;
 }
 
-/// Optional biases on all of attention's projections, and on all of the feed-forward layer's.
-inline void read_biases(const Fields& fields, DecoderConfig& config) {
+/// A positive number, which is 1 by default.
+inline double read_factor(const Fields& fields, const std::string& key) {
+  const double factor = fields.get(key, 1.0);
+  if (factor <= 0) refuse_setting(fields, key, "it must be positive");
+  return factor;
+}
+
+inline void require_tanh_gelu(const Fields& fields, const std::string& key) {
+  const auto name = fields.get<std::string>(key, "gelu_new");
+  if (name != "gelu_new" && name != "gelu_pytorch_tanh")
+    refuse_setting(fields, key, "gelu_new and gelu_pytorch_tanh are");
+}
+
+/// Optional biases on all of attention's projections.
+inline void read_attention_bias(const Fields& fields, DecoderConfig& config) {
   config.qkv_bias = config.out_bias = fields.get("attention_bias", false);
+}
+
+/// Those, and optional biases on all of the feed-forward layer's.
+inline void read_biases(const Fields& fields, DecoderConfig& config) {
+  read_attention_bias(fields, config);
   config.mlp_bias = fields.get("mlp_bias", false);
 }
 
@@ -67,15 +94,19 @@ inline Index widest_window(const DecoderConfig& config) {
 
 inline Json layer_types(const DecoderConfig& config) {
   Json kinds = Json::array();
-  for (const Index window : config.windows) kinds.push_back(window > 0 ? "sliding_attention" : "full_attention");
+  for (std::size_t i = 0; std::cmp_less(i, config.shape.layers); ++i)
+    kinds.push_back(i < config.windows.size() && config.windows[i] > 0 ? "sliding_attention" : "full_attention");
   return kinds;
+}
+
+inline void write_layer_types(const DecoderConfig& config, Json& json) {
+  if (widest_window(config) > 0) json["sliding_window"] = widest_window(config);
+  json["layer_types"] = layer_types(config);
 }
 
 inline void write_switched_window(const DecoderConfig& config, Json& json) {
   json["use_sliding_window"] = widest_window(config) > 0;
-  if (widest_window(config) == 0) return;
-  json["sliding_window"] = widest_window(config);
-  json["layer_types"] = layer_types(config);
+  if (widest_window(config) > 0) write_layer_types(config, json);
 }
 
 }  // namespace laminate::detail

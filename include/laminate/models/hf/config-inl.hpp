@@ -48,7 +48,6 @@ inline std::vector<Index> read_windows(const Fields& fields, const Family& famil
   } else {
     for (Index layer = 0; Index& own : windows) own = family.slides(fields, config, layer++) ? window : 0;
   }
-  if (std::ranges::count(windows, 0) == layers) windows.clear();
   return windows;
 }
 
@@ -60,6 +59,26 @@ inline std::vector<Token> read_end_tokens(const Fields& fields) {
     }
   }
   return tokens;
+}
+
+inline void read_rotaries(const Fields& fields, const Family& family, Index context_length, DecoderConfig& config) {
+  const auto read = [&](const Json& keys) {
+    return read_rotary({keys, fields.source()}, family, config.head_dim, context_length, refuse_unsupported);
+  };
+  const bool by_type = family.sliding_theta != nullptr;
+  config.rotary = by_type ? read(rotary_keys_of(fields, family, "full_attention")) : read(fields.json());
+  if (by_type) config.sliding_rotary = read(rotary_keys_of(fields, family, "sliding_attention"));
+}
+
+/// `config` with its defaults spelled out, and without what does not change the math.
+inline DecoderConfig canonical(DecoderConfig config) {
+  if (config.shape.kv_heads == dynamic) config.shape.kv_heads = config.shape.heads;
+  config.head_dim = head_size(config.head_dim, config.shape.width, config.shape.heads);
+  if (widest_window(config) == 0) config.windows.clear();
+  if (std::ranges::count(config.rotates, false) == 0) config.rotates.clear();
+  if (config.windows.empty() || config.sliding_rotary == config.rotary) config.sliding_rotary.reset();
+  config.recomputed_layers = 0;
+  return config;
 }
 
 inline DecoderConfig read_decoder(const Fields& fields, const Family& family, Index context_length) {
@@ -76,14 +95,15 @@ inline DecoderConfig read_decoder(const Fields& fields, const Family& family, In
           ") must divide \"num_attention_heads\" (", shape.heads, ")");
   if (fields.find("head_dim") != nullptr) config.head_dim = read_size(fields, "head_dim");
   config.head_dim = head_size(config.head_dim, shape.width, shape.heads);
-  require(config.head_dim > 0 && config.head_dim % 2 == 0, fields.source(),
-          ": \"head_dim\" must be even and positive, but is ", config.head_dim);
+  require(config.head_dim > 0, fields.source(), ": \"head_dim\" must be positive, but is ", config.head_dim);
 
-  config.rotary = read_rotary(fields, family, config.head_dim, context_length, refuse_unsupported);
+  read_rotaries(fields, family, context_length, config);
   config.norm_eps = fields.get("rms_norm_eps", 1e-6);
   config.init_deviation = fields.get("initializer_range", 0.02);
   config.tied = fields.get("tie_word_embeddings", false);
   family.read(fields, config);
+  require(config.head_dim % 2 == 0 || config.design.learned_positions > 0, fields.source(),
+          ": \"head_dim\" must be even, but is ", config.head_dim);
   config.windows = read_windows(fields, family, config);
   if (fields.find("pad_token_id") != nullptr) {
     const auto id = fields.get<Index>("pad_token_id");
@@ -92,21 +112,21 @@ inline DecoderConfig read_decoder(const Fields& fields, const Family& family, In
             "; set it to null for none, since an absent key takes the default of ", family.model_type);
     config.padding = static_cast<Token>(id < 0 ? id + shape.vocabulary : id);
   }
-  return config;
+  return canonical(config);
 }
 
 inline HubConfig parse_hub_config(const Json& json, const std::string& source) {
-  const Fields stated(json, source);
-  const auto* family = std::ranges::find(families, stated.get<std::string>("model_type"), &Family::model_type);
-  if (family == std::end(families)) refuse_setting(stated, "model_type", family_names("and") + " are");
-  Json complete = Json::parse(family->defaults);
+  const Family& family = family_of(Fields(json, source));
+  Json complete = Json::parse(family.defaults);
   complete.update(json);
-  const Fields fields(complete, source);
+  Json translated = complete;
+  family.translate({complete, source}, translated);
+  const Fields fields(translated, source);
   refuse_unsupported(fields);
   HubConfig config{.dtype = fields.get("dtype", fields.get<std::string>("torch_dtype", "")), .json = json.dump()};
   if (fields.find("max_position_embeddings") != nullptr)
     config.context_length = read_size(fields, "max_position_embeddings", INT32_MAX);
-  config.decoder = read_decoder(fields, *family, config.context_length);
+  config.decoder = read_decoder(fields, family, config.context_length);
   config.end_tokens = read_end_tokens(fields);
   return config;
 }
@@ -133,9 +153,10 @@ LAMINATE_INLINE void grow_vocabulary(HubConfig& config, Index tokens) {
   Index& vocabulary = config.decoder.shape.vocabulary;
   if (tokens <= vocabulary) return;
   detail::Json json = detail::parse_object(config.json, "the config's JSON");
-  json["vocab_size"] = tokens;
-  if (config.decoder.padding) json["pad_token_id"] = *config.decoder.padding;  // it may have counted from the end
-  detail::read_size({json, "the grown config"}, "vocab_size");
+  detail::Json& text = json.value("model_type", "") == detail::gemma3.model_type ? json["text_config"] : json;
+  text["vocab_size"] = tokens;
+  if (config.decoder.padding) text["pad_token_id"] = *config.decoder.padding;  // it may have counted from the end
+  detail::read_size({text, "the grown config"}, "vocab_size");
   config.json = json.dump();
   config.new_tokens += tokens - std::exchange(vocabulary, tokens);
 }

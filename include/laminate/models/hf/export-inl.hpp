@@ -5,14 +5,12 @@
 #include <laminate/io/weights.hpp>
 #include <laminate/models/hf/config-inl.hpp>
 #include <laminate/models/hf/export.hpp>
-#include <ranges>
 
 namespace laminate::detail {
 
 /// The keys that describe `config`, as the plainest family that might express it.
 inline Json decoder_json(const DecoderConfig& config) {
-  const auto latest_first = std::views::reverse(families);
-  const Family& family = *std::ranges::find_if(latest_first, [&](const Family& own) { return own.is_needed(config); });
+  const Family& family = family_of(config);
   Json json{{"model_type", family.model_type},
             {"architectures", Json::array({family.architecture})},
             {"vocab_size", config.shape.vocabulary},
@@ -28,22 +26,10 @@ inline Json decoder_json(const DecoderConfig& config) {
             {"tie_word_embeddings", config.tied},
             {"attention_bias", config.out_bias},
             {"mlp_bias", config.mlp_bias},
-            {"rope_theta", config.rotary.theta},
             {"pad_token_id", config.padding ? Json(*config.padding) : Json()}};
-  if (config.rotary.scaling != Rotary::Scaling::none)
-    json["rope_scaling"] = scaling_json(config.rotary, config.head_dim);
+  write_rotary(config, family, json);
   family.write(config, json);
   return json;
-}
-
-/// `config` with its defaults spelled out, and without what does not change the math.
-inline DecoderConfig canonical(DecoderConfig config) {
-  if (config.shape.kv_heads == dynamic) config.shape.kv_heads = config.shape.heads;
-  config.head_dim = head_size(config.head_dim, config.shape.width, config.shape.heads);
-  if (std::ranges::count(config.windows, 0) == std::ssize(config.windows)) config.windows.clear();
-  if (std::ranges::count(config.rotates, false) == 0) config.rotates.clear();
-  config.recomputed_layers = 0;
-  return config;
 }
 
 LAMINATE_INLINE std::string fingerprint(const DecoderConfig& config) { return decoder_json(canonical(config)).dump(); }
@@ -51,19 +37,24 @@ LAMINATE_INLINE std::string fingerprint(const DecoderConfig& config) { return de
 LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
   const DecoderConfig decoder = canonical(config.decoder);
   const auto describes = [&](const Json& json) {
-    return json.contains("model_type") && parse_hub_config(json, "the exported config.json").decoder == decoder;
+    if (!json.contains("model_type")) return false;
+    const std::string source = "the exported config.json";
+    // Without a folder to take them from, an export has only the decoder's tensors.
+    if (config.folder.empty() && family_of(Fields(json, source)).tensors.exports_passed_over) return false;
+    return parse_hub_config(json, source).decoder == decoder;
   };
   Json json = parse_object(config.json, "the config's JSON");
   if (!describes(json)) {
-    for (const char* stale : {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window",
-                              "use_sliding_window", "layer_types", "no_rope_layers", "partial_rotary_factor"})
+    for (const char* stale :
+         {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window", "use_sliding_window",
+          "layer_types", "no_rope_layers", "partial_rotary_factor", "text_config", "vision_config"})
       json.erase(stale);
-    json.update(decoder_json(decoder));
     json["max_position_embeddings"] = config.context_length;
+    json.update(decoder_json(decoder));
     json["eos_token_id"] = config.end_tokens.empty() ? Json() : Json(config.end_tokens);
     json.emplace("bos_token_id", nullptr);
     require(describes(json), "no ", family_names("or"),
-            " config.json has this decoder's mix of biases, names, windows and rotary settings");
+            " config.json has this decoder's mix of layers, biases, names, windows and rotary settings");
   }
   json.erase("transformers_weights");  // the export may be in shards
   json.erase("auto_map");              // it names code that is not copied
@@ -73,6 +64,13 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
   if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = config.dtype;
   json["dtype"] = config.dtype;
   return json.dump(2) + '\n';
+}
+
+LAMINATE_INLINE const TensorLayout& loaded_layout(const DecoderConfig& config) { return family_of(config).tensors; }
+
+LAMINATE_INLINE const TensorLayout& exported_layout(const HubConfig& config) {
+  const Json json = Json::parse(exported_config(config));
+  return family_of(Fields(json, "the exported config.json")).tensors;
 }
 
 /// Copies a file's contents, so that an export does not depend on a link into a hub's cache.
@@ -128,8 +126,9 @@ LAMINATE_INLINE void write_hub_folder(const fs::path& folder, const HubConfig& o
     write_text(partial / "config.json", config);
     if (const fs::path& from = origin.tokenizer.empty() ? origin.folder : origin.tokenizer; !from.empty())
       copy_tokenizer(from, partial);
-    if (const auto file = origin.folder / "generation_config.json"; !origin.folder.empty() && fs::exists(file))
-      copy_contents(file, partial);
+    for (const char* name : {"generation_config.json", "preprocessor_config.json", "processor_config.json"}) {
+      if (!origin.folder.empty() && fs::exists(origin.folder / name)) copy_contents(origin.folder / name, partial);
+    }
     add_end_tokens(partial, origin.taught_end_tokens);
     add_weights(partial);
   });
@@ -148,18 +147,18 @@ LAMINATE_INLINE void export_checkpoint(const std::filesystem::path& checkpoint, 
     if (name.starts_with(detail::weight_prefix)) weights[entry.offset] = name;
   }
   require(!weights.empty(), file.name(), " has no weights");
-  detail::ShardWriter shards(detail::default_shard_bytes, origin.export_dtype);
-  const auto add_all = [&]<Floating T>(T /*type*/) {
+  const auto write = [&]<Floating T>(T /*type*/) {
     origin.dtype = origin.export_dtype.empty() ? ElementTraits<T>::name : origin.export_dtype;
+    detail::HubWeights tensors(origin);
     for (const auto& weight : weights) {
       const TensorEntry& entry = file.entry(weight.second);
       const std::string name = weight.second.substr(std::strlen(detail::weight_prefix));
-      shards.add(name, entry.shape, [&] { return file.read<T>(weight.second); });
+      tensors.add(name, entry.shape, [&] { return file.read<T>(weight.second); });
     }
+    detail::write_hub_folder(folder, origin, replace, [&](const std::filesystem::path& into) { tensors.write(into); });
   };
   const std::string& dtype = file.entry(weights.begin()->second).dtype;
-  dtype == "BF16" ? add_all(bf16{}) : dtype == "F64" ? add_all(double{}) : add_all(float{});
-  detail::write_hub_folder(folder, origin, replace, [&](const std::filesystem::path& into) { shards.write(into); });
+  dtype == "BF16" ? write(bf16{}) : dtype == "F64" ? write(double{}) : write(float{});
 }
 
 }  // namespace laminate

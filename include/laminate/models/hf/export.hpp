@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/core/function_ref.hpp>
+#include <laminate/models/families/tensor_layout.hpp>
 #include <laminate/models/hf/config.hpp>
 
 namespace laminate {
@@ -17,6 +18,39 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config);
 
 /// One line of JSON, which is the same for two configs just if they describe the same model.
 LAMINATE_INLINE std::string fingerprint(const DecoderConfig& config);
+
+/// How the files of such a decoder may hold its weights, and how those of an export do.
+LAMINATE_INLINE const TensorLayout& loaded_layout(const DecoderConfig& config);
+LAMINATE_INLINE const TensorLayout& exported_layout(const HubConfig& config);
+
+/// The tensors of an export: a decoder's weights as its family's files hold them, and what was passed over in loading.
+class HubWeights {
+public:
+  /// They are rounded to `origin.dtype`.
+  explicit HubWeights(const HubConfig& origin)
+      : layout_(exported_layout(origin)), shards_(default_shard_bytes, origin.dtype) {
+    if (!layout_.exports_passed_over) return;
+    for (const auto& [name, file] : source_.emplace(origin.folder).owners()) {
+      if (layout_.passes_over(name))
+        shards_.add(name, file->entry(name).shape, [name = name, file = file] { return file->read<float>(name); });
+    }
+  }
+
+  /// As SafetensorsWriter::add, with the decoder's name and shape.
+  template <std::invocable Values>
+  void add(const std::string& weight, const std::vector<Index>& shape, const Values& values) {
+    const StoredWeight stored = layout_.stored(weight);
+    if (!stored.transposed) return shards_.add(stored.name, shape, values);
+    shards_.add(stored.name, {shape[1], shape[0]}, [=] { return transposed_values(values(), shape[1]); });
+  }
+
+  void write(const fs::path& folder) const { shards_.write(folder); }
+
+private:
+  const TensorLayout& layout_;
+  ShardWriter shards_;
+  std::optional<WeightFiles> source_;
+};
 
 /// Writes an export, all but the weights, which `add_weights` writes into the folder that it is given.
 LAMINATE_INLINE void write_hub_folder(const std::filesystem::path& folder, const HubConfig& origin, bool replace,

@@ -11,16 +11,22 @@ namespace laminate {
 /// config's `new_tokens`.
 template <AnyModel M>
 void load_pretrained(M& model, const std::filesystem::path& folder, Index new_tokens = 0) {
+  const detail::TensorLayout& layout = detail::loaded_layout(model.net().config());
   WeightFiles files(folder);
   // Older checkpoints store the rotary frequencies, which follow from the config.
-  files.forget([](const std::string& name) { return name.ends_with("rotary_emb.inv_freq"); });
-  require(model.net().config().tied || files.contains("lm_head.weight") || !files.contains("model.embed_tokens.weight"),
-          folder.string(),
+  files.forget(
+      [&](const std::string& name) { return name.ends_with("rotary_emb.inv_freq") || layout.passes_over(name); });
+  const auto has = [&](const char* weight) { return files.contains(layout.stored(weight, files).name); };
+  require(model.net().config().tied || has("lm_head.weight") || !has("model.embed_tokens.weight"), folder.string(),
           " has no tensor named lm_head.weight, but its config says that tie_word_embeddings is false");
   require(new_tokens >= 0, "load_pretrained: new_tokens is ", new_tokens);
-  std::map<std::string, Index> new_rows;
-  if (new_tokens > 0) new_rows = {{"model.embed_tokens.weight", new_tokens}, {"lm_head.weight", new_tokens}};
-  detail::load_weights(detail::engine_of(model), files, "the config's tie_word_embeddings", new_rows);
+  detail::load_weights(detail::engine_of(model), files, "the config's tie_word_embeddings",
+                       [&](const std::string& name) {
+                         detail::StoredWeight stored = layout.stored(name, files);
+                         if (name == "model.embed_tokens.weight" || name == "lm_head.weight")
+                           stored.new_rows = new_tokens;
+                         return stored;
+                       });
 }
 
 /// Writes a folder that transformers opens: the weights in `origin.export_dtype`, config.json, and the tokenizer
@@ -31,10 +37,9 @@ void save_pretrained(const M& model, const std::filesystem::path& folder, HubCon
   using Master = typename M::Policy::Master;
   origin.decoder = model.net().config();
   origin.dtype = origin.export_dtype.empty() ? ElementTraits<Master>::name : origin.export_dtype;
-  detail::write_hub_folder(folder, origin, replace, [&](const std::filesystem::path& into) {
-    detail::save_sharded_weights(detail::engine_of(model), into,
-                                 detail::ShardWriter(detail::default_shard_bytes, origin.dtype));
-  });
+  detail::HubWeights tensors(origin);
+  detail::add_weights(tensors, detail::engine_of(model));
+  detail::write_hub_folder(folder, origin, replace, [&](const std::filesystem::path& into) { tensors.write(into); });
 }
 
 }  // namespace laminate

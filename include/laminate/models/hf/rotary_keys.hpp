@@ -99,6 +99,29 @@ Rotary read_rotary(const Fields& fields, const Family& family, Index head_dim, I
   return rotary;
 }
 
+/// For a family whose "rope_parameters" are by layer type: the keys of one type, as another family would have them.
+inline Json rotary_keys_of(const Fields& fields, const Family& family, const std::string& layer_type) {
+  Json rope{{"rope_type", "default"}};
+  if (const Json* all = fields.find("rope_parameters")) {
+    const Fields types = fields.object("rope_parameters");
+    for (const auto& [name, value] : all->items()) {
+      if (name != "full_attention" && name != "sliding_attention")
+        refuse_setting(fields, "rope_parameters", "it must have only full_attention and sliding_attention");
+    }
+    if (types.find(layer_type) != nullptr) rope = types.object(layer_type).json();
+  }
+  const bool full = layer_type == "full_attention";
+  if (full && fields.find("rope_scaling") != nullptr) {
+    const Fields scaling = fields.object("rope_scaling");
+    require(scaling.find("type") == nullptr || scaling.find("rope_type") != nullptr, scaling.source(),
+            ": transformers ignores \"type\" in a ", family.model_type, " config; name it \"rope_type\"");
+    rope.update(scaling.json());
+  }
+  return {{"rope_theta", full ? fields.get<double>("rope_theta") : family.sliding_theta(fields)},
+          {"partial_rotary_factor", fields.get("partial_rotary_factor", 1.0)},
+          {"rope_parameters", rope}};
+}
+
 /// The value of "rope_scaling", for a Rotary that has one.
 inline Json scaling_json(const Rotary& rotary, Index head_dim) {
   using enum Rotary::Scaling;
@@ -115,6 +138,22 @@ inline Json scaling_json(const Rotary& rotary, Index head_dim) {
   if (rotary.scaling != linear) json["original_max_position_embeddings"] = static_cast<Index>(rotary.original_length);
   if (rotary.amplitude > 0) json["attention_factor"] = rotary.amplitude;
   return json;
+}
+
+inline void write_rotary(const DecoderConfig& config, const Family& family, Json& json) {
+  if (family.sliding_theta == nullptr) {
+    json["rope_theta"] = config.rotary.theta;
+    if (config.rotary.scaling != Rotary::Scaling::none)
+      json["rope_scaling"] = scaling_json(config.rotary, config.head_dim);
+    return;
+  }
+  for (const auto& [type, rotary] : {std::pair{"full_attention", config.rotary},
+                                     {"sliding_attention", config.sliding_rotary.value_or(config.rotary)}}) {
+    Json& own = json["rope_parameters"][type];
+    own = rotary.scaling == Rotary::Scaling::none ? Json{{"rope_type", "default"}}
+                                                  : scaling_json(rotary, config.head_dim);
+    own["rope_theta"] = rotary.theta;
+  }
 }
 
 }  // namespace laminate::detail

@@ -1,0 +1,165 @@
+#pragma once
+/// RMS norms on attention's queries and keys, in one pass with their rotation.
+
+#include <laminate/layers/transformer/rotary.hpp>
+
+namespace laminate {
+
+/// An Attention's norms of its queries and of its keys, before the rotation. Their weights are q_norm and k_norm.
+struct QueryKeyNorm {
+  double eps = 1e-6;
+  bool all_heads = false;  ///< a norm spans all heads at once, as in OLMo 2; otherwise each head, as in Qwen3
+  bool offset = false;     ///< it multiplies by 1 + weight, as an OffsetRmsNorm does
+};
+
+namespace detail {
+
+/// The columns of one row that are normalised together. They may start and end anywhere.
+struct NormedSpan {
+  Index row, first, size;
+
+  LAMINATE_HD bool in_cells() const { return size % row_padding == 0; }
+
+  /// `at.col` counts from the span's start.
+  template <Floating T, int W>
+  LAMINATE_HD Pack<RealOf<T>, W> read(const View<T>& view, Cell<W> at) const {
+    if (in_cells()) return load(view, Cell<W>{row, first + at.col});
+    return lanes<W>([&](int i) { return at.col + i < size ? convert<RealOf<T>>(view(row, first + at.col + i)) : 0; });
+  }
+
+  template <Floating T, int W>
+  LAMINATE_HD void write(View<T> view, Cell<W> at, const Pack<RealOf<T>, W>& values) const {
+    if (in_cells()) return store(view, Cell<W>{row, first + at.col}, values);
+    LAMINATE_UNROLL
+    for (int i = 0; i < W; ++i) {
+      if (at.col + i < size) view(row, first + at.col + i) = convert<T>(values[i]);
+    }
+  }
+};
+
+/// The queries or the keys: from column `first` on, each row has `count` spans as wide as the weight. A team takes one.
+template <Floating T>
+struct NormedSpans {
+  using R = RealOf<T>;
+  Index first;
+  unsigned count;
+  View<const T> weight;
+  R offset;
+  R eps;
+
+  LAMINATE_HD NormedSpan span(Index task) const {
+    return {static_cast<unsigned>(task) / count, first + static_cast<unsigned>(task) % count * weight.cols,
+            weight.cols};
+  }
+
+  template <int W>
+  LAMINATE_HD Pack<R, W> weighted(Cell<W> at, const Pack<R, W>& values) const {
+    const auto factors = load_vector(weight, at);
+    return lanes<W>([&](int i) { return values[i] * (offset + factors[i]); });
+  }
+
+  template <Threads Group>
+  LAMINATE_HD R inverse_rms(const Team<Group, R>& team, const View<const T>& x) const {
+    const NormedSpan own = span(team.row());
+    return 1 / std::sqrt(eps + team.mean([&](Cell<Group::width> at) {
+             const auto values = own.read(x, at);
+             return times(values, values);
+           }));
+  }
+};
+
+/// Row functor: normalises and rotates a span of `rotate.out` in place. It first copies it to `raw`, unless that is
+/// empty.
+template <Floating T>
+struct NormAndRotate {
+  using Element = T;
+  using R = RealOf<T>;
+  NormedSpans<T> spans;
+  Rotate<T> rotate;
+  View<T> raw;
+
+  template <Threads Group>
+  LAMINATE_HD void operator()(const Team<Group, R>& team) const {
+    constexpr int width = Group::width;
+    const NormedSpan own = spans.span(team.row());
+    const R scale = spans.inverse_rms(team, rotate.out);
+    team.each([&](Cell<width> at) {
+      const auto values = own.read(rotate.out, at);
+      if (raw) own.write(raw, at, values);
+      const Cell<width> in_head{own.row, at.col};
+      const auto normed = spans.weighted(at, lanes<width>([&](int i) { return values[i] * scale; }));
+      own.write(rotate.out, at, rotate.turned(in_head, normed, rotate.fetch(in_head)));
+    });
+  }
+};
+
+/// Row functor: takes a span of `gradient` back through its norm in place, and tallies the weight's gradient.
+template <Floating T>
+struct QueryKeyNormGradient {
+  using Element = T;
+  using R = RealOf<T>;
+  NormedSpans<T> spans;
+  View<const T> raw;
+  View<T> gradient;
+
+  template <Threads Group>
+  LAMINATE_HD void operator()(const Team<Group, R>& team, const Tally<R>& weight_gradient = {}) const {
+    constexpr int width = Group::width;
+    const NormedSpan own = spans.span(team.row());
+    const R scale = spans.inverse_rms(team, raw);
+    const auto unit_at = [&](Cell<width> at) {
+      const auto values = own.read(raw, at);
+      return lanes<width>([&](int i) { return values[i] * scale; });
+    };
+    const R slope =
+        team.mean([&](Cell<width> at) { return times(spans.weighted(at, own.read(gradient, at)), unit_at(at)); });
+    team.each([&](Cell<width> at) {
+      const auto dy = own.read(gradient, at);
+      const auto unit = unit_at(at);
+      const auto g = spans.weighted(at, dy);
+      own.write(gradient, at, lanes<width>([&](int i) { return scale * (g[i] - unit[i] * slope); }));
+      weight_gradient.add(at, times(dy, unit));
+    });
+  }
+};
+
+/// One of an Attention's two norms.
+class HeadNorm {
+public:
+  /// For `heads` heads from column `first` on. `place` says where each of their columns is stored, counting from there.
+  HeadNorm(const QueryKeyNorm& options, const std::string& name, Index first, Index heads, Index head_dim,
+           const std::function<Index(Index)>& place)
+      : options_(options), first_(first), count_(options.all_heads ? 1 : heads) {
+    require_non_negative("a norm's eps", options.eps);
+    const Index size = options.all_heads ? heads * head_dim : head_dim;
+    weight_ = Parameter::vector(size, Init::constant(options.offset ? 0 : 1), {{name, size, place}});
+  }
+
+  void parameters(ParameterVisitor& visitor) { visitor.add("weight", weight_); }
+
+  template <LayerContext C, Floating T>
+  void forward(C& ctx, const Rotate<T>& rotate, View<T> raw) const {
+    ctx.rows("head norm + rotary", rotate.out.rows * count_, weight_.cols(), NormAndRotate<T>{spans(ctx), rotate, raw});
+  }
+
+  template <LayerContext C>
+  void backward(C& ctx, const TensorOf<C>& raw, const TensorOf<C>& gradient) const {
+    const QueryKeyNormGradient<typename C::Element> through{spans(ctx), raw, gradient.view()};
+    ctx.sink().add_dense(weight_, ctx.tallied_rows("head norm gradient", raw.rows() * count_, weight_.cols(), through));
+  }
+
+private:
+  template <LayerContext C>
+  NormedSpans<typename C::Element> spans(C& ctx) const {
+    using R = typename C::Real;
+    return {first_, static_cast<unsigned>(count_), ctx.weight(weight_), options_.offset ? R{1} : R{0},
+            static_cast<R>(options_.eps)};
+  }
+
+  QueryKeyNorm options_;
+  Index first_, count_;
+  Parameter weight_;
+};
+
+}  // namespace detail
+}  // namespace laminate

@@ -1,0 +1,103 @@
+/// Sampling, and the key/value cache against whole passes. tests/tools has transformers' greedy tokens.
+
+#include <laminate/models/decoder.hpp>
+#include <laminate/models/generate.hpp>
+
+#include "support/back_end.hpp"
+
+namespace laminate::test {
+namespace {
+
+using Prompts = std::vector<std::vector<Token>>;
+
+const Prompts uneven_prompts{{3, 1, 4, 1, 5, 9, 2}, {6}, {5, 3, 5}};
+
+/// Large weights, so that each token depends on the earlier ones.
+DecoderConfig sampled_config() {
+  return {.shape = {23, 16, 2, 4, 2, 24},
+          .head_dim = 6,
+          .windows = {4, 0},
+          .init_deviation = 0.4,
+          .qk_norm = DecoderConfig::QkNorm::each_head};
+}
+
+template <class M>
+void expect_cache_changes_nothing(M& model, GenerateOptions options) {
+  options.cache = false;
+  const Prompts whole = generate_each(model, uneven_prompts, options);
+  options.cache = true;
+  EXPECT_EQ(generate_each(model, uneven_prompts, options), whole);
+  EXPECT_EQ(generate(model, uneven_prompts[0], options), whole[0]);
+}
+
+using Generation = BackEnd;
+ON_THE_DEVICE(Generation);
+
+TEST_P(Generation, IsTheSameWithACache) {
+  auto model = make_model(device(), Decoder<>(sampled_config()));
+  expect_cache_changes_nothing(model, {.tokens = 20});
+  expect_cache_changes_nothing(model, {.tokens = 20, .end_tokens = {2, 7, 11}});
+  expect_cache_changes_nothing(model, {.tokens = 12, .context_length = 5});
+  expect_cache_changes_nothing(model, {.tokens = 3, .context_length = 1});
+  expect_cache_changes_nothing(model, {.tokens = 270, .temperature = 2});  // the cache grows
+}
+
+TEST_P(Generation, FollowsEachTextAcrossTheSwitchOfLongrope) {
+  DecoderConfig config = sampled_config();
+  config.rotary = {.theta = 20,
+                   .scaling = Rotary::Scaling::longrope,
+                   .original_length = 6,
+                   .short_factors = {1, 1, 1},
+                   .long_factors = {3, 5, 9}};
+  auto model = make_model(device(), Decoder<>(config));
+  expect_cache_changes_nothing(model, {.tokens = 20});
+}
+
+TEST_P(Generation, CarriesTheStatesAndPositionsOfATypedNet) {
+  const Init init = Init::normal(0.5);
+  const Attention<> attention({.width = 16, .heads = 2, .rotary = std::nullopt, .init = init});
+  auto model =
+      make_model(device(), Stack(Embedding<>({23, 16, init}), LearnedPositions<>({40, 16, init}),
+                                 RgLru<>({.width = 16, .blocks = 2}), attention, Linear<>({16, 23, true, init})));
+  expect_cache_changes_nothing(model, {.tokens = 30});
+}
+
+TEST_P(Generation, ReportsEachTokenAsItComes) {
+  auto model = make_model(device(), Decoder<>(sampled_config()));
+  Prompts seen(2);
+  const auto note = [&](Index prompt, Token token) { seen.at(prompt).push_back(token); };
+  const Prompts added = generate_each(model, {{1}, {1}}, {.tokens = 9, .temperature = 3, .on_token = note});
+  EXPECT_EQ(seen, added);
+  EXPECT_NE(added[0], added[1]);
+}
+
+TEST_P(Generation, RefusesWhatItCannotDo) {
+  auto model = make_model(
+      device(), Stack(Embedding<>({23, 16}), Attention<>({.width = 16, .heads = 2, .causal = false}), linear(16, 23)));
+  EXPECT_EQ(generate(model, {1, 2}, {.tokens = 2}).size(), 2U);
+  EXPECT_TRUE(throws([&] { generate(model, {1, 2}, {.cache = true}); }, {"causal"}));
+  EXPECT_TRUE(throws([&] { generate(model, {1}, {.top_k = -1}); }, {"top_k"}));
+  EXPECT_TRUE(throws([&] { generate(model, {1}, {.top_p = 0}); }, {"top_p"}));
+  EXPECT_TRUE(throws([&] { generate_each(model, {{1}, {}}); }, {"empty"}));
+}
+
+TEST(Sampling, DrawsFromTheTokensThatTopKAndTopPKeep) {
+  std::vector<double> logits{0.1, 0.4, 0.05, 0.3, 0.15};
+  for (double& own : logits) own = std::log(own);
+  const auto expect_shares = [&](const GenerateOptions& options, const std::vector<double>& expected) {
+    constexpr Index draws = 20000;
+    std::vector<double> shares(logits.size());
+    for (Index i = 0; i < draws; ++i)
+      shares.at(detail::sample<double>(logits, options, RandomKey(1).fork(i))) += 1.0 / draws;
+    for (std::size_t i = 0; i < shares.size(); ++i)
+      EXPECT_NEAR(shares[i], expected[i], expected[i] > 0 ? 0.015 : 0) << i;
+  };
+  expect_shares({.top_k = 9}, {0.1, 0.4, 0.05, 0.3, 0.15});
+  expect_shares({.top_k = 2}, {0, 0.4 / 0.7, 0, 0.3 / 0.7, 0});
+  expect_shares({.top_p = 0.8}, {0, 0.4 / 0.85, 0, 0.3 / 0.85, 0.15 / 0.85});
+  expect_shares({.top_k = 3, .top_p = 0.8}, {0, 0.4 / 0.7, 0, 0.3 / 0.7, 0});
+  expect_shares({.temperature = 0.5, .top_p = 0.8}, {0, 0.16 / 0.25, 0, 0.09 / 0.25, 0});
+}
+
+}  // namespace
+}  // namespace laminate::test
