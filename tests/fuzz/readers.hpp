@@ -30,7 +30,7 @@ public:
       add_token_files();
     } else if (kind == "config") {
       for (const char* model : {"llama3", "mistral", "qwen2_layer_types", "ministral", "smollm3", "phi3", "qwen3",
-                                "granite", "olmo3", "gemma3_text", "gemma3", "gpt2"})
+                                "qwen3_moe", "granite", "olmo3", "gemma3_text", "gemma3", "gpt2"})
         add(&Readers::read_config, "config.json", contents(data_folder() / "decoders" / model / "config.json"));
     } else {
       require(kind == "checkpoint", "there is no reader named ", kind);

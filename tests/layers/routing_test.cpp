@@ -76,6 +76,20 @@ using RoutingOnTheDevice = Routing;
 ON_EVERY_PATH(Routing);
 ON_THE_DEVICE(RoutingOnTheDevice);
 
+TEST_P(RoutingOnTheDevice, DroplessExpertsBalanceOnlyTheTokensBeforeThePadding) {
+  const auto loss_with = [&](double balance, const HostMatrix<float>& x, const BatchOptions& options) {
+    auto model = make_model(device(), DroplessExperts<>({12, 5, 7, 2, true, balance, Init::normal(0.5)}));
+    return model.evaluate(Mean{}, x, Nothing{}, options).loss;
+  };
+  const auto balance_of = [&](Index rows, const BatchOptions& options) {
+    const auto x = random_matrix(rows, 12, 1);
+    return loss_with(1, x, options) - loss_with(0, x, options);
+  };
+  const HostMatrix<Token> lengths(1, 1, 6);
+  EXPECT_NEAR(balance_of(10, {.length = 10, .lengths = buffer(lengths)}), balance_of(6, {}), 1e-5);
+  EXPECT_GT(std::abs(balance_of(10, {}) - balance_of(6, {})), 1e-2);
+}
+
 TEST_P(Routing, ExpertsWithFewTokensOrNoneAreRight) {
   const std::vector<Index> wishes{2, 0, 2, 2, 0, 2, 0, 2};  // 3, 0, 5 and 0 tokens
   expect_as_swiglus<float>(device(), wishes, 4, 8, 1e-5);

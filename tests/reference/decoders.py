@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 VOCABULARY, ROWS, LENGTH, BATCH, STEPS = 23, 14, 12, 4, 3
 COMMON = {
@@ -26,6 +27,7 @@ COMMON = {
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": None, "truncate": False, "beta_fast": 5.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.7}
 GEMMA3 = {"head_dim": 8, "query_pre_attn_scalar": 3, "sliding_window": 3}
+MIXTURE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 3}
 VISION_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "image_size", "patch_size")
 
 # The config.json exactly as it is saved, and the stored type. The float16 one is sharded.
@@ -199,6 +201,15 @@ VARIANTS = {
         },
         "bfloat16",
     ),
+    "qwen3_moe": (
+        {"model_type": "qwen3_moe", **MIXTURE, "norm_topk_prob": True, "mlp_only_layers": [0]}
+        | {"use_sliding_window": True, "sliding_window": 3},
+        "bfloat16",
+    ),
+    "qwen3_moe_balance": (
+        {"model_type": "qwen3_moe", **MIXTURE, "output_router_logits": True, "router_aux_loss_coef": 0.3},
+        "bfloat16",
+    ),
 }
 
 # The same settings stand in tests/tools/test_transformers.py.
@@ -219,19 +230,26 @@ def make_data():
 
 def loss_of(model, data, rows):
     """Each document goes through the model by itself, so nothing can cross a boundary."""
-    total, count = 0, 0
+    total, count, routed = 0, 0, []
     for row in rows:
         starts = (data["position_ids"][row] == 0).nonzero().flatten().tolist()
         for begin, end in pairwise([*starts, LENGTH]):
-            logits = model(data["input_ids"][row : row + 1, begin:end]).logits[0, :-1]
+            output = model(data["input_ids"][row : row + 1, begin:end])
+            logits = output.logits[0, :-1]
+            # A row's last token is only a label to Laminate, so no router sees it.
+            routed += [own[: LENGTH - 1 - begin] for own in output.get("router_logits") or []]
             labels = data["labels"][row, begin + 1 : end]
             total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
             count += int((labels != -100).sum())
-    return total / count, count
+    if not routed:
+        return total / count, count
+    balance = load_balancing_loss_func(tuple(routed), model.num_experts, model.num_experts_per_tok)
+    return total / count + model.router_aux_loss_coef * balance, count
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
 
 
 def write_checkpoint(folder, settings, dtype):
@@ -250,7 +268,7 @@ def write_checkpoint(folder, settings, dtype):
 def train(folder, data, optimizer_name, clip):
     model = load(folder)
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
     ]
     optimizer, log = OPTIMIZERS[optimizer_name](groups), []

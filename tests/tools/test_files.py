@@ -162,6 +162,8 @@ class Files(Case):
             ("phi3", "partial_rotary_factor", 1.5),
             ("smollm3", "no_rope_layers", [1]),
             ("smollm3", "no_rope_layer_interval", 0),
+            ("qwen3_moe", "num_experts_per_tok", 6),
+            ("qwen3_moe", "mlp_only_layers", 1),
             ("granite", "logits_scaling", 0),
             ("olmo3", "rope_scaling", {"type": "linear", "factor": 2}),
             ("olmo3", "rope_parameters", {"rope_type": "linear", "factor": 2}),

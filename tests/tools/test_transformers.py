@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from support import DATA, DECODERS, Case, log_of, read_tensors, weights_of
 
 VARIANTS = sorted(path.name for path in DECODERS.iterdir() if path.is_dir())
+POOLED = "qwen3_moe_balance"  # its loss depends on which rows share a micro-batch
 OPTIMIZERS = {"sgd": {"lr": 0.1, "momentum": 0.9}, "adamw": {"lr": 0.01, "betas": "0.8,0.9", "eps": 1e-4}}
 
 
@@ -22,14 +23,16 @@ def in_parallel(check, cases):
 class AgainstTransformers(Case):
     def test_loss_over_all_rows_with_a_short_last_batch(self):
         def check(variant):
-            score = self.score(model=DECODERS / variant, data=DATA, batch=4)
+            score = self.score(model=DECODERS / variant, data=DATA, batch=14 if variant == POOLED else 4)
             self.assert_close([score["loss"], score["tokens"]], expected(variant, "eval"), 1e-5)
 
-        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 18)
+        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 20)
 
     def test_weights_after_three_steps(self):
         def check(variant, optimizer, clip, accumulate):
             settings = {"optimizer": optimizer, "clip": clip, "batch": 4 // accumulate, "accumulate": accumulate}
+            if variant == POOLED:
+                settings |= {"batch": 4, "accumulate": 1, "recompute": min(accumulate - 1, 1)}
             run = self.train(
                 model=DECODERS / variant,
                 data=DATA,
@@ -86,5 +89,16 @@ class AgainstTransformers(Case):
             stored = {entry[0] for entry in read_tensors(run / "model" / "model.safetensors").values()}
             self.assertEqual(stored, {"F32" if dtype == "fp32" else "BF16"})
 
-        variants = ("llama3", "mistral", "qwen2_layer_types", "phi3", "smollm3", "qwen3", "granite", "gemma3", "gpt2")
+        variants = (
+            "llama3",
+            "mistral",
+            "qwen2_layer_types",
+            "phi3",
+            "smollm3",
+            "qwen3",
+            "qwen3_moe",
+            "granite",
+            "gemma3",
+            "gpt2",
+        )
         in_parallel(check, itertools.product(variants, ("fp32", "bf16")))

@@ -3,6 +3,7 @@
 #include <laminate/layers/basic/constant_scale.hpp>
 #include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/combinators/add.hpp>
+#include <laminate/layers/moe/dropless_experts.hpp>
 #include <laminate/layers/sequence/positions.hpp>
 #include <laminate/layers/transformer/glu.hpp>
 #include <laminate/models/decoder.hpp>
@@ -46,8 +47,10 @@ private:
     return both;
   }
 
-  static Any then(Any first, Any second, const char* name = "") {
-    return chain(std::move(first), "", std::move(second), name);
+  /// These two stay apart, so that no Stack is compiled for their types.
+  template <Layer Second>
+  static Any then(Any first, Second second, const char* name = "") {
+    return chain(std::move(first), "", Any(std::move(second)), name);
   }
 
   static Any scaled(Any layer, double factor) {
@@ -86,7 +89,7 @@ private:
                     const char* after) {
     const DecoderDesign& design = config.design;
     Any body = design.norms == DecoderDesign::Norms::after
-                   ? then(Passthrough{}, layer, name)
+                   ? then(Any(Passthrough{}), layer, name)
                    : with_norm(config, [&](const Layer auto& own) { return chain(own, before, layer, name); });
     if (design.norms != DecoderDesign::Norms::before) body = then(std::move(body), norm(config), after);
     Residual<Any> sum(dropped(scaled(std::move(body), design.residual_scale), design.residual_dropout));
@@ -102,21 +105,31 @@ private:
     return layers;
   }
 
-  static Any feed_forward(const DecoderConfig& config) {
+  static Any experts(const DecoderConfig& config, const DecoderDesign::Mixture& mixture) {
+    return DroplessExperts<>({config.shape.width, mixture.hidden, mixture.experts, mixture.top, mixture.normalises,
+                              mixture.balance, Parts::init(config), Parts::out_init(config)});
+  }
+
+  static Any feed_forward(const DecoderConfig& config, Index index) {
     const bool is_first = config.design.norms == DecoderDesign::Norms::before;
     const auto around = [&](const Layer auto& mlp) {
       return branch(config, is_first ? "post_attention_layernorm" : "pre_feedforward_layernorm", mlp, "mlp",
                     "post_feedforward_layernorm");
     };
+    if (const auto& mixture = config.design.mixture) {
+      require(std::ssize(mixture->sparse) == config.shape.layers, "sparse has ", mixture->sparse.size(),
+              " entries for ", config.shape.layers, " layers");
+      if (mixture->sparse[static_cast<std::size_t>(index)]) return around(experts(config, *mixture));
+    }
     if (config.design.mlp == DecoderDesign::Mlp::gelu) return around(perceptron(config));
     if (config.design.mlp == DecoderDesign::Mlp::geglu) return around(Parts::template gated<GeGlu<>>(config));
     return around(Parts::template gated<SwiGlu<>>(config));
   }
 
-  static Any block(const DecoderConfig& config, Index /*index*/, Index window, bool rotates) {
+  static Any block(const DecoderConfig& config, Index index, Index window, bool rotates) {
     const Attention<> attention = Parts::attention(config, window, rotates);
     return then(branch(config, "input_layernorm", attention, "self_attn", "post_attention_layernorm"),
-                feed_forward(config));
+                feed_forward(config, index));
   }
 
   DecoderConfig config_;

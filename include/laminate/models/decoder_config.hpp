@@ -25,6 +25,16 @@ struct DecoderDesign {
   enum class Norms : std::uint8_t { before, after, around };
   enum class Mlp : std::uint8_t { swiglu, geglu, gelu };
 
+  /// The settings of a DroplessExperts.
+  struct Mixture {
+    std::vector<bool> sparse;  ///< whether each layer has it in place of the MLP
+    Index experts, top, hidden;
+    bool normalises = true;
+    double balance = 0;
+
+    bool operator==(const Mixture&) const = default;
+  };
+
   Norm norm = Norm::rms;
   Norms norms = Norms::before;  ///< where they stand in each residual branch
   Mlp mlp = Mlp::swiglu;        ///< GELU is the tanh form, and `gelu` has no gate
@@ -34,6 +44,7 @@ struct DecoderDesign {
   Index learned_positions = 0;  ///< how many there are, if the embedding gains them
   double embedding_dropout = 0;
   double residual_dropout = 0;  ///< of each branch
+  std::optional<Mixture> mixture{};
 
   bool operator==(const DecoderDesign&) const = default;
 };

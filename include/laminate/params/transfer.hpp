@@ -55,15 +55,33 @@ void insert(const WeightInfo& weight, std::span<const From> values, T* stored, I
   for_each_element(weight, stride, [&](std::size_t own, std::size_t at) { stored[at] = convert<T>(values[own]); });
 }
 
+/// Narrows a tensor to the rows that a part spans, and returns the part as it lies there. One expert of many then moves
+/// without the others.
+template <Floating T>
+WeightInfo within_own_rows(WeightInfo weight, View<T>& tensor) {
+  if (!weight.place || weight.shape.size() == 1) return weight;
+  Index first = tensor.rows;
+  Index last = 0;
+  for (Index row = 0; row < weight.shape[0]; ++row) {
+    first = std::min(first, weight.place(row));
+    last = std::max(last, weight.place(row));
+  }
+  tensor = tensor.slice_rows(first, last + 1 - first);
+  weight.place = [first, place = weight.place](Index row) { return place(row) - first; };
+  return weight;
+}
+
 template <Floating To, Device D, Floating T>
-std::vector<To> download(const D& device, const WeightInfo& weight, View<T> tensor) {
+std::vector<To> download(const D& device, const WeightInfo& whole, View<T> tensor) {
+  const WeightInfo weight = within_own_rows(whole, tensor);
   std::vector<T> stored(static_cast<std::size_t>(tensor.rows * tensor.stride));
   device.copy_bytes(stored.data(), tensor.data, stored.size() * sizeof(T));
   return extract<To>(weight, stored.data(), tensor.stride);
 }
 
 template <Device D, Floating From, Floating T>
-void upload(const D& device, const WeightInfo& weight, std::span<const From> values, View<T> tensor) {
+void upload(const D& device, const WeightInfo& whole, std::span<const From> values, View<T> tensor) {
+  const WeightInfo weight = within_own_rows(whole, tensor);
   std::vector<T> stored(static_cast<std::size_t>(tensor.rows * tensor.stride));
   if (weight.place) device.copy_bytes(stored.data(), tensor.data, stored.size() * sizeof(T));  // the other parts
   insert(weight, values, stored.data(), tensor.stride);

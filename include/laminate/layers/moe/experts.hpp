@@ -1,8 +1,7 @@
 #pragma once
 
 #include <cmath>
-#include <laminate/layers/moe/routing.hpp>
-#include <laminate/layers/transformer/swiglu.hpp>
+#include <laminate/layers/moe/expert_mlps.hpp>
 
 namespace laminate {
 
@@ -33,20 +32,9 @@ public:
   };
 
   template <Floating T>
-  struct Saved {
-    using R = RealOf<T>;
-    Tensor<T> u, shifted;
-    Tensor<Token> slots;
-    Tensor<R> odds, gated;
-    Dispatch dispatch;
-    Tensor<T> both, outputs;               ///< in the groups' rows
-    Tensor<R> logits, firsts, statistics;  ///< only for the balance loss
-
-    detail::Choices<R> choices() const { return {slots.view(), odds.view(), gated.view()}; }
-
-    detail::PermuteTokens<T> permute(View<T> permuted) const {
-      return {{dispatch.groups(), dispatch.sources, static_cast<unsigned>(slots.cols())}, u, permuted};
-    }
+  struct Saved : detail::Routed<T> {
+    Tensor<T> shifted;
+    Tensor<RealOf<T>> logits, firsts, statistics;  ///< only for the balance loss
   };
 
   Parameter router;   ///< [experts, width]
@@ -88,64 +76,16 @@ public:
 
   template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> u, const Ending<C>& ending = {}) const {
-    using T = typename C::Element;
-    const Index width = u.cols();
-    Saved<T> saved = route(ctx, std::move(u));
-
-    const Index rows = saved.dispatch.rows();
-
-    auto permuted = ctx.tensor(rows, width);
-    ctx.each("permute tokens", rows, ceil_div(width, row_padding), saved.permute(permuted.view()));
-    if (ctx.saves()) saved.both = ctx.tensor(rows, 2 * options_.hidden);
-    const auto hidden = ctx.tensor(rows, options_.hidden);
-    ctx.grouped_linear(gate_up, permuted, saved.dispatch, detail::Gate<T>{{}, saved.both.view(), hidden.view()},
-                       "grouped linear + swiglu");
-    saved.outputs = std::move(permuted);
-    ctx.grouped_linear(down, hidden, saved.dispatch, Store(saved.outputs.view()));
-
-    auto y = ending.wanted ? ctx.tensor(saved.u.rows(), width) : Tensor<T>{};
-    const detail::CollectRows<T, true> mixed{saved.outputs, saved.dispatch.places, saved.choices()};
-    if (y && ending.addend) {
-      detail::require_addable(y, ending.addend);
-      ctx.map("mix experts + residual", y.rows(), width, mixed, StoreSum<T>(y.view(), ending.addend));
-    } else if (y) {
-      ctx.map("mix experts", y.rows(), width, mixed, Store(y.view()));
-    }
+    auto saved = route(ctx, std::move(u));
+    auto y = detail::ExpertMlps{gate_up, down}.forward(ctx, saved, ending);
     return Forward{std::move(y), std::move(saved)};
   }
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
-    using T = typename C::Element;
-    using R = typename C::Real;
-    const Index tokens = dy.rows();
-    const Index width = dy.cols();
-    const Dispatch& dispatch = saved.dispatch;
-    const auto grouped = [&](bool wanted, Index cols) {
-      return wanted ? ctx.tensor(dispatch.rows(), cols) : Tensor<T>{};
-    };
-
-    auto permuted = grouped(ctx.learns(gate_up), width);
-    const auto d_weights = ctx.template allocate<R>(tokens, options_.top);
-    ctx.rows("permute gradient", dispatch.rows(), width,
-             detail::PermuteGradient<T>{saved.permute(permuted.view()), saved.choices(), dy, saved.outputs.view(),
-                                        d_weights.view()});
-    auto du = route_backward(ctx, saved, d_weights);
-
-    auto hidden = grouped(ctx.learns(down), options_.hidden);
-    ctx.grouped_linear_input_gradient(down, saved.outputs, dispatch,
-                                      detail::GateGradient<T>{{}, saved.both.view(), hidden.view()},
-                                      "grouped input gradient + swiglu gradient");
-    if (ctx.wants_input_gradient()) {
-      const auto d_permuted = grouped(true, width);
-      ctx.grouped_linear_input_gradient(gate_up, saved.both, dispatch, Store(d_permuted.view()));
-      const auto through_router = std::exchange(du, ctx.tensor(tokens, width));
-      ctx.map("collect gradient", tokens, width, detail::CollectRows<T, false>{d_permuted, dispatch.places, {}},
-              StoreSum<T>(du.view(), through_router));
-    }
-    ctx.grouped_linear_weight_gradient(down, std::move(saved.outputs), std::move(hidden), dispatch);
-    ctx.grouped_linear_weight_gradient(gate_up, std::move(saved.both), std::move(permuted), dispatch);
-    return du;
+    return detail::ExpertMlps{gate_up, down}.backward(ctx, saved, dy, [&](const Tensor<typename C::Real>& d_weights) {
+      return route_backward(ctx, saved, d_weights);
+    });
   }
 
 private:
@@ -185,9 +125,7 @@ private:
     const auto logits = ctx.template allocate<R>(tokens, options_.experts);
     ctx.linear(router, saved.shifted, Store(logits.view()), "router");
 
-    saved.slots = ctx.template allocate<Token>(tokens, options_.top);
-    saved.odds = ctx.template allocate<R>(tokens, options_.top);
-    saved.gated = ctx.template allocate<R>(tokens, options_.top);
+    saved.allocate_choices(ctx, options_.top);
     ctx.each("choose experts", tokens, options_.resident,
              detail::Choose<R, typename C::Master>{logits, residents(ctx), ctx.master(gate), saved.choices()});
     saved.dispatch = ctx.template dispatch<T>(saved.slots, options_.resident, capacity(tokens));

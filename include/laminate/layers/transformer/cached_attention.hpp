@@ -1,6 +1,7 @@
 #pragma once
 /// Attention with a key/value cache: one query for each sequence, against the keys of its earlier tokens.
 
+#include <laminate/layers/basic/softmax_rows.hpp>
 #include <laminate/layers/context.hpp>
 
 namespace laminate::detail {
@@ -60,22 +61,6 @@ struct CachedScores {
     R dot = 0;
     for (int i = 0; i < shape.head_dim; ++i) dot += convert<R>(query[i]) * convert<R>(key[i]);
     scores(task, slot) = dot * shape.scale<R>();
-  }
-};
-
-/// Row functor: a softmax in place.
-template <std::floating_point R>
-struct SoftmaxRows {
-  using Element = R;
-  View<R> scores;
-
-  template <Threads Group>
-  LAMINATE_HD void operator()(const Team<Group, R>& team) const {
-    const R log_sum = team.log_sum_exp(Read<R>{scores});
-    team.each([&](Cell<Group::width> at) {
-      const auto own = load(scores, at);
-      store(scores, at, lanes<Group::width>([&](int i) { return math::exp(own[i] - log_sum); }));
-    });
   }
 };
 

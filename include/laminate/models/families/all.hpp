@@ -15,8 +15,8 @@
 namespace laminate::detail {
 
 /// From the plainest on.
-inline constexpr Family families[] = {llama,   mistral, ministral, qwen2,       smollm3, phi3, qwen3,
-                                      granite, olmo2,   olmo3,     gemma3_text, gemma3,  gpt2};
+inline constexpr Family families[] = {llama,     mistral, ministral, qwen2, smollm3,     phi3,   qwen3,
+                                      qwen3_moe, granite, olmo2,     olmo3, gemma3_text, gemma3, gpt2};
 
 /// The plainest family that might express a decoder.
 inline const Family& family_of(const DecoderConfig& config) {

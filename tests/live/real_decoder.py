@@ -1,6 +1,8 @@
-"""The real SmolLM2-135M-Instruct against transformers, in fp32: before a short fine-tune, and after its export.
+"""A real checkpoint against transformers, in fp32: its greedy tokens, and its loss before and after a short fine-tune.
 
-usage: smollm2.py LAMINATE TEXT [cpu|cuda]      TEXT has at least 100 kB of prose. The model comes from the hub.
+usage: real_decoder.py LAMINATE TEXT [cpu|cuda [MODEL]]
+
+TEXT has at least 100 kB of prose. MODEL is a name on the hub, by default SmolLM2-135M-Instruct.
 """
 
 import json
@@ -15,7 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 TEXT_TOOL = Path(__file__).parents[2] / "tools" / "python" / "text.py"
-LENGTH, STEPS = 256, 16
+LENGTH, STEPS, GENERATED = 256, 16, 64
 TRAINED, HELD_OUT = slice(-100_000, -10_000), slice(-5_000, None)
 
 
@@ -30,7 +32,7 @@ def tokenized(model, text, path):
 
 
 def transformers_loss(model, text, data):
-    # AutoTokenizer would rebuild this tokenizer as that of GPT-2, without the split of digits in its tokenizer.json.
+    # AutoTokenizer would rebuild SmolLM2's tokenizer as that of GPT-2, without the split of digits in its tokenizer.json.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     ids = torch.tensor([*tokenizer(text).input_ids, tokenizer.eos_token_id])
     assert ids.tolist() == load_file(data)["input_ids"].tolist(), "the tokens differ"
@@ -39,8 +41,17 @@ def transformers_loss(model, text, data):
         return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(rows, labels=rows).loss.item()
 
 
-def main(folder, program, text_file, device="cpu"):
-    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+def compare_greedy(program, model, ids, device):
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    theirs = reference.generate(ids[None], max_new_tokens=GENERATED, do_sample=False)[0, len(ids) :].tolist()
+    options = ["--temperature", 0, "--tokens", GENERATED, "--dtype", "fp32", "--device", device]
+    ours = run(program, "generate", "--model", model, "--ids", ",".join(map(str, ids.tolist())), *options)
+    assert list(map(int, ours.split(","))) == theirs, "the greedy tokens differ"
+    print(f"{len(theirs)} greedy tokens are the same")
+
+
+def main(folder, program, text_file, device="cpu", name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    model = snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
     text = Path(text_file).read_text()
     trained = tokenized(model, text[TRAINED], folder / "trained.txt")
     held_out = tokenized(model, text[HELD_OUT], folder / "held_out.txt")
@@ -51,6 +62,7 @@ def main(folder, program, text_file, device="cpu"):
         print(f"held-out loss {when}: Laminate {ours:.6f}, transformers {theirs:.6f}, gap {abs(ours - theirs):.1e}")
         assert abs(ours - theirs) < 1e-3
 
+    compare_greedy(program, model, load_file(held_out)["input_ids"][:40].long(), device)
     before = json.loads(run(program, "eval", *options, "--data", held_out))["loss"]
     compare("as published", before, model)
     out = folder / "run"
@@ -61,7 +73,7 @@ def main(folder, program, text_file, device="cpu"):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4):
+    if len(sys.argv) not in (3, 4, 5):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), *sys.argv[1:])
