@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 TEXT_TOOL = Path(__file__).parents[2] / "tools" / "python" / "text.py"
 LENGTH, STEPS, GENERATED = 256, 16, 64
@@ -34,7 +34,7 @@ def tokenized(model, text, path):
 def transformers_loss(model, text, data):
     # AutoTokenizer would rebuild SmolLM2's tokenizer as that of GPT-2, without the split of digits in its tokenizer.json.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-    ids = torch.tensor([*tokenizer(text).input_ids, tokenizer.eos_token_id])
+    ids = torch.tensor([*tokenizer(text).input_ids, AutoConfig.from_pretrained(model).eos_token_id])
     assert ids.tolist() == load_file(data)["input_ids"].tolist(), "the tokens differ"
     rows = ids.unfold(0, LENGTH + 1, LENGTH)
     with torch.no_grad():

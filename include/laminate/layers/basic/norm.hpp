@@ -25,19 +25,19 @@ struct Normalised {
   }
 };
 
-/// What a norm multiplies by: its weights, or if Offset 1 + its weights.
+/// `values` times a norm's weights, or if Offset times 1 + its weights.
 template <bool Offset, std::floating_point R, int W>
-LAMINATE_HD Pack<R, W> gains(const Pack<R, W>& weights) {
-  if constexpr (Offset) return lanes<W>([&](int i) { return 1 + weights[i]; });
-  return weights;
+LAMINATE_HD Pack<R, W> times_weights(const Pack<R, W>& values, const Pack<R, W>& weights) {
+  if constexpr (Offset) return lanes<W>([&](int i) { return values[i] * (1 + weights[i]); });
+  return times(values, weights);
 }
 
-/// `values` times a norm's gains, if it has a weight.
+/// The same, if the norm has a weight.
 template <bool Offset = false, Floating T, int W>
 LAMINATE_HD Pack<RealOf<T>, W> scaled_by(const View<const T>& weight, Cell<W> at, const Pack<RealOf<T>, W>& values) {
   if (!weight) return values;
-  const auto factors = gains<Offset>(load_vector(weight, at));
-  return times(values, factors);
+  const auto factors = load_vector(weight, at);
+  return times_weights<Offset>(values, factors);
 }
 
 /// Source: a norm's output, from the statistics that it has saved.
@@ -114,7 +114,7 @@ struct NormGradientRows {
                            addend ? load_stored(addend, at) : Stored<T, width>{}};
     });
     const auto weighted = [&](const Values& values, const Inputs<width>& cell) {
-      return weight ? times(values, gains<Offset>(widen(cell.weight))) : values;
+      return weight ? times_weights<Offset>(values, widen(cell.weight)) : values;
     };
     const auto g_of = [&](const Inputs<width>& cell) { return weighted(widen(cell.dy), cell); };
     const auto unit_of = [&](const Inputs<width>& cell) { return input.of(widen(cell.x), mean, scale); };
