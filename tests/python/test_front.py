@@ -199,7 +199,12 @@ class Front(TextCase):
         data = self.file("new.jsonl", chat("user:a", "assistant:wordm wordl"))
         options = ["--data", data, "--chat-template", template, "--add-tokens", *words, "<|go|>", "<|halt|>", "<s>"]
         self.assertIn("⟦wordm wordl <|halt|>⟧", self.front("data", "show", "--model", base, *options))
-        self.assertIn("gains 2 tokens", self.run_on(*options, "--seq=16", "--steps=40", "--lr=0.03", model=base))
+        sampling = ["--eval-data", data, "--sample-chat", "--sample-prompt=a", "--sample-temperature=0"]
+        said = self.run_on(*options, *sampling, "--tensorboard", "--seq=16", "--steps=40", "--lr=0.03", model=base)
+        self.assertIn("gains 2 tokens", said)
+        self.assertIn('step 40: sample 1: "wordm wordl"', said)
+        self.assertTrue(any((run / "tensorboard").iterdir()))
+        self.assertNotIn("sample-ids", json.loads((run / "options.json").read_text()))
         tokenizer = AutoTokenizer.from_pretrained(run / "model")
         self.assertEqual(tokenizer.encode("<s> wordm <|halt|>"), [1, 22, 24])
         self.assertEqual(tokenizer.decode([22, 23, 24], skip_special_tokens=True), "wordm")

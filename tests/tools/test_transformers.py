@@ -78,6 +78,20 @@ class AgainstTransformers(Case):
 
         in_parallel(check, itertools.product(VARIANTS, [{"top_k": 1}, {"top_p": 1e-6}]))
 
+    def test_a_run_samples_whenever_it_scores_and_trains_as_without(self):
+        options = {"model": DECODERS / "qwen3", "data": DATA, "eval_data": DATA, "eval_every": 2, "steps": 3, "lr": 0.1}
+        asked = {"ids": "5,6,7,1", "lengths": "3,1", "tokens": 8, "temperature": 0}
+        run = self.train(**options, **{f"sample_{name}": value for name, value in asked.items()})
+        log = log_of(run)
+        self.assertEqual(log[0]["initial_samples"][0], expected("qwen3", "greedy")[3:])
+        self.assertEqual(["samples" in line for line in log], [False, True, True])
+        last = self.succeed("generate", model=run / "model", **asked).stdout.split()
+        self.assertEqual([",".join(map(str, tokens)) for tokens in log[-1]["samples"]], last)
+        self.assertIn("sample-ids", (run / "options.json").read_text())
+        self.assertEqual(weights_of(run), weights_of(self.train(**options)))
+        self.refuse(["--sample-tokens", "--sample-ids"], "train", out=self.folder / "no", sample_tokens=3, **options)
+        self.refuse(["--sample-ids", "--eval-data"], "plan", model=DECODERS / "qwen3", sample_ids=3)
+
     def test_an_export_scores_as_the_run_did(self):
         def check(variant, dtype):
             run = self.train(

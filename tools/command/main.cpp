@@ -167,27 +167,42 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   return command.add_option("--out", o.out, "The folder for log.jsonl, the checkpoints and the final model");
 }
 
-void add_generate_options(CLI::App& command, Options& o) {
-  auto* start = command.add_option_group("Prompt");
-  start->add_option("--prompt", o.prompts, "Text, for a model whose vocabulary is bytes; give it again for each prompt")
-      ->allow_extra_args(false);
-  auto* ids = start->add_option("--ids", o.ids, "Tokens, as 1,2,3")->delimiter(',')->transform(count_from(0));
-  start->require_option(1);
-  command.add_option("--lengths", o.lengths, "Cut --ids into prompts of these lengths, as 2,1")
+/// Their names start with `prefix`. The two that give prompts go into `start`.
+void add_sampling_options(CLI::App& command, CLI::App& start, Options& o, const std::string& prefix) {
+  auto* text =
+      start
+          .add_option(prefix + "prompt", o.prompts, "Text, for a model whose vocabulary is bytes; once for each prompt")
+          ->allow_extra_args(false);
+  auto* ids = start.add_option(prefix + "ids", o.ids, "Tokens, as 1,2,3")->delimiter(',')->transform(count_from(0));
+  ids->excludes(text);
+  command.add_option(prefix + "lengths", o.lengths, "Cut the ids into prompts of these lengths, as 2,1")
       ->delimiter(',')
       ->transform(count_from(1))
       ->needs(ids);
-  command.add_option("--tokens", o.tokens, "The most tokens to add")->transform(count_from(0))->capture_default_str();
-  command.add_option("--temperature", o.temperature, "0 takes the likeliest token")
+  command.add_option(prefix + "tokens", o.tokens, "The most tokens to add")
+      ->transform(count_from(0))
+      ->capture_default_str();
+  command.add_option(prefix + "temperature", o.temperature, "0 takes the likeliest token")
       ->check(non_negative())
       ->capture_default_str();
-  command.add_option("--top-k", o.top_k, "Draw from only so many of the likeliest tokens; 0 for all")
+  command.add_option(prefix + "top-k", o.top_k, "Draw from only so many of the likeliest tokens; 0 for all")
       ->transform(count_from(0));
-  command.add_option("--top-p", o.top_p, "Draw from only the likeliest tokens whose probabilities add up to this")
+  command
+      .add_option(prefix + "top-p", o.top_p, "Draw from only the likeliest tokens whose probabilities add up to this")
       ->check(within(1e-9, 1.0));
-  command.add_option("--stop", o.stop, "Tokens that end the text, beside the model's own")
+  command.add_option(prefix + "stop", o.stop, "Tokens that end the text, beside the model's own")
       ->delimiter(',')
       ->transform(count_from(0));
+}
+
+/// A run's options for samples mean nothing without a prompt, and without held-out data.
+void check_samples(const CLI::App& command, const Options& o) {
+  for (const CLI::Option* option : command.parse_order()) {
+    if (!option->get_name().starts_with("--sample-")) continue;
+    if (o.eval_data.empty()) throw CLI::RequiresError(option->get_name(), "--eval-data");
+    if (o.prompts.empty() && o.ids.empty())
+      throw CLI::RequiresError(option->get_name(), "--sample-prompt or --sample-ids");
+  }
 }
 
 void add_export_options(CLI::App& command, Options& o) {
@@ -262,7 +277,9 @@ int run(int argc, char** argv) {
   add_training_options(*planning, options);
   planning->add_option("--ranks", options.ranks, "Plan for each of this many processes")->transform(within(1, 1 << 20));
   planning->add_flag("--json", options.json, "Print JSON instead of a table");
-  add_generate_options(*command("generate", "Continue a prompt"), options);
+  for (CLI::App* own : {training, planning}) add_sampling_options(*own, *own, options, "--sample-");
+  CLI::App* generating = command("generate", "Continue a prompt");
+  add_sampling_options(*generating, *generating->add_option_group("Prompt")->require_option(1), options, "--");
   CLI::App* exporting = app.add_subcommand("export", "Make a Hugging Face folder from a run's checkpoint");
   add_export_options(*exporting, options);
 
@@ -272,6 +289,7 @@ int run(int argc, char** argv) {
       throw CLI::ValidationError(verb, "the commands are train, eval, plan, generate and export");
     app.parse(argc, argv);
     check_flags(options);
+    check_samples(*app.get_subcommands().front(), options);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -3,6 +3,7 @@
 #include "divergence.hpp"
 #include "notes.hpp"
 #include "placement.hpp"
+#include "prompts.hpp"
 #include "saver.hpp"
 #include "signals.hpp"
 
@@ -25,7 +26,8 @@ public:
         job_(options, world.ranks() != nullptr ? world.size() : 0),
         data_(data_of(job_)),
         notes_(identity_of(options, job_, data_)),
-        divergence_(options.clip > 0) {
+        divergence_(options.clip > 0),
+        prompts_(options, job_.settings.config, "--sample-") {
     const std::filesystem::path checkpoint = detail::first_text(world.ranks(), folder_.resumes_from());
     if (!checkpoint.empty()) adopt(SafetensorsReader(checkpoint));
     notes_.merge(settings_of(options, job_));
@@ -49,6 +51,7 @@ public:
   int run() {
     Progress progress(job_.steps);
     if (step_ == 0 && job_.held_out) initial_eval_loss_ = score_held_out(progress);
+    initial_samples_ = draw_samples(initial_eval_loss_, progress);
     int signal = 0;
     while (unfinished() && trouble_.empty() && (signal = std::ranges::max(world_.gather<int>(caught_signal))) == 0) {
       take_step(progress);
@@ -232,10 +235,12 @@ private:
     }
     progress.update(step_, report.loss, tokens, seconds, session_->memory().peak_bytes());
     if (step_ == 1 && initial_eval_loss_) entry["initial_eval_loss"] = *initial_eval_loss_;
+    if (step_ == 1 && !initial_samples_.empty()) entry["initial_samples"] = initial_samples_;
     if (job_.held_out) {
       const bool is_due = step_ % options_.eval_every.value_or(100) == 0 || !unfinished();
       const auto loss = is_due ? score_held_out(progress) : std::nullopt;
       if (loss) entry["eval_loss"] = *loss;
+      if (const Texts samples = draw_samples(loss, progress); !samples.empty()) entry["samples"] = samples;
       notes_.erase(score_note(*job_.held_out));
       if (options_.keep_best && loss && *loss < best_loss_ && !divergence_.suspected()) {
         best_loss_ = *loss;
@@ -258,6 +263,22 @@ private:
     if (score.targets == 0) return std::nullopt;
     progress.say(message("step ", step_, ": held-out loss ", score.loss));
     return score.loss;
+  }
+
+  /// Continues the prompts, if scoring has just given a finite `loss`. A failure costs only these samples.
+  Texts draw_samples(std::optional<double> loss, Progress& progress) {
+    if (prompts_.tokens.empty() || !loss || !std::isfinite(*loss)) return {};
+    try {
+      Texts samples = session_->generate(prompts_.tokens, prompts_.settings);
+      for (std::size_t i = 0; i < options_.prompts.size(); ++i) {
+        const detail::Json quoted = printable_text(samples[i]);
+        progress.say(message("step ", step_, ": sample ", i + 1, ": ", quoted));
+      }
+      return samples;
+    } catch (const Error& error) {
+      progress.say(message("step ", step_, " has no samples: ", error.what()));
+      return {};
+    }
   }
 
   /// Exports the model, unless the run has failed.
@@ -285,14 +306,10 @@ private:
     return 0;
   }
 
-  /// A sample of a byte model's text, with what would upset a terminal replaced.
   void print_sample() {
     const Texts sample = session_->generate(
         {{'\n'}}, {.tokens = 400, .temperature = 0.8, .seed = options_.seed, .context_length = job_.shape.length});
-    std::string text(sample.front().begin(), sample.front().end());
-    std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n' && c != '\t') || c == 127; }, '?');
-    const std::string valid = detail::Json(text).dump(-1, ' ', false, detail::Json::error_handler_t::replace);
-    std::cout << detail::Json::parse(valid).get<std::string>() << '\n';
+    std::cout << printable_text(sample.front()) << '\n';
   }
 
   const Options& options_;
@@ -305,6 +322,8 @@ private:
   Notes notes_;
   Notes saved_plan_;  // those notes on a resumed run's plan that bear on its rounding
   Divergence divergence_;
+  Prompts prompts_;
+  Texts initial_samples_;
   std::unique_ptr<Saver> saver_;
   Index scored_rows_ = 0;
   Index step_ = 0;

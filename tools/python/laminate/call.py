@@ -72,8 +72,8 @@ def for_argparse(words: list[str]) -> Iterator[str]:
     for word in rest:
         if re.match(r"--(data|eval-data|add-tokens)=[^-]", word):
             yield from word.split("=", 1)
-        elif word == "--prompt" and (text := next(rest, None)) is not None:
-            yield f"--prompt={text}"
+        elif word in ("--prompt", "--sample-prompt") and (text := next(rest, None)) is not None:
+            yield f"{word}={text}"
         else:
             yield word
 
@@ -121,6 +121,8 @@ class Call:
             self.text_options.append(
                 group.add_argument("--eval-split", type=share, metavar="SHARE", help="hold out this share of --data")
             )
+            group.add_argument("--sample-prompt", action="append", help="may be any text, with a tokenizer")
+            group.add_argument("--sample-chat", action="store_true", help="ask those through the chat template")
             group.add_argument("--tensorboard", action="store_true", help="write events into --out's tensorboard/")
             # The program's own options, which the front must see too.
             for name, kind in (("--out", filled), ("--pipe-log", filled), ("--vocabulary", positive)):

@@ -1,6 +1,7 @@
 """The `laminate` that pip installs. It turns hub names into folders and text into tokens, then becomes the program."""
 
 import argparse
+import importlib
 import json
 import os
 import shlex
@@ -73,6 +74,31 @@ def prepare_data(call: Call) -> None:
             raise Refusal(f"{action.option_strings[0]} applies only to text, with a model that has a tokenizer")
 
 
+def python_command(module: str, path: Path) -> str:
+    """A shell command. `python -m` imports from the current folder, where a user's file could hide a module."""
+    words = shlex.join([sys.executable, "-m", f"laminate.{module}", str(path.absolute())])
+    return f"cd {shlex.quote(str(PACKAGE.parent))} && exec {words}"
+
+
+def prepare_samples(call: Call) -> None:
+    """Gives the program the prompts as tokens, and has its log read for their continuations."""
+    options, tokenizer = call.options, call.tokenizer()
+    if not (options.sample_prompt and tokenizer):
+        if options.sample_chat:
+            raise Refusal("--sample-chat needs --sample-prompt, and a model with a tokenizer")
+        return
+    from laminate.data.vocabulary import Vocabulary
+    from laminate.generate import prompt_options, words_of
+
+    asked = {"chat": options.sample_chat, "template": options.chat_template}
+    _, lists = prompt_options(Vocabulary(tokenizer), options.sample_prompt, **asked)
+    call.rest += words_of(lists, "--sample-")
+    call.given |= {f"sample-{name}": None for name in lists}
+    options.sample_prompt = None
+    passed_on = f"| ({options.pipe_log}\n)" if options.pipe_log else ">/dev/null"
+    options.pipe_log = f"({python_command('log_samples', tokenizer)}) {passed_on}"
+
+
 def show_data(call: Call) -> None:
     from laminate.data.prepare import Preparation
     from laminate.data.show import show
@@ -87,28 +113,20 @@ def show_data(call: Call) -> None:
 
 def check_options(program: str, call: Call) -> None:
     """Has the program refuse a mistyped option now, before the download and the data take their time."""
-    words = call.words("model", "data", "eval-data", "prompt")
+    words = call.words("model", "data", "eval-data", "prompt", "sample-prompt")
     words += ["--eval-data=split"] if getattr(call.options, "eval_split", None) else []
     if status := subprocess.run([program, "--parse-only", *words], check=False).returncode:
         sys.exit(status)
 
 
-def recording_words(call: Call) -> list[str]:
-    """The program's options that have it record the front's options too, and write TensorBoard events."""
+def recording_word(call: Call) -> str:
+    """The program's option that has it record the front's options too."""
     with tempfile.TemporaryFile() as file:  # too long, at times, for a command line
         file.write(json.dumps(call.given, ensure_ascii=False).encode(errors="replace"))
         file.flush()
         descriptor = os.dup(file.fileno())
     os.set_inheritable(descriptor, True)
-    words = [f"--record=/dev/fd/{descriptor}"]
-    if call.options.tensorboard:
-        from laminate import events
-
-        folder = Path(call.options.out, "tensorboard").absolute()
-        writer = shlex.join([sys.executable, "-m", events.__name__, str(folder)])
-        # `python -m` imports from the current folder, where a user's file could hide a module.
-        words.append(f"--pipe-log=cd {shlex.quote(str(PACKAGE.parent))} && exec {writer}")
-    return words
+    return f"--record=/dev/fd/{descriptor}"
 
 
 def run_verb(call: Call) -> None:
@@ -126,6 +144,9 @@ def run_verb(call: Call) -> None:
     program = find_program(options.laminate)
     check_options(program, call)
     call.resolve_names()
+    if call.verb == "train" and options.tensorboard:
+        importlib.import_module("laminate.events")  # so that a missing package is reported now
+        options.pipe_log = python_command("events", Path(options.out, "tensorboard"))
     if options.model and call.verb == "generate":
         if options.prompt is not None and (tokenizer := call.tokenizer()):
             from laminate.data.vocabulary import Vocabulary
@@ -138,9 +159,11 @@ def run_verb(call: Call) -> None:
             raise Refusal("--chat, --chat-template and --tokenizer need --prompt, and a model with a tokenizer")
     elif options.model and call.verb != "export":
         prepare_data(call)
+        if call.verb != "eval":
+            prepare_samples(call)
     exported = ["tokenizer"] if call.verb in ("train", "plan", "export") else []
-    words = call.words("model", "data", "eval-data", "seq", "prompt", "vocabulary", *exported)
-    become(program, words + (recording_words(call) if call.verb == "train" else []))
+    words = call.words("model", "data", "eval-data", "seq", "prompt", "sample-prompt", "vocabulary", *exported)
+    become(program, words + ([recording_word(call)] if call.verb == "train" else []))
 
 
 def run(words: list[str]) -> None:

@@ -54,22 +54,33 @@ def print_growing(vocabulary: Vocabulary, start: list[int], added: Iterator[int]
     print(vocabulary.decode(tokens, special=False)[shown:])
 
 
+def prompt_options(
+    vocabulary: Vocabulary, prompts: list[str], *, chat: bool, template: str | None
+) -> tuple[list[list[int]], dict[str, list[int]]]:
+    """Each prompt's tokens, and by name the program's options that give them and the end tokens."""
+    labeller = Labeller(vocabulary, template, Report()) if chat else None
+    encoded = [encode(vocabulary, prompt, labeller) for prompt in prompts]
+    stop = {vocabulary.end_token(), *(labeller.end_tokens if labeller else ())}
+    ids = [token for own in encoded for token in own]
+    return encoded, {"ids": ids, "lengths": list(map(len, encoded)), "stop": sorted(stop)}
+
+
+def words_of(lists: dict[str, list[int]], prefix: str) -> list[str]:
+    return [f"{prefix}{name}={','.join(map(str, numbers))}" for name, numbers in lists.items()]
+
+
 def generate(
     command: list[str], vocabulary: Vocabulary, prompts: list[str], *, chat: bool, template: str | None
 ) -> None:
     """Runs `command` on the prompts' tokens. Prints the texts that it continues, or with `chat` the answers."""
     if template and not chat:
         raise Refusal("--chat-template applies only with --chat")
-    labeller = Labeller(vocabulary, template, Report()) if chat else None
-    encoded = [encode(vocabulary, prompt, labeller) for prompt in prompts]
-    stop = {vocabulary.end_token(), *(labeller.end_tokens if labeller else ())}
-    lists = {"ids": [token for ids in encoded for token in ids], "lengths": list(map(len, encoded)), "stop": list(stop)}
-    words = [f"--{name}={','.join(map(str, numbers))}" for name, numbers in lists.items()]
-    with subprocess.Popen([*command, *words], stdout=subprocess.PIPE, text=True) as program:
+    encoded, lists = prompt_options(vocabulary, prompts, chat=chat, template=template)
+    with subprocess.Popen([*command, *words_of(lists, "--")], stdout=subprocess.PIPE, text=True) as program:
         assert program.stdout
         with contextlib.suppress(EOFError):
             for ids in encoded:
-                added = (token for token in tokens_of_line(program.stdout) if token not in stop)
+                added = (token for token in tokens_of_line(program.stdout) if token not in lists["stop"])
                 print_growing(vocabulary, [] if chat else ids, added)
     if program.returncode != 0:
         sys.exit(program.returncode)
