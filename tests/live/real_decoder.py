@@ -32,7 +32,7 @@ def tokenized(model, text, path):
 
 
 def transformers_loss(model, text, data):
-    # AutoTokenizer would rebuild SmolLM2's tokenizer as that of GPT-2, without the split of digits in its tokenizer.json.
+    # AutoTokenizer would rebuild SmolLM2's tokenizer as GPT-2's, without the split of digits in its tokenizer.json.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     ids = torch.tensor([*tokenizer(text).input_ids, AutoConfig.from_pretrained(model).eos_token_id])
     assert ids.tolist() == load_file(data)["input_ids"].tolist(), "the tokens differ"

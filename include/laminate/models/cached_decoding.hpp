@@ -25,11 +25,11 @@ public:
   HostMatrix<R> next_logits(const Contexts& contexts) {
     const auto length = static_cast<Index>(std::ranges::max(contexts, {}, std::ranges::size).size());
     // Doubling keeps the memory near what is used, and the repeated prefills cheap.
-    if (!cache_ || length > cache_->length()) start(std::min(longest_, length + std::max(length, least_room)));
+    if (length > cache_.length()) start(std::min(longest_, length + std::max(length, least_room)));
     for (Index text = 0; const std::span<const Token> context : contexts) {
       const Index position = std::max<Index>(std::ssize(context) - 1, 0);
       // A context that has not grown has lost its first token, which changes all that follows.
-      const bool continues = position == positions_(text, 0) + 1 && !cache_->has_expired(position);
+      const bool continues = position == positions_(text, 0) + 1 && !cache_.has_expired(position);
       if (position > 0 && !continues) prefill(text, context.first(context.size() - 1));
       tokens_(text, 0) = context.empty() ? 0 : context.back();
       positions_(text++, 0) = static_cast<Token>(position);
@@ -47,7 +47,7 @@ private:
   void start(Index length) {
     const Index texts = tokens_.rows;
     programs_.clear();
-    cache_.emplace(texts, length);
+    cache_ = {texts, length};
     std::ranges::fill(positions_.values, -1);
     Layout states;
     const Index width = model_.weights().state_width();
@@ -58,13 +58,13 @@ private:
       model_.operations().map("clear states", texts, width, Constant<R>{0}, Store(states_.view()));
     }
     program();
-    model_.make_room(cache_->bytes());
-    cache_->allocate(model_.device().memory());
+    model_.make_room(cache_.bytes());
+    cache_.allocate(model_.device().memory());
   }
 
   void prefill(Index text, std::span<const Token> tokens) {
     model_.run_once(batch_buffers<Ctx>(as_sequence(tokens), Nothing{}, {}), [&](Run& run, BatchOf<Ctx>& batch) {
-      cache_->begin(text);
+      cache_.begin(text);
       forward(run, batch, {{}, states_ ? states_.slice_rows(text, 1) : states_}, {.wanted = false});
     });
   }
@@ -74,7 +74,7 @@ private:
   }
 
   View<const typename P::Compute> decoding_pass(Run& run, BatchOf<Ctx>& batch) {
-    cache_->begin(std::nullopt);
+    cache_.begin(std::nullopt);
     Carried<R> carried{{}, states_};
     if (states_) {
       carried.initial = run.ops().template allocate<R>(states_.rows(), states_.cols());
@@ -87,7 +87,7 @@ private:
 
   TensorOf<Ctx> forward(Run& run, BatchOf<Ctx>& batch, Carried<R> carried, Ending<Ctx> ending) {
     model_.begin_without_loss(run, Mode::infer, batch);
-    run.use_cache(*cache_, std::move(carried));
+    run.use_cache(cache_, std::move(carried));
     return net_(run.context(), std::move(batch.inputs.front().tokens), std::move(ending));
   }
 
@@ -114,7 +114,7 @@ private:
   Index longest_;
   HostMatrix<Token> tokens_;
   HostMatrix<Token> positions_;  // of the tokens that were decoded last; −1 while the cache has none of a text
-  std::optional<KvCache<typename P::Compute>> cache_;
+  KvCache<typename P::Compute> cache_{0, 0};
   Tensor<R> states_;
   Cache programs_{{}};
 };

@@ -48,7 +48,7 @@ inline constexpr Family gpt2{
           const Index width = json["hidden_size"];
           json["intermediate_size"] = fields.find("n_inner") != nullptr ? read_size(fields, "n_inner") : 4 * width;
           require(width % json["num_attention_heads"].get<Index>() == 0, fields.source(),
-                  ": \"n_head\" must divide \"n_embd\"");
+                  R"(: "n_head" must divide "n_embd")");
         },
     .read =
         [](const Fields& fields, DecoderConfig& config) {
