@@ -1,9 +1,13 @@
 """text.py and plot_log.py."""
 
+import contextlib
+import io
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+from laminate.generate import print_growing
 from support import DATA, DECODERS, PROGRAM, execute, read_tensors
 from text_support import CHATML, WORDS, TextCase, chat
 
@@ -71,6 +75,18 @@ class Scripts(TextCase):
             words = [WORDS[i] for i in map(int, added[: added.index("2")]) if i < len(WORDS) and i != 1]
             given = ["--model", model, "--laminate", PROGRAM, "--prompt", "a b", *prompt, *flags]
             self.assertEqual(self.tool("text.py", "generate", *given).stdout.split(), [*shown, *words])
+
+    def test_text_is_printed_in_whole_characters(self):
+        def decode(tokens, **_):  # as byte-fallback tokenizers do
+            try:
+                return bytes(tokens).decode()
+            except UnicodeDecodeError:
+                return "\ufffd" * len(tokens)
+
+        for count, text in [(6, "é😀\n"), (8, "é😀\ufffd\n")]:
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                print_growing(SimpleNamespace(decode=decode), [], iter("é😀😀".encode()[:count]))
+            self.assertEqual(printed.getvalue(), text)
 
     def test_an_installed_script_finds_the_installed_program(self):
         script = shutil.copytree(TOOLS, self.folder / "share/laminate/tools") / "text.py"

@@ -125,9 +125,22 @@ class Files(Case):
             self.assertEqual(tensors(run / "model"), tensors(DECODERS / variant))
             self.assertEqual(tensors(run / "again"), tensors(DECODERS / variant))
 
+    def test_a_vision_model_needs_its_source_and_says_so_before_it_trains(self):
+        model = self.copy_of("gemma3")
+        run = self.train(model=model, data=DATA, steps=1)
+        self.assertEqual(json.loads((run / "model/config.json").read_text())["text_config"]["dtype"], "float32")
+        (model / "model.safetensors").unlink()
+        self.refuse(["vision tower"], "train", model=model, data=DATA, steps=2, out=run, resume=True)
+        self.assertEqual(len(log_of(run)), 1)
+        self.succeed("export", run=run, out=run / "again", model=run / "model", device=None, dtype=None)
+
     def test_a_vision_model_without_its_weights_exports_its_text_model(self):
-        run = self.train(model=DECODERS / "gemma3/config.json", data=DATA, eval_data=DATA, steps=1)
-        self.assertEqual(json.loads((run / "model/config.json").read_text())["model_type"], "gemma3_text")
+        run = self.train(
+            model=self.copy_of("gemma3", bos_token_id=4) / "config.json", data=DATA, eval_data=DATA, steps=1
+        )
+        config = json.loads((run / "model/config.json").read_text())
+        self.assertEqual((config["model_type"], config["bos_token_id"]), ("gemma3_text", 4))
+        self.assertNotIn("mm_tokens_per_image", config)
         self.assertAlmostEqual(self.score(model=run / "model", data=DATA)["loss"], log_of(run)[-1]["eval_loss"], 5)
 
     def test_each_dropout_of_gpt2_applies_in_training_alone(self):

@@ -76,7 +76,7 @@ class AgainstTransformers(Case):
             lines = self.succeed("generate", model=DECODERS / variant, **options).stdout.splitlines()
             self.assertEqual(lines, [",".join(text[given : given + 5]) for given in (6, 3, 5)])
 
-        in_parallel(check, itertools.product(VARIANTS, [{"top_k": 1}, {"top_p": 1e-6}]))
+        in_parallel(check, itertools.product(VARIANTS, [{"top_k": 1}, {"top_p": 1e-6, "no_cache": True}]))
 
     def test_a_run_samples_whenever_it_scores_and_trains_as_without(self):
         options = {"model": DECODERS / "qwen3", "data": DATA, "eval_data": DATA, "eval_every": 2, "steps": 3, "lr": 0.1}

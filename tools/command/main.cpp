@@ -190,6 +190,7 @@ void add_sampling_options(CLI::App& command, CLI::App& start, Options& o, const 
   command
       .add_option(prefix + "top-p", o.top_p, "Draw from only the likeliest tokens whose probabilities add up to this")
       ->check(within(1e-9, 1.0));
+  command.add_flag(prefix + "no-cache", o.no_cache, "Run the whole text for each token, with no key/value cache");
   command.add_option(prefix + "stop", o.stop, "Tokens that end the text, beside the model's own")
       ->delimiter(',')
       ->transform(count_from(0));

@@ -80,6 +80,7 @@ struct Options {
   double temperature = 0.8;
   Index top_k = 0;
   double top_p = 1;
+  bool no_cache = false;
 };
 
 /// Each returns the exit status, or throws an Error.

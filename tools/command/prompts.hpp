@@ -17,7 +17,8 @@ struct Prompts {
                  .context_length = config.context_length,
                  .end_tokens = config.end_tokens,
                  .top_k = options.top_k,
-                 .top_p = options.top_p} {
+                 .top_p = options.top_p,
+                 .cache = !options.no_cache} {
     const Index vocabulary = config.decoder.shape.vocabulary;
     for (const auto& [name, ids] : {std::pair{"ids", options.ids}, {"stop", options.stop}}) {
       for (const Index id : ids)

@@ -40,6 +40,7 @@ public:
     if (!std::ranges::includes(notes_, saved_plan_))
       std::cerr << "note: the saved run's plan does not fit any more, and this one rounds differently\n";
     notes_.merge(export_notes(job_.settings.config));
+    if (!checkpoint.empty()) static_cast<void>(detail::HubWeights(job_.settings.config));  // can it still be exported?
     notes_["--keep"] = std::to_string(folder_.checkpoints().keep());
     session_ = checkpoint.empty() ? open_loaded_session(job_.settings) : open_session(job_.settings);
     if (!checkpoint.empty()) session_->load_verified_checkpoint(checkpoint);

@@ -45,13 +45,15 @@ def tokens_of_line(output: IO[str]) -> Iterator[int]:
 
 def print_growing(vocabulary: Vocabulary, start: list[int], added: Iterator[int]) -> None:
     """Prints a text as its tokens come. A character whose bytes span several tokens waits for the last of them."""
-    tokens, shown = list(start), 0
+    tokens, shown = list(start), ""
     for token in added:
         tokens.append(token)
         text = vocabulary.decode(tokens, special=False).rstrip("\N{REPLACEMENT CHARACTER}")
-        print(text[shown:], end="", flush=True)
-        shown = max(shown, len(text))
-    print(vocabulary.decode(tokens, special=False)[shown:])
+        print(text[len(shown) :], end="", flush=True)
+        shown += text[len(shown) :]
+    # Some tokenizers replace a whole run of bytes, shown ones included, if it ends within a character.
+    text = vocabulary.decode(tokens, special=False)
+    print(text[len(shown) :] if text.startswith(shown) else "\N{REPLACEMENT CHARACTER}")
 
 
 def prompt_options(

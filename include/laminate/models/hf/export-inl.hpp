@@ -45,9 +45,10 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
   };
   Json json = parse_object(config.json, "the config's JSON");
   if (!describes(json)) {
-    for (const char* stale :
-         {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window", "use_sliding_window",
-          "layer_types", "no_rope_layers", "partial_rotary_factor", "text_config", "vision_config"})
+    if (json.value("text_config", Json()).is_object())
+      json = {{"bos_token_id", json.value("bos_token_id", json["text_config"].value("bos_token_id", Json()))}};
+    for (const char* stale : {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window",
+                              "use_sliding_window", "layer_types", "no_rope_layers", "partial_rotary_factor"})
       json.erase(stale);
     json["max_position_embeddings"] = config.context_length;
     json.update(decoder_json(decoder));
@@ -63,6 +64,11 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
     json["head_dim"] = decoder.head_dim;
   if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = config.dtype;
   json["dtype"] = config.dtype;
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (!json.value(part, Json()).is_object()) continue;
+    json[part].erase("torch_dtype");
+    json[part]["dtype"] = config.dtype;
+  }
   return json.dump(2) + '\n';
 }
 

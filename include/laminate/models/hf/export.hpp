@@ -30,7 +30,7 @@ public:
   explicit HubWeights(const HubConfig& origin)
       : layout_(exported_layout(origin)), shards_(default_shard_bytes, origin.dtype) {
     if (!layout_.exports_passed_over) return;
-    for (const auto& [name, file] : source_.emplace(origin.folder).owners()) {
+    for (const auto& [name, file] : source_.emplace(open_source(origin.folder)).owners()) {
       if (layout_.passes_over(name))
         shards_.add(name, file->entry(name).shape, [name = name, file = file] { return file->read<float>(name); });
     }
@@ -47,6 +47,16 @@ public:
   void write(const fs::path& folder) const { shards_.write(folder); }
 
 private:
+  static WeightFiles open_source(const fs::path& folder) {
+    try {
+      return WeightFiles(folder);
+    } catch (const Error& error) {
+      throw Error(message(error.what(),
+                          "; an export takes the vision tower from there, or from an earlier export that "
+                          "is given as the model"));
+    }
+  }
+
   const TensorLayout& layout_;
   ShardWriter shards_;
   std::optional<WeightFiles> source_;
