@@ -7,6 +7,7 @@
 #include <laminate/io/dataset.hpp>
 #include <laminate/io/json.hpp>
 #include <laminate/layers/losses/pointwise_loss.hpp>
+#include <laminate/models/any_decoder.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/paging/pool_checkpoint.hpp>
@@ -147,7 +148,7 @@ private:
   void read_config(const Path& path) {
     const HubConfig config = read_hub_config(path);
     Cpu planning({.plan_only = true});
-    if (config.decoder.shape.layers <= 16) make_model(planning, Decoder<>(config.decoder));
+    if (config.decoder.shape.layers <= 16) make_model(planning, AnyDecoder<>(config.decoder));
     const Path exported = folder_ / "exported.json";
     std::ofstream(exported) << detail::exported_config(config);
     expect(read_hub_config(exported).decoder == config.decoder, "the exported config differs");

@@ -69,9 +69,10 @@ struct Options {
   std::optional<Index> step;
   bool best = false;
 
-  bool json = false;
   std::optional<int> ranks;
+  bool json = false;
 
+  bool no_cache = false;
   std::vector<std::string> prompts;
   std::vector<Index> ids;
   std::vector<Index> lengths;  ///< of the prompts that `ids` holds
@@ -80,7 +81,6 @@ struct Options {
   double temperature = 0.8;
   Index top_k = 0;
   double top_p = 1;
-  bool no_cache = false;
 };
 
 /// Each returns the exit status, or throws an Error.
