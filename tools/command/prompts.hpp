@@ -1,6 +1,8 @@
 #pragma once
 /// What `generate` and the samples of `train` take from the options.
 
+#include <laminate/io/json.hpp>
+
 #include "job.hpp"
 
 namespace laminate::cli {
