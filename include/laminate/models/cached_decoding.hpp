@@ -41,7 +41,7 @@ private:
   static constexpr Index least_room = 256;
 
   /// A program's details are where in the arena the net leaves the logits.
-  using Cache = Programs<View<const typename P::Compute>>;
+  using Passes = Programs<View<const typename P::Compute>>;
 
   /// Makes an empty cache for texts of up to this length.
   void start(Index length) {
@@ -91,15 +91,15 @@ private:
     return net_(run.context(), std::move(batch.inputs.front().tokens), std::move(ending));
   }
 
-  typename Cache::Program& program() {
-    return programs_.find({}, model_.revision(), [&](typename Cache::Program& own) {
+  typename Passes::Program& program() {
+    return programs_.find({}, model_.revision(), [&](typename Passes::Program& own) {
       own.plan = model_.plan(decoding_batch(),
                              [&](Run& run, BatchOf<Ctx>& batch) { own.details = decoding_pass(run, batch); });
     });
   }
 
   HostMatrix<R> decode() {
-    typename Cache::Program& own = program();
+    typename Passes::Program& own = program();
     HostMatrix<R> logits(own.details.rows, own.details.cols);
     Recording& recording = programs_.recording(own, model_.reserve(own.plan.working_bytes));
     // Nothing is allocated after the net has run, so the logits stay where it left them.
@@ -116,7 +116,7 @@ private:
   HostMatrix<Token> positions_;  // of the tokens that were decoded last; −1 while the cache has none of a text
   KvCache<typename P::Compute> cache_{0, 0};
   Tensor<R> states_;
-  Cache programs_{{}};
+  Passes programs_{{}};
 };
 
 }  // namespace laminate::detail

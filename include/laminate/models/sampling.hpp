@@ -36,10 +36,9 @@ inline double least_kept_odds(std::vector<double> odds, Index top_k, double top_
   if (top_k > 0 && top_k < std::ssize(odds)) {
     std::ranges::nth_element(odds, odds.begin() + top_k - 1, std::greater{});
     const double last = odds[static_cast<std::size_t>(top_k - 1)];
-    if (top_p == 1) return last;
     std::erase_if(odds, [&](double own) { return own < last; });
   }
-  if (top_p == 1) return 0;
+  if (top_p == 1) return std::ranges::min(odds);
   const double total = std::reduce(odds.begin(), odds.end());
   // The tokens below this add up to less than 1 − top_p, so they need not be sorted.
   const double negligible = (1 - top_p) * total / static_cast<double>(odds.size());
@@ -62,7 +61,8 @@ Token sample(std::span<const R> logits, const GenerateOptions& options, RandomKe
   std::vector<double> odds(logits.size());
   std::ranges::transform(logits, odds.begin(),
                          [&](R logit) { return std::exp((logit - *best) / options.temperature); });
-  const double least = least_kept_odds(odds, options.top_k, options.top_p);
+  const bool keeps_all = options.top_k == 0 && options.top_p == 1;
+  const double least = keeps_all ? 0 : least_kept_odds(odds, options.top_k, options.top_p);
   std::transform_inclusive_scan(odds.begin(), odds.end(), odds.begin(), std::plus{},
                                 [&](double own) { return own < least ? 0 : own; });
   return static_cast<Token>(std::ranges::lower_bound(odds, key.uniform() * odds.back()) - odds.begin());

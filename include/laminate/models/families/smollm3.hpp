@@ -15,7 +15,7 @@ inline std::vector<bool> read_rotating_layers(const Fields& fields, Index layers
     rotates.push_back(listed != nullptr ? fields.as<Index>((*listed)[layer], "no_rope_layers") != 0
                                         : (layer + 1) % read_size(fields, "no_rope_layer_interval") != 0);
   }
-  return std::ranges::count(rotates, true) == layers ? std::vector<bool>{} : rotates;
+  return rotates;
 }
 
 /// Llama, with no rotary embedding in some layers. Those may have a sliding window.
@@ -26,7 +26,7 @@ inline constexpr Family smollm3{
                     "tie_word_embeddings": true, "pad_token_id": 128004, "no_rope_layer_interval": 4})",
     .window = read_switched_window,
     .slides = [](const Fields& /*fields*/, const DecoderConfig& config,
-                 Index layer) { return !config.rotates.empty() && !config.rotates[static_cast<std::size_t>(layer)]; },
+                 Index layer) { return !config.rotates[static_cast<std::size_t>(layer)]; },
     .read =
         [](const Fields& fields, DecoderConfig& config) {
           read_biases(fields, config);
