@@ -1,6 +1,12 @@
 laminate_require(benchmark)
 laminate_require(CLI11)
 
+# The baselines read models.json, and our programs include it as a string.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS common/models.json)
+file(READ common/models.json models)
+file(CONFIGURE OUTPUT models.json.inc CONTENT "R\"(${models})\"\n")
+include_directories(${CMAKE_CURRENT_BINARY_DIR})
+
 # A scenario's folder has main.cpp, and on_gpu.cu with its GPU cases. Further sources follow its name.
 function(add_scenario name)
   add_executable(${name} ${name}/main.cpp ${ARGN})
@@ -11,6 +17,7 @@ endfunction()
 
 add_scenario(linear_stack)
 add_scenario(decoder decoder/on_cpu.cpp)
+add_scenario(generate)
 add_scenario(attention)
 add_scenario(capture)
 add_scenario(mixers mixers/on_cpu.cpp)
@@ -33,7 +40,7 @@ if(LAMINATE_BUILD_TESTS)
     message(STATUS "Laminate: leaving out the benchmarks' tests, which need Python 3.10")
     return()
   endif()
-  foreach(suite IN ITEMS LinearStack Decoder Comparison Attention Capture Mixers PagedExperts Table)
+  foreach(suite IN ITEMS LinearStack Decoder Generate Comparison Attention Capture Mixers PagedExperts Table)
     add_test(NAME Benchmarks.${suite} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/smoke_test.py ${suite})
     set_tests_properties(Benchmarks.${suite} PROPERTIES
                          ENVIRONMENT "LAMINATE_BENCHMARKS=$<TARGET_FILE_DIR:decoder>;OMP_WAIT_POLICY=passive")

@@ -1,5 +1,6 @@
 /// Files, and the formats in them.
 
+#include <laminate/io/bitsandbytes-inl.hpp>
 #include <laminate/io/checkpoint_file-inl.hpp>
 #include <laminate/io/checkpoint_folder-inl.hpp>
 #include <laminate/io/checkpoint_writer-inl.hpp>
@@ -13,3 +14,4 @@
 #include <laminate/io/weights-inl.hpp>
 #include <laminate/models/hf/config-inl.hpp>
 #include <laminate/models/hf/export-inl.hpp>
+#include <laminate/models/hf/peft_folder-inl.hpp>

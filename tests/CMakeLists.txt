@@ -25,11 +25,12 @@ set(of_precisions train/eight_bit_test.cpp train/fp8_test.cpp layers/long_stack_
 set(of_networks train/networks_test.cpp train/optimizers_test.cpp train/model_test.cpp layers/dropout_test.cpp)
 set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp models/flash_decoder_test.cpp
                 models/generate_test.cpp)
+set(of_adapters train/adapters_test.cpp)
 set(of_experts layers/routing_test.cpp paging/experts_test.cpp)
 
 laminate_join(training.cpp ${of_steps} ${of_plans} ${of_precisions} ${of_networks} train/ranks_test.cpp
               train/real_time_test.cpp memory/arena_test.cpp memory/host_test.cpp)
-laminate_join(layers.cpp ${of_decoders} ${of_experts} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
+laminate_join(layers.cpp ${of_decoders} ${of_experts} ${of_adapters} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
               models/decoder_test.cpp)
 add_test_program(cpu_tests laminate::compiled training.cpp layers.cpp)
 
@@ -46,7 +47,7 @@ if(LAMINATE_HAS_CUDA)
   add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu runtime.cu)
   option(LAMINATE_SHARED_TESTS_ON_GPU "Compile the tests that both back ends share for the GPU too" ON)
   if(LAMINATE_SHARED_TESTS_ON_GPU)
-    foreach(unit IN ITEMS steps plans precisions networks decoders experts)
+    foreach(unit IN ITEMS steps plans precisions networks decoders adapters experts)
       laminate_join(${unit}.cu ${of_${unit}})
       target_sources(cuda_tests PRIVATE ${unit}.cu)
     endforeach()

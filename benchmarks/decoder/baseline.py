@@ -7,12 +7,15 @@ A case is named as ours is, such as decoder/cuda/7b/1x1024/adamw. The variants:
   hooks         tuned, with each weight updated as soon as its gradient exists (adamw and offload only)
   flashoptim    hooks, with the 8-bit moments of the package flashoptim (adamw8 only)
   torchao       hooks, with the blocks' GEMMs in that package's float8, scaled by tensor (fp8 only)
+  liger         transformers with Liger's kernels; for adapters with peft too, and for qlora with bitsandbytes
+  compiled      transformers with torch.compile on each block, and Liger's fused head and loss; likewise
+Only transformers, liger and compiled take the models of common/models.json, and qlora.
 No variant fits the offload case's limit, so its baseline has none: it checkpoints every block, and keeps its moments.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,33 +23,21 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.common.models import PRESETS, PUBLISHED, Shape, hub_config
 from benchmarks.common.timing import main, report, update_during_backward
 
 
-class Shape(NamedTuple):
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    hidden: int
-    vocabulary: int
-    tied: bool
-
-
-PRESETS = {
-    "tiny": Shape(4, 128, 2, 2, 384, 256, False),
-    "135m": Shape(30, 576, 9, 3, 1536, 49152, True),
-    "1b": Shape(16, 2048, 32, 8, 8192, 128256, True),
-    "7b": Shape(32, 4096, 32, 8, 14336, 32768, False),
-}
-TRAINING = ("adamw", "adamw8", "fp8", "clip", "muon", "offload")
-CASES = rf"decoder/(cuda|cpu)/({'|'.join(PRESETS)})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|{'|'.join(TRAINING)})"
-LR = 1e-5
+ADAPTING = ("lora", "lora_dropout", "qlora")
+TRAINING = ("adamw", "adamw8", "fp8", "clip", "muon", "offload", *ADAPTING)
+IN_TRANSFORMERS = ("transformers", "liger", "compiled")
+MODELS = "|".join([*PRESETS, *PUBLISHED])
+CASES = rf"decoder/(cuda|cpu)/({MODELS})/[1-9]\d*x[1-9]\d*/(forward|frozen|ckpt|{'|'.join(TRAINING)})"
+LR, RANK = 1e-5, 16
 
 
 class Decoder(NamedTuple):
     model: nn.Module
-    embed: nn.Module
+    embed: nn.Embedding
     loss: Callable[[Tensor, Tensor], Tensor]  # of embeddings and labels
 
 
@@ -92,7 +83,6 @@ def plain_decoder(shape: Shape, length: int, *, recompute: bool, compiled: bool)
     cos, sin = angle.cos().to(embed.weight.dtype), angle.sin().to(embed.weight.dtype)
     score: Callable[[Tensor, Tensor, Tensor], Tensor] = head_loss
     if compiled:
-        torch._dynamo.config.recompile_limit = 64
         for block in blocks:
             block.compile(dynamic=False)
         score = torch.compile(head_loss, dynamic=False)
@@ -105,34 +95,75 @@ def plain_decoder(shape: Shape, length: int, *, recompute: bool, compiled: bool)
     return Decoder(model, embed, loss)
 
 
-def transformers_decoder(shape: Shape, length: int, *, recompute: bool) -> Decoder:
+class Adapted(nn.Module):  # type: ignore[misc, unused-ignore]
+    """A frozen projection, with an adapter for each of the projections that are fused in it."""
+
+    def __init__(self, base: nn.Linear, widths: list[int]) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Parameter(torch.randn(RANK * len(widths), base.in_features) * 0.02)
+        self.ups = nn.ParameterList(torch.zeros(width, RANK) for width in widths)
+
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = F.linear(x, self.down).split(RANK, -1)
+        y: Tensor = self.base(x)
+        return y + torch.cat([F.linear(h, up) for h, up in zip(narrow, self.ups, strict=True)], -1)
+
+
+def adapt_plain(model: Any, shape: Shape) -> None:  # noqa: ANN401
+    for block in model[2:-1]:
+        block.qkv = Adapted(block.qkv, [heads * block.head for heads in block.split])
+        block.gate_up = Adapted(block.gate_up, [shape.hidden] * 2)
+        block.out, block.down = Adapted(block.out, [shape.width]), Adapted(block.down, [shape.width])
+
+
+def quantise(model: nn.Module) -> None:
+    """Replaces the blocks' projections with bitsandbytes' NF4."""
+    import bitsandbytes
+
+    for name, linear in list(model.named_modules()):
+        if name.endswith("_proj"):
+            sizes = linear.in_features, linear.out_features
+            layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
+            layer.weight = bitsandbytes.nn.Params4bit(linear.weight.data, quant_type="nf4", module=layer).to("cuda")
+            model.set_submodule(name, layer)
+    vars(model)["is_loaded_in_4bit"] = True
+
+
+def transformers_decoder(name: str, length: int, work: str, variant: str) -> Decoder:
     import transformers  # the other variants do not need it
 
-    config = transformers.AutoConfig.for_model(
-        "llama",
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.width,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.hidden,
-        vocab_size=shape.vocabulary,
-        tie_word_embeddings=shape.tied,
-        max_position_embeddings=length,
-        use_cache=False,
-    )
-    model = transformers.LlamaForCausalLM(config).train()
-    if recompute:
+    config = hub_config(name, length)
+    config.use_cache = False
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    blocks, embed = model.model.layers, model.model.embed_tokens
+    if variant != "transformers":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        gate = "geglu" if "gemma" in config.model_type else "swiglu"
+        left_out = ["rope", "rms_norm", gate] if variant == "compiled" else []
+        _apply_liger_kernel_to_instance(model, **dict.fromkeys(left_out, False))
+    if work == "qlora":
+        quantise(model)
+    if work in ("ckpt", "offload", "qlora"):
         model.gradient_checkpointing_enable()
-    return Decoder(model, model.model.embed_tokens, lambda x, labels: model(inputs_embeds=x, labels=labels).loss)
+    if work in ADAPTING:
+        import peft
+
+        settings = peft.LoraConfig(r=RANK, target_modules="all-linear", lora_dropout=0.05 * (work == "lora_dropout"))
+        model = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
+    for block in blocks if variant == "compiled" else ():
+        block.compile(dynamic=False)
+    return Decoder(model, embed, lambda x, labels: model(inputs_embeds=x, labels=labels).loss)
 
 
-def optimizers_for(model: nn.Module, shape: Shape, *, muon: bool) -> list[torch.optim.Optimizer]:
+def optimizers_for(model: nn.Module, vocabulary: int, *, muon: bool) -> list[torch.optim.Optimizer]:
     """Fused AdamW, and with `muon` that for the blocks' matrices. It takes a fused projection as one matrix."""
 
     def in_muon(parameter: Tensor) -> bool:
-        return muon and parameter.dim() == 2 and len(parameter) != shape.vocabulary
+        return muon and parameter.dim() == 2 and len(parameter) != vocabulary
 
-    adamw = torch.optim.AdamW([p for p in model.parameters() if not in_muon(p)], lr=LR, fused=True)
+    adamw = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad and not in_muon(p)], lr=LR, fused=True)
     return [adamw, torch.optim.Muon([p for p in model.parameters() if in_muon(p)], lr=LR)] if muon else [adamw]
 
 
@@ -143,20 +174,29 @@ def measure(case: str, variant: str) -> None:
     for own_work, package in (("adamw8", "flashoptim"), ("fp8", "torchao")):
         if (variant == package) != (work == own_work):
             raise SystemExit(f"{case}: {own_work} and the variant {package} apply only to each other")
+    if variant not in IN_TRANSFORMERS and (preset in PUBLISHED or work in ADAPTING[1:]):
+        raise SystemExit(f"{case} has only the variants {', '.join(IN_TRANSFORMERS)}")
+    torch._dynamo.config.recompile_limit = 64
     torch.set_default_device(device)
     torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
     batch, length = map(int, size.split("x"))
-    shape, trains = PRESETS[preset], work in TRAINING
+    trains = work in TRAINING
     hooked = variant in ("hooks", "flashoptim", "torchao")
     compiled = hooked or variant == "tuned"
-    recompute = work in ("ckpt", "offload")
-    if variant == "transformers":
-        model, embed, loss = transformers_decoder(shape, length, recompute=recompute)
+    if variant in IN_TRANSFORMERS:
+        model, embed, loss = transformers_decoder(preset, length, work, variant)
     else:
-        model, embed, loss = plain_decoder(shape, length, recompute=recompute, compiled=compiled)
-    tokens, labels = torch.randint(shape.vocabulary, (2, batch, length))
-    model.requires_grad_(trains)
-    optimizers = optimizers_for(model, shape, muon=work == "muon") if trains and not hooked else []
+        recompute = work in ("ckpt", "offload")
+        model, embed, loss = plain_decoder(PRESETS[preset], length, recompute=recompute, compiled=compiled)
+    if not (work in ADAPTING and variant in IN_TRANSFORMERS):
+        model.requires_grad_(trains and work != "lora")
+        if work == "lora":
+            adapt_plain(model, PRESETS[preset])
+    vocabulary = len(embed.weight)
+    tokens, labels = torch.randint(vocabulary, (2, batch, length))
+    if variant == "compiled":
+        torch.set_default_device(None)  # torch.compile would have to trace its hook
+    optimizers = optimizers_for(model, vocabulary, muon=work == "muon") if trains and not hooked else []
     if variant == "torchao":
         from torchao.float8 import convert_to_float8_training
 
@@ -187,4 +227,4 @@ def measure(case: str, variant: str) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, CASES, ("transformers", "eager", "tuned", "hooks", "flashoptim", "torchao"), measure)
+    main(__doc__, CASES, (*IN_TRANSFORMERS, "eager", "tuned", "hooks", "flashoptim", "torchao"), measure)

@@ -4,9 +4,9 @@
 #include <benchmark/benchmark.h>
 
 #include <array>
-#include <filesystem>
-#include <laminate/models/decoder.hpp>
 #include <string>
+
+#include "../common/models.hpp"
 
 namespace laminate::bench {
 
@@ -21,6 +21,11 @@ enum class Work : std::uint8_t {
   fp8,           ///< adamw, with the blocks' GEMMs in FP8
   fp8_clip,      ///< and clip likewise
   muon,          ///< adamw, with Muon for the blocks' matrices
+  lora,          ///< adamw on adapters of rank 16, on all the blocks' projections
+  lora_clip,     ///< the same with clipping, as the command has it
+  lora_dropout,  ///< or with a dropout of 0.05
+  lora_fp8,      ///< or with the base's GEMMs in FP8
+  qlora,         ///< or with the base in NF4, and recomputing to stay within qlora_limit
   offload,       ///< adamw within offload_limit, by whatever the planner chooses
   clip_offload,  ///< and clip likewise
 };
@@ -28,25 +33,24 @@ enum class Work : std::uint8_t {
 /// What a 24 GB card leaves for a program.
 inline constexpr std::size_t offload_limit = std::size_t{22} << 30U;
 
+/// And an 8 GB card.
+inline constexpr std::size_t qlora_limit = 7'500'000'000;
+
 inline const char* name_of(Work work) {
-  return std::array{
-      "forward", "frozen", "ckpt",     "adamw", "clip",    "adamw8",
-      "clip8",   "fp8",    "fp8_clip", "muon",  "offload", "clip_offload"}[static_cast<std::size_t>(work)];
+  return std::array{"forward",      "frozen",   "ckpt",     "adamw",   "clip",        "adamw8",
+                    "clip8",        "fp8",      "fp8_clip", "muon",    "lora",        "lora_clip",
+                    "lora_dropout", "lora_fp8", "qlora",    "offload", "clip_offload"}[static_cast<std::size_t>(work)];
 }
 
 inline bool trains(Work work) { return work >= Work::adamw; }
 inline bool in_eight_bits(Work work) { return work == Work::adamw8 || work == Work::clip8; }
-inline bool in_fp8(Work work) { return work == Work::fp8 || work == Work::fp8_clip; }
+inline bool in_fp8(Work work) { return work == Work::fp8 || work == Work::fp8_clip || work == Work::lora_fp8; }
+inline bool adapts(Work work) { return work >= Work::lora && work <= Work::qlora; }
 inline bool offloads(Work work) { return work >= Work::offload; }
 inline bool clips(Work work) {
-  return work == Work::clip || work == Work::clip8 || work == Work::fp8_clip || work == Work::clip_offload;
+  return work == Work::clip || work == Work::clip8 || work == Work::fp8_clip || work == Work::lora_clip ||
+         work == Work::clip_offload;
 }
-
-struct DecoderModel {
-  std::string name;
-  DecoderConfig config;
-  std::filesystem::path folder{};  ///< of its weights; empty for fresh ones
-};
 
 struct DecoderCase {
   std::string variant;  ///< cuda, own, cudnn, portable or cpu
@@ -71,12 +75,14 @@ struct DecoderCase {
                    batch, 'x', length, '/', name_of(work));
   }
 
-  /// The floating-point operations of the step's GEMMs. Masked scores and recomputation do not count.
+  /// The floating-point operations of the step's GEMMs. Masked scores, recomputation and adapters do not count.
   double flops() const {
     const DecoderConfig& config = model.config;
     const DecoderShape& shape = config.shape;
     const Index head_dim = detail::head_size(config.head_dim, shape.width, shape.heads);
-    const Index block = shape.width * (2 * (shape.heads + shape.kv_heads) * head_dim + 3 * shape.hidden);
+    const auto& mixture = config.design.mixture;
+    const Index hidden = mixture ? mixture->top * mixture->hidden : shape.hidden;
+    const Index block = shape.width * (2 * (shape.heads + shape.kv_heads) * head_dim + 3 * hidden);
     const auto linear = static_cast<double>(2 * length * (shape.layers * block + shape.vocabulary * shape.width));
     double attention = 0;
     for (Index layer = 0; layer < shape.layers; ++layer) {
@@ -86,7 +92,7 @@ struct DecoderCase {
       attention += static_cast<double>(4 * shape.heads * head_dim * scores);
     }
     const double sequence =
-        work == Work::forward ? linear + attention : (trains(work) ? 3 : 2) * linear + 3 * attention;
+        work == Work::forward ? linear + attention : (trains(work) && !adapts(work) ? 3 : 2) * linear + 3 * attention;
     return static_cast<double>(rows()) * sequence;
   }
 };
@@ -96,10 +102,10 @@ struct Measurement {
   std::size_t peak_bytes;
 };
 
-/// In fp32. Defined in decoder_cpu.cpp.
+/// In fp32. Defined in on_cpu.cpp.
 Measurement run_decoder_on_cpu(benchmark::State& state, const DecoderCase& task);
 
-/// In bf16. Defined in decoder.cu.
+/// In bf16. Defined in on_gpu.cu.
 Measurement run_decoder_on_cuda(benchmark::State& state, const DecoderCase& task);
 
 }  // namespace laminate::bench

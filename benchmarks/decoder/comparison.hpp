@@ -31,7 +31,7 @@ public:
 
   /// Adds or replaces a result. The file is written at once, so that an interrupted run loses nothing.
   void record(const DecoderCase& task, const Measurement& measured) {
-    if (offloads(task.work) || in_eight_bits(task.work) || in_fp8(task.work)) return;
+    if (offloads(task.work) || in_eight_bits(task.work) || in_fp8(task.work) || adapts(task.work)) return;
     Json& results = json_["results"][task.variant == "cuda" ? "default" : task.variant];
     if (task.work == Work::forward) {
       results["no_ckpt"]["fwd_ms"] = results["activation_ckpt"]["fwd_ms"] = measured.ms;

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.common.timing import graphed, main, report
-from benchmarks.decoder.baseline import PRESETS
+from benchmarks.common.models import PRESETS
 
 CASES = rf"({'|'.join(PRESETS)})/[1-9]\d*"
 MOST_GRAM_TOKENS = 2048

@@ -1,8 +1,7 @@
-/// Times a Llama-family decoder's steps. `decoder --help` lists the options.
+/// Times a decoder's steps. `decoder --help` lists the options.
 
 #include <chrono>
 #include <iostream>
-#include <laminate/models/hf/config.hpp>
 #include <list>
 
 #include "../common/cases.hpp"
@@ -30,27 +29,6 @@ struct Options {
   std::size_t memory_limit = no_limit;
   double peak_tflops = 0;
 };
-
-/// The shapes of published models, from their config.json.
-std::optional<DecoderConfig> published_shape(const std::string& name) {
-  const Rotary rotary{.theta = 1e6};
-  if (name == "qwen2.5-1.5b") {
-    return DecoderConfig{
-        .shape = {151936, 1536, 28, 12, 2, 8960}, .rotary = rotary, .norm_eps = 1e-6, .tied = true, .qkv_bias = true};
-  }
-  if (name == "qwen2.5-7b")
-    return DecoderConfig{
-        .shape = {152064, 3584, 28, 28, 4, 18944}, .rotary = rotary, .norm_eps = 1e-6, .qkv_bias = true};
-  return std::nullopt;
-}
-
-DecoderModel find_model(const std::string& name) {
-  if (const auto config = published_shape(name)) return {name, *config};
-  const HubConfig hub = detail::model_named(name);
-  if (decoder_preset(name)) return {name, hub.decoder};
-  const auto path = std::filesystem::canonical(name);
-  return {(hub.folder.empty() ? path.stem() : path.filename()).string(), hub.decoder, hub.folder};
-}
 
 /// NVIDIA's figure for dense bf16 GEMMs, or 0 for a card that is not listed.
 double listed_tflops(const std::string& card) {
@@ -88,8 +66,16 @@ public:
     add_shape("qwen2.5-7b", 1, 1024, {"cuda"}, {Work::clip}, 8);
     add_shape("qwen2.5-7b", 4, 2048, {"cuda"}, {Work::offload});
     add_shape("qwen2.5-1.5b", 16, 1024, {"cuda"}, {Work::adamw, Work::clip, Work::fp8_clip});
+    add_shape("7b", 4, 2048, {"cuda"}, {Work::lora, Work::lora_clip, Work::lora_dropout, Work::lora_fp8});
+    add_shape("7b", 2, 2048, {"cuda"}, {Work::qlora});
+    add_shape("7b", 1, 1024, {"cuda"}, {Work::lora});
+    add_shape("1b", 4, 2048, {"cuda", "portable"}, {Work::lora});
+    add_shape("qwen3-1.7b", 8, 2048, {"cuda"}, {Work::clip});
+    add_shape("gemma3-1b", 8, 2048, {"cuda"}, {Work::clip});
+    add_shape("qwen3-30b-a3b-4-layers", 4, 2048, {"cuda"}, {Work::clip});
     add_shape("135m", 1, 256, {"cpu"}, {Work::adamw});
     add_shape("tiny", 2, 48, {"cpu"}, all_work());
+    add_shape("tiny", 4, 24, {"cpu"}, {Work::lora, Work::qlora});
     for (const DecoderCase& task : sweep_.cases()) {
       add_case(task.name(), iterations(task),
                [this, task](benchmark::State& state) { sweep_.record(task, run(state, task).ms); });
@@ -168,7 +154,7 @@ int decoder_main(int argc, char** argv) {
   auto* chosen = app.add_option_group("One shape", "Any of these replaces the standard cases with those of one shape");
   chosen
       ->add_option("--model", options.model,
-                   "A preset, qwen2.5-1.5b, qwen2.5-7b, a Hugging Face folder or a config.json")
+                   "A preset, a model of the standard cases, a Hugging Face folder or a config.json")
       ->capture_default_str();
   chosen->add_option("--batch", options.batch, "Sequences in a step")
       ->check(CLI::Range(1, INT32_MAX))

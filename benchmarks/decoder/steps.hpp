@@ -1,6 +1,8 @@
 #pragma once
 /// The steps that the decoder benchmark times, each with its check, on either device.
 
+#include <laminate/models/any_decoder.hpp>
+#include <laminate/models/hf/peft_folder.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/muon.hpp>
 
@@ -12,21 +14,25 @@ namespace laminate::bench {
 /// A decoder, and one batch of random tokens and labels.
 template <PrecisionName T, Device D>
 struct DecoderFixture {
-  using M = Model<Decoder<>, T, D>;
+  using Net = AnyDecoder<ContextOf<D, T>>;
+  using M = Model<Net, T, D>;
 
   DecoderFixture(D& device, const DecoderCase& task)
-      : model(device, net(task)),
+      : model(device, net(task), {},
+              task.work == Work::qlora ? std::optional(Nf4Weights(block_projections())) : std::nullopt),
         tokens(random_tensor<Token>(device, task.rows(), task.length, 1, task.model.config.shape.vocabulary)),
         labels(random_tensor<Token>(device, task.rows(), task.length, 2, task.model.config.shape.vocabulary)) {
     if constexpr (Fp8Policy<T>) {
       if (!in_fp8(task.work)) model.use_bf16("*");
     }
+    if (adapts(task.work))
+      model.adapt(block_projections(), {.rank = 16, .dropout = task.work == Work::lora_dropout ? 0.05 : 0});
   }
 
-  static Decoder<> net(const DecoderCase& task) {
+  static Net net(const DecoderCase& task) {
     DecoderConfig config = task.model.config;
     config.recomputed_layers = task.work == Work::ckpt ? config.shape.layers : 0;
-    return Decoder<>(config);
+    return Net(config);
   }
 
   /// Throws unless a step's loss is that of plain evaluation, up to rounding.
@@ -50,7 +56,7 @@ class TrainingStep : public DecoderFixture<T, D> {
 public:
   TrainingStep(D& device, const DecoderCase& task)
       : DecoderFixture<T, D>(device, task),
-        trainer_(this->model, CrossEntropy{}, AdamW{.lr = 1e-5}, options_for(task.work)),
+        trainer_(this->model, CrossEntropy{}, AdamW{.lr = adapts(task.work) ? 1e-4 : 1e-5}, options_for(task.work)),
         options_{.micro_batches = task.micro_batches} {
     if constexpr (std::same_as<Rule, AdamW> && !D::uses_host_memory) {
       if (task.work == Work::muon) trainer_.add_group("*_proj.weight", Muon{.lr = 1e-5, .match_rms_adamw = true});
@@ -84,6 +90,7 @@ private:
   static TrainerOptions options_for(Work work) {
     const double clip = clips(work) ? 1 : 0;
     if (offloads(work)) return {.clip = clip};
+    if (work == Work::qlora) return {.offload = 0};
     return {.clip = clip, .backward_passes = 1, .recompute = 0, .offload = 0, .lag = Lag::automatic};
   }
 
@@ -139,14 +146,17 @@ public:
   RealOf<T> distance = 0;
 
 private:
-  static auto after_embedding(const Decoder<>& net) {
-    static_assert(Decoder<>::size == 4, "a decoder is expected to be an embedding, blocks, a norm and a head");
-    return Stack(net.layer<1>(), net.layer<2>(), net.layer<3>());
+  using Net = typename M::NetType;
+
+  static auto after_embedding(const Net& net) {
+    static_assert(Net::size == 5,
+                  "a decoder is expected to be an embedding, what follows it, blocks, a norm and a head");
+    return Stack(net.template layer<1>(), net.template layer<2>(), net.template layer<3>(), net.template layer<4>());
   }
 
-  using Body = decltype(after_embedding(std::declval<const Decoder<>&>()));
+  using Body = decltype(after_embedding(std::declval<const Net&>()));
 
-  const Decoder<>& net_;
+  const Net& net_;
   Body body_;
   CrossEntropy loss_;
   detail::TypedObjective<Ctx, Body, CrossEntropy, Tensor<T>> rest_;
@@ -266,6 +276,7 @@ concept DecoderStep = requires(S& step) {
 template <DecoderStep Step, Device D>
 Measurement run_step(benchmark::State& state, const DecoderCase& task, typename D::Options options) {
   if (offloads(task.work)) options.memory_limit = offload_limit;
+  if (task.work == Work::qlora) options.memory_limit = qlora_limit;
   const std::size_t needed = [&] {
     auto planning = options;
     planning.plan_only = true;
@@ -292,7 +303,7 @@ Measurement run_step(benchmark::State& state, const DecoderCase& task, typename 
   if constexpr (requires { step.plan(); }) {
     if (in_fp8(task.work))
       state.counters["fp8_matrices"] = static_cast<double>(std::ranges::count_if(step.plan().fp8, &Fp8Plan::runs));
-    if (offloads(task.work)) {
+    if (offloads(task.work) || task.work == Work::qlora) {
       state.counters["host_bytes"] = static_cast<double>(step.plan().host_bytes);
       state.counters["recomputed"] = static_cast<double>(step.plan().recomputed);
       state.counters["card_bytes"] = static_cast<double>(system_bytes(bench.device));

@@ -42,6 +42,49 @@ TEST_P(Generation, IsTheSameWithACache) {
   expect_cache_changes_nothing(model, {.tokens = 270, .temperature = 2});  // the cache grows
 }
 
+/// The logits of the last of `tokens`, for each of `texts` that start at further and further of them.
+template <class M>
+std::pair<std::vector<float>, std::vector<float>> cached_and_whole(M& model, const std::vector<Token>& tokens,
+                                                                   Index texts) {
+  using Ctx = typename M::Ctx;
+  const auto net = [&](Ctx& ctx, Tensor<Token> ids, Ending<Ctx> ending) {
+    return ctx.forward(model.net(), std::move(ids), std::move(ending)).output;
+  };
+  detail::CachedDecoding<TestDevice, typename M::Policy> decoding(detail::engine_of(model), net, texts,
+                                                                  std::ssize(tokens));
+  detail::Contexts contexts(static_cast<std::size_t>(texts));
+  HostMatrix<float> cached;
+  for (std::size_t end = tokens.size() - 3; end <= tokens.size(); ++end) {
+    for (std::size_t text = 0; text < contexts.size(); ++text)
+      contexts[text] = std::span(tokens).first(end).subspan(19 * text);
+    cached = decoding.next_logits(contexts);
+  }
+  return {cached.values,
+          detail::last_logits<float>(contexts, [&](Buffer<const Token> own) { return model.predict(own); }).values};
+}
+
+/// On a GPU, these heads and widths reach flash decoding with several splits, and the GEMM for few rows.
+TEST_P(Generation, GivesTheLogitsOfAWholePassOverALongCache) {
+  const bool large = !TestDevice::uses_host_memory;
+  const std::vector<Token> tokens = random_tokens(1, large ? 700 : 60, 520, 1).values;
+  for (const auto& [head_dim, texts] : {std::pair<Index, Index>{128, 1}, {96, large ? 11 : 2}, {256, 3}, {8, 2}}) {
+    const DecoderConfig config{.shape = {520, large ? 520 : 16, 2, 6, 2, large ? 1000 : 8},
+                               .head_dim = head_dim,
+                               .windows = {large ? 301 : 21, 0},
+                               .init_deviation = 0.05,
+                               .qkv_bias = true};
+    auto exact = make_model(device(), Decoder<>(config));
+    const auto [cached, whole] = cached_and_whole(exact, tokens, texts);
+    EXPECT_LT(relative_error(cached, whole), 1e-4) << head_dim;
+    auto narrow = exact.clone<bf16>();
+    narrow.adapt("*_proj.weight");
+    EXPECT_LT(relative_error(cached_and_whole(narrow, tokens, texts).first, whole), 0.04) << head_dim;
+    if (!large || head_dim == 8) continue;
+    const auto launches = Predictor(narrow).explain(buffer(tokens.data(), texts, 1)).segments.front().launches;
+    EXPECT_TRUE(runs_on(Path::portable, launches, "linear + swiglu for few rows"));
+  }
+}
+
 TEST_P(Generation, FollowsEachTextAcrossTheSwitchOfLongrope) {
   DecoderConfig config = sampled_config();
   config.rotary = {.theta = 20,

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import tempfile
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 DECODERS = Path(__file__).parent.parent / "data" / "decoders"
@@ -90,6 +91,11 @@ def command(verb, **options):
 
 def execute(words, **settings):
     return subprocess.run(words, capture_output=True, text=True, errors="replace", check=False, timeout=300, **settings)
+
+
+def in_parallel(check, cases):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda case: check(*case), cases))
 
 
 class Case(unittest.TestCase):

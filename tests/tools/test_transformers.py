@@ -1,10 +1,8 @@
 """Against transformers' results on the checkpoints in tests/data/decoders."""
 
 import itertools
-import os
-from concurrent.futures import ThreadPoolExecutor
 
-from support import DATA, DECODERS, Case, log_of, read_tensors, weights_of
+from support import DATA, DECODERS, Case, in_parallel, log_of, read_tensors, weights_of
 
 VARIANTS = sorted(path.name for path in DECODERS.iterdir() if path.is_dir())
 POOLED = "qwen3_moe_balance"  # its loss depends on which rows share a micro-batch
@@ -13,11 +11,6 @@ OPTIMIZERS = {"sgd": {"lr": 0.1, "momentum": 0.9}, "adamw": {"lr": 0.01, "betas"
 
 def expected(variant, name):
     return read_tensors(DECODERS / f"{variant}.expected.safetensors")[name][2]
-
-
-def in_parallel(check, cases):
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda case: check(*case), cases))
 
 
 class AgainstTransformers(Case):

@@ -35,6 +35,7 @@ detail::Json plan_json(const Job& job, const Forecast& forecast, const Capacity&
           {"available_bytes", forecast.available == no_limit ? detail::Json() : detail::Json(forecast.available)},
           {"fits", forecast.fits()},
           {"parameters", forecast.parameters},
+          {"trained_parameters", forecast.trained},
           {"device", job.settings.cuda ? "cuda" : "cpu"},
           {"dtype", job.settings.bf16 ? "bf16" : "fp32"},
           {"batch", job.batch},
@@ -66,7 +67,9 @@ void print_table(const detail::Json& plan) {
   std::cout << plan["parameters"] << " parameters in " << plan["dtype"].get<std::string>() << " on "
             << plan["device"].get<std::string>() << "; a step is " << plan["accumulate"] << " x " << plan["batch"]
             << " x " << plan["seq"] << " tokens"
-            << (plan["ranks"] > 1 ? message(" on each of ", plan["ranks"], " ranks") : "") << "\n\n";
+            << (plan["ranks"] > 1 ? message(" on each of ", plan["ranks"], " ranks") : "") << '\n';
+  if (plan["trained_parameters"] < plan["parameters"]) std::cout << plan["trained_parameters"] << " of them train\n";
+  std::cout << '\n';
   for (const auto& [label, key] : {std::pair{"parameters", "parameter_bytes"},
                                    {"optimizer state", "optimizer_bytes"},
                                    {"working set", "working_bytes"},

@@ -1,4 +1,4 @@
-/// `laminate export`: a Hugging Face folder from one of a run's checkpoints.
+/// `laminate export`: a Hugging Face or PEFT folder from one of a run's checkpoints, or from a model and an adapter.
 
 #include "notes.hpp"
 
@@ -51,6 +51,7 @@ HubConfig origin_of(Checkpoint& checkpoint, const Options& options) {
     config.dtype.clear();  // it is not the source's
   }
   if (notes.contains("vocabulary")) grow_vocabulary(config, detail::parse_integer<Index>(notes["vocabulary"], source));
+  if (checkpoint.info.base && !detail::hub_config_from(notes["config"], source).decoder.tied) detail::untie(config);
   config.export_dtype = export_dtype(options, config);
   require(detail::fingerprint(config.decoder) == notes["--model"], "--model differs from the run in ", source,
           "\n  then: ", notes["--model"], "\n  now:  ", detail::fingerprint(config.decoder));
@@ -65,15 +66,66 @@ HubConfig origin_of(Checkpoint& checkpoint, const Options& options) {
   return config;
 }
 
+/// A checkpoint that lacks its base is loaded over that, on the CPU and in the run's precision.
+void export_over_base(Checkpoint& checkpoint, const Options& options) {
+  Notes& notes = checkpoint.info.notes;
+  const std::string source = checkpoint.path.string();
+  SessionSettings settings{.config = origin_of(checkpoint, options),
+                           .tuning = {.nf4 = !notes["--quantize"].empty()},
+                           .bf16 = notes["--dtype"] == "bf16",
+                           .seed = detail::parse_integer<std::uint64_t>(notes["--seed"], source)};
+  if (HubConfig& config = settings.config; !config.folder.empty()) {
+    const HubConfig base = read_hub_config(config.folder);
+    config.quantised = base.quantised;
+    config.new_tokens = config.decoder.shape.vocabulary - base.decoder.shape.vocabulary;
+  }
+  const SafetensorsReader file(checkpoint.path);
+  const auto has = [&](const std::string& name) { return file.entries().contains(detail::weight_prefix + name); };
+  if (!notes["--lora"].empty()) {
+    settings.tuning.lora = lora_from(notes["--lora"], source);
+    settings.tuning.targets = {{"the checkpoint's adapters", [&](const WeightInfo& weight) {
+                                  return has(detail::factor_name(weight.name, 'A', false)) ||
+                                         has(detail::factor_name(weight.name, 'A', true));
+                                }}};
+    settings.tuning.trained = {
+        {"the checkpoint's weights", [&](const WeightInfo& weight) { return has(weight.name); }}};
+  }
+  const auto session = open_loaded_session(settings);
+  session->load_checkpoint_weights(checkpoint.path);
+  settings.tuning.lora && !options.merge ? session->export_adapter_to(options.out) : session->export_to(options.out);
+}
+
+void merge_adapter(Options options) {
+  options.device = "cpu";
+  // Where the type is not known, fp32 loses nothing.
+  options.dtype =
+      detail::model_named(options.model).dtype == "bfloat16" && options.export_dtype != "fp32" ? "bf16" : "fp32";
+  SessionSettings settings = session_settings(options);
+  settings.config.tokenizer = tokenizer_named(options);
+  open_loaded_session(settings)->export_to(options.out);
+  std::cerr << "saved " << options.out.string() << '\n';
+}
+
 }  // namespace
 
 int export_model(const Options& options) {
   require(options.overwrite || !exists(options.out) || is_empty(options.out), "--out ", options.out.string(),
           " is not empty; choose another folder, or give --overwrite");
+  if (!options.adapter.empty()) {
+    for (const std::filesystem::path& source : {std::filesystem::path(options.model), options.adapter})
+      require(!detail::lies_within(source, options.out), "--out holds ", source.string(), "; choose another folder");
+    merge_adapter(options);
+    return 0;
+  }
   require(!detail::lies_within(options.run, options.out), "--out ", options.out.string(),
           " holds the run itself; choose another folder");
   Checkpoint checkpoint = choose_checkpoint(options);
-  export_checkpoint(checkpoint.path, options.out, origin_of(checkpoint, options), options.overwrite);
+  require(!options.merge || checkpoint.info.notes.contains("--lora"), "--merge: the run has no adapters");
+  if (checkpoint.info.base) {
+    export_over_base(checkpoint, options);
+  } else {
+    export_checkpoint(checkpoint.path, options.out, origin_of(checkpoint, options), options.overwrite);
+  }
   std::cerr << "saved " << options.out.string() << " from step " << checkpoint.info.steps << '\n';
   return 0;
 }

@@ -33,6 +33,7 @@ inline Capacity capacity_for(const Job& job, bool nccl, std::size_t sharers = 1,
 struct Forecast {
   Plan plan;
   Index parameters;
+  Index trained;
   std::size_t available;
   std::size_t host_available;
   Index scored_rows = 0;       ///< how many rows of the held-out data to score at once
@@ -64,7 +65,8 @@ inline Forecast forecast(const Job& job, const BatchShape& shape, const Capacity
   imagined.memory_limit = no_limit;
   const auto unlimited = open_session(imagined);
   imagined.memory_limit = std::max(available, unlimited->memory().held_bytes());
-  Forecast result{open_session(imagined)->plan(shape), unlimited->parameter_count(), available, capacity.host};
+  Forecast result{open_session(imagined)->plan(shape), unlimited->parameter_count(), unlimited->trained_count(),
+                  available, capacity.host};
   // Ranks must agree on a second backward, so their trainers do not choose it by themselves.
   if (!result.fits() && job.ranks > 0 && imagined.trainer.clip > 0 && imagined.trainer.backward_passes == 0) {
     imagined.trainer.backward_passes = 2;

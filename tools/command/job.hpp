@@ -23,10 +23,30 @@ inline std::string export_dtype(const Options& options, const HubConfig& source)
   return {};
 }
 
+inline Tuning tuning_of(const Options& options, const HubConfig& config) {
+  Tuning tuning{.nf4 = !options.quantize.empty(), .adapter = options.adapter};
+  tuning.frozen.assign(options.freeze.begin(), options.freeze.end());
+  if (!options.lora) return tuning;
+  tuning.lora = {*options.lora, options.lora_alpha, options.lora_dropout, options.rslora};
+  for (const std::string& name : options.lora_targets)
+    tuning.targets.push_back(name == "all-linear" ? block_projections() : hub_module(config, name));
+  if (tuning.targets.empty()) tuning.targets.push_back(block_projections());
+  for (const std::string& name : options.modules_to_save) tuning.trained.push_back(hub_module(config, name));
+  // New tokens mean nothing until their rows have trained.
+  if (config.new_tokens > 0)
+    tuning.trained.insert(tuning.trained.end(), {"model.embed_tokens.weight", "lm_head.weight"});
+  return tuning;
+}
+
 /// The model and the device, which every command needs.
 inline SessionSettings session_settings(const Options& options) {
   SessionSettings settings{.config = detail::model_named(options.model)};
+  if (!options.adapter.empty()) fit_to_adapter(settings.config, options.adapter);
+  const Index known = settings.config.decoder.shape.vocabulary;
+  require(options.adapter.empty() || options.vocabulary <= known, "--adapter has ", known,
+          " tokens, and cannot be given new ones");
   grow_vocabulary(settings.config, options.vocabulary);
+  settings.tuning = tuning_of(options, settings.config);
   settings.config.export_dtype = export_dtype(options, settings.config);
   const auto beside = std::filesystem::path(options.model).parent_path();
   if (std::filesystem::is_regular_file(options.model) &&
@@ -54,7 +74,7 @@ inline bool has_tokenizer(const std::filesystem::path& folder) {
   return exists(folder / "tokenizer.json") || exists(folder / "tokenizer_config.json");
 }
 
-/// The folder that --tokenizer names, or else that of a bare config with a tokenizer beside it, or else nothing.
+/// The folder that --tokenizer names, or else that of an adapter or a bare config with a tokenizer, or else nothing.
 inline std::filesystem::path tokenizer_named(const Options& options) {
   namespace fs = std::filesystem;
   if (!options.tokenizer.empty()) {
@@ -62,6 +82,7 @@ inline std::filesystem::path tokenizer_named(const Options& options) {
             " has neither tokenizer.json nor tokenizer_config.json");
     return options.tokenizer;
   }
+  if (!options.adapter.empty() && has_tokenizer(options.adapter)) return options.adapter;
   if (decoder_preset(options.model) || !fs::is_regular_file(options.model)) return {};
   const fs::path beside = fs::absolute(options.model).parent_path();
   return has_tokenizer(beside) ? beside : "";
@@ -70,7 +91,7 @@ inline std::filesystem::path tokenizer_named(const Options& options) {
 /// A session with the model's weights in it.
 inline std::unique_ptr<Session> open_loaded_session(const SessionSettings& settings) {
   auto session = open_session(settings);
-  if (!settings.config.folder.empty()) session->load();
+  session->load();
   return session;
 }
 
@@ -118,7 +139,10 @@ struct Job {
     if (!options.eval_data.empty()) held_out = open_dataset(options.eval_data, options, config, false);
     if (held_out) require_labels(*held_out);
     if (data && held_out) note_overlap(*data, *held_out);
-    if (data) settings.config.taught_end_tokens = data->end_tokens();
+    if (data) settings.config.taught_end_tokens.merge(std::set(data->end_tokens()));
+    require(options.has_adapter() || !options.freeze.empty() || !(settings.tuning.nf4 || config.quantised),
+            "a quantised model's projections cannot train: give --lora or --adapter, or to train only the other ",
+            "weights, --freeze '*_proj.weight'");
     if (data && data->file().raw_bytes()) {
       require(options.tokenizer.empty(), "--tokenizer does not apply to ", data->name(), ", which is read as bytes");
     } else {
@@ -224,7 +248,9 @@ private:
               "--moments 8bit needs --momentum, without which sgd has no moments");
       require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas",
               " applies only to --optimizer adamw or muon");
-      settings.rule = Sgd{.lr = options.lr.value_or(pretrained() ? 1e-3 : 0.5 * (1 - options.momentum)),
+      settings.rule = Sgd{.lr = options.lr.value_or(options.has_adapter() ? 1e-2
+                                                    : pretrained()        ? 1e-3
+                                                                          : 0.5 * (1 - options.momentum)),
                           .momentum = options.momentum,
                           .weight_decay = options.weight_decay.value_or(0)};
       return;
@@ -232,13 +258,16 @@ private:
     require(options.momentum == 0, "--momentum applies only to --optimizer sgd; adamw has --betas, and muon's is 0.95");
     const double fresh =
         3e-3 * std::pow(128.0 / static_cast<double>(std::max<Index>(settings.config.decoder.shape.width, 128)), 0.7);
-    const AdamW adamw{.lr = options.lr.value_or(pretrained() ? 2e-5 : fresh),
+    const AdamW adamw{.lr = options.lr.value_or(!pretrained()           ? fresh
+                                                : options.has_adapter() ? 2e-4
+                                                                        : 2e-5),
                       .beta1 = options.betas.empty() ? 0.9 : options.betas[0],
                       .beta2 = options.betas.empty() ? 0.95 : options.betas[1],
                       .eps = options.eps.value_or(1e-8),
                       .weight_decay = options.weight_decay.value_or(0.01)};
     settings.rule = adamw;
     if (options.optimizer != "muon") return;
+    require(!options.has_adapter(), "--optimizer muon does not apply to adapters");
     require(!settings.eight_bit, "--moments 8bit does not apply to --optimizer muon");
     settings.muon = {.lr = adamw.lr, .weight_decay = adamw.weight_decay, .match_rms_adamw = true};
   }

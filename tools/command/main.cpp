@@ -62,9 +62,16 @@ CLI::Validator byte_size() {
   return {convert, ""};
 }
 
+void add_base_options(CLI::App& command, Options& o) {
+  command.add_option("--adapter", o.adapter, "A PEFT folder, to load over --model")->check(not_empty());
+  command.add_option("--quantize", o.quantize, "Hold the blocks' projections in 4 bits, frozen")
+      ->check(CLI::IsMember({"nf4"}));
+}
+
 void add_model_options(CLI::App& command, Options& o) {
   command.add_option("--model", o.model, "A Hugging Face folder, a config.json, or a preset: tiny, 135m, 1b, 7b")
       ->required();
+  add_base_options(command, o);
   command.add_option("--device", o.device, "By default the GPU, if there is one")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   command.add_option("--dtype", o.dtype, "By default fp32 on the CPU or for a float32 model, else bf16")
@@ -98,8 +105,30 @@ void add_exported_options(CLI::App& command, Options& o) {
       ->check(CLI::ExistingDirectory);
 }
 
+void add_tuning_options(CLI::App& command, Options& o) {
+  auto* lora = command.add_option("--lora", o.lora, "Train adapters of this rank, and write them to --out's adapter/")
+                   ->transform(count_from(1))
+                   ->excludes("--adapter");
+  command.add_option("--lora-alpha", o.lora_alpha, "Adapters are scaled by this over the rank; by default, the rank")
+      ->check(within(1e-9, 1e9))
+      ->needs(lora);
+  command.add_flag("--rslora", o.rslora, "Scale them by alpha over the rank's square root instead");
+  command.add_option("--lora-dropout", o.lora_dropout, "Of their inputs")->check(fraction())->needs(lora);
+  command
+      .add_option("--lora-targets", o.lora_targets,
+                  "The modules to adapt, as q_proj,v_proj; by default all-linear, the blocks' projections")
+      ->delimiter(',')
+      ->needs(lora);
+  command.add_option("--modules-to-save", o.modules_to_save, "Whole modules that train beside them, as lm_head,norm")
+      ->delimiter(',')
+      ->needs(lora);
+  command.add_flag("--merge", o.merge, "Also write --out's model/, with the adapters merged in");
+  command.add_option("--freeze", o.freeze, "Patterns of weights that do not train, such as 'model.embed_tokens.*'");
+}
+
 CLI::Option* add_training_options(CLI::App& command, Options& o) {
   add_exported_options(command, o);
+  add_tuning_options(command, o);
   command.add_option("--vocabulary", o.vocabulary, "Give the model new tokens, until it has this many")
       ->transform(count_from(1));
   command.add_option("--steps", o.steps, "Stop after this many steps")->transform(count_from(1));
@@ -113,7 +142,8 @@ CLI::Option* add_training_options(CLI::App& command, Options& o) {
   command.add_flag("--fp8", o.fp8, "Run the blocks' GEMMs in FP8, where they are large enough to gain");
   command.add_option("--fp8-weights", o.fp8_weights,
                      "Patterns of weights to run in FP8 whatever their size; implies --fp8");
-  command.add_option("--lr", o.lr, "The peak learning rate; the default suits fresh or pretrained weights")
+  command
+      .add_option("--lr", o.lr, "The peak learning rate; the default suits fresh weights, pretrained ones or adapters")
       ->check(non_negative());
   command.add_option("--schedule", o.schedule)
       ->check(CLI::IsMember({"constant", "linear", "cosine", "wsd"}))
@@ -207,18 +237,29 @@ void check_samples(const CLI::App& command, const Options& o) {
 }
 
 void add_export_options(CLI::App& command, Options& o) {
-  command.add_option("--run", o.run, "The --out of a run, finished or not")->required()->check(not_empty());
-  command.add_option("--out", o.out, "The Hugging Face folder to write")->required()->check(not_empty());
+  auto* run = command.add_option("--run", o.run, "The --out of a run, finished or not")->check(not_empty());
+  command.add_option("--out", o.out, "The Hugging Face folder to write, or for adapters the PEFT folder")
+      ->required()
+      ->check(not_empty());
   command.add_option("--step", o.step, "Take this step's checkpoint; by default the newest that is whole")
-      ->transform(count_from(1));
+      ->transform(count_from(1))
+      ->needs(run);
   command.add_flag("--best", o.best, "Take the checkpoint that --keep-best has kept");
-  command.add_option("--model", o.model, "The run's model, if it has moved: its config and tokenizer are copied");
+  auto* model = command.add_option("--model", o.model, "The run's model, if it has moved, or the base of --adapter");
+  add_base_options(command, o);
+  command.get_option("--adapter")->excludes(run)->needs(model);
+  command.get_option("--quantize")->needs("--adapter");
+  command.add_flag("--merge", o.merge, "Write a whole model, with the adapters merged in");
   add_exported_options(command, o);
   command.add_flag("--overwrite", o.overwrite, "Replace the model in --out");
 }
 
 /// CLI11's own `needs` and `excludes` would count `--flag=false` as given.
-void check_flags(const Options& o) {
+void check_flags(const Options& o, bool exports) {
+  if (exports && o.run.empty() && (o.adapter.empty() || o.best)) throw CLI::RequiredError("--run");
+  if (exports && !o.adapter.empty() && !o.merge) throw CLI::RequiresError("--adapter", "--merge");
+  if (!exports && o.merge && !o.has_adapter()) throw CLI::RequiresError("--merge", "--lora or --adapter");
+  if (o.rslora && !o.lora) throw CLI::RequiresError("--rslora", "--lora");
   if (o.keep_best && o.eval_data.empty()) throw CLI::RequiresError("--keep-best", "--eval-data");
   if (o.resume && o.overwrite) throw CLI::ExcludesError("--resume", "--overwrite");
   if (o.best && o.step) throw CLI::ExcludesError("--step", "--best");
@@ -289,7 +330,7 @@ int run(int argc, char** argv) {
     if (!verb.starts_with('-') && app.get_subcommands([&](CLI::App* own) { return own->get_name() == verb; }).empty())
       throw CLI::ValidationError(verb, "the commands are train, eval, plan, generate and export");
     app.parse(argc, argv);
-    check_flags(options);
+    check_flags(options, exporting->parsed());
     check_samples(*app.get_subcommands().front(), options);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

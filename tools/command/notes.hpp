@@ -11,9 +11,35 @@ namespace laminate::cli {
 
 inline const char* given(bool flag) { return flag ? "given" : "not given"; }
 
+/// The settings of the adapters, from --lora or --adapter; empty if there are none.
+inline std::string lora_note(const Tuning& tuning) {
+  const auto lora = tuning.adapter.empty() ? tuning.lora : detail::PeftFolder(tuning.adapter).config().options;
+  if (!lora) return {};
+  return detail::Json{{"rank", lora->rank},
+                      {"alpha", lora->alpha_or_rank()},
+                      {"dropout", lora->dropout},
+                      {"rslora", lora->rank_stabilised}}
+      .dump();
+}
+
+inline LoraOptions lora_from(const std::string& note, const std::string& source) {
+  const detail::Json json = detail::parse_object(note, source);
+  const detail::Fields fields(json, source);
+  return {fields.get<Index>("rank"), fields.get<double>("alpha"), fields.get<double>("dropout"),
+          fields.get<bool>("rslora")};
+}
+
 /// What must be the same for a checkpoint to mean anything, by the option that sets it.
 inline Notes identity_of(const Options& options, const Job& job, const Dataset& data) {
-  return {{"--model", detail::fingerprint(job.settings.config.decoder)},
+  const auto list = [](const std::vector<std::string>& names) {
+    return names.empty() ? "" : detail::Json(std::set(names.begin(), names.end())).dump();
+  };
+  return {{"--lora", lora_note(job.settings.tuning)},
+          {"--lora-targets", list(options.lora_targets)},
+          {"--modules-to-save", list(options.modules_to_save)},
+          {"--freeze", list(options.freeze)},
+          {"--quantize", options.quantize},
+          {"--model", detail::fingerprint(job.settings.config.decoder)},
           {"--data", message("contents ", std::hex, data.fingerprint())},
           {"--seq", message(job.shape.length)},
           {"--dtype", job.settings.bf16 ? "bf16" : "fp32"},

@@ -17,6 +17,8 @@ struct Options {
   std::filesystem::path tokenizer;
   Index vocabulary = 0;
   std::string export_dtype;
+  std::filesystem::path adapter;
+  std::string quantize;
   std::string device;
   std::string dtype;
   bool tf32 = false;
@@ -34,8 +36,16 @@ struct Options {
   std::filesystem::path out;
   std::optional<Index> steps;
   std::optional<Index> epochs;
+  std::optional<Index> lora;
+  std::optional<double> lora_alpha;
+  double lora_dropout = 0;
+  std::vector<std::string> lora_targets;
+  std::vector<std::string> modules_to_save;
+  std::vector<std::string> freeze;
   std::string optimizer = "adamw";
   std::string moments = "full";
+  bool rslora = false;
+  bool merge = false;
   bool fp8 = false;
   std::vector<std::string> fp8_weights;
   std::string schedule = "cosine";
@@ -81,6 +91,8 @@ struct Options {
   double temperature = 0.8;
   Index top_k = 0;
   double top_p = 1;
+
+  bool has_adapter() const { return lora || !adapter.empty(); }
 };
 
 /// Each returns the exit status, or throws an Error.

@@ -27,6 +27,7 @@ public:
 
   CheckpointFolder& checkpoints() { return checkpoints_; }
   std::filesystem::path model() { return checkpoints_.path() / "model"; }
+  std::filesystem::path adapter() { return checkpoints_.path() / "adapter"; }
 
   /// The lowest score under `note` among the checkpoints that are whole, or infinity.
   double best_score(const std::string& note) {
@@ -56,7 +57,7 @@ public:
     if (!leads_) return;
     if (overwrite_) {
       checkpoints_.clear();
-      std::filesystem::remove_all(model());
+      for (const auto& exported : {model(), adapter()}) std::filesystem::remove_all(exported);
       std::filesystem::resize_file(log_->file().path(), 0);
     }
     checkpoints_.fall_back(found_);
@@ -88,6 +89,8 @@ private:
     if (options.overwrite) {
       require(!detail::lies_within(options.model, model()), "--overwrite would delete --model ", options.model,
               "; choose another --out");
+      require(options.adapter.empty() || !detail::lies_within(options.adapter, adapter()),
+              "--overwrite would delete --adapter ", options.adapter.string(), "; choose another --out");
     } else if (options.resume) {
       find_checkpoint();
       if (found_.whole && found_.whole->info.notes.contains("--keep"))
@@ -114,7 +117,7 @@ private:
     for (const auto& damaged : found_.damaged) damage += damaged.why + '\n';
     require(found_.whole || damage.empty(), damage, "--out ", path_.string(),
             " has no whole checkpoint to resume from; to start again, give --overwrite in place of --resume");
-    require(found_.whole || !exists(model()), "--out ", path_.string(),
+    require(found_.whole || !(exists(model()) || exists(adapter())), "--out ", path_.string(),
             " has a finished model but no checkpoint to resume from; choose another folder, or give --overwrite in ",
             "place of --resume");
     if (!found_.whole || found_.whole->path == checkpoints_.newest()) return;

@@ -5,12 +5,13 @@
 #include <laminate/io/checkpoint_writer.hpp>
 #include <laminate/io/dataset.hpp>
 #include <laminate/models/generate.hpp>
-#include <laminate/models/hf/config.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/optim/muon.hpp>
 #include <laminate/optim/sgd.hpp>
 #include <laminate/train/trainer.hpp>
 #include <variant>
+
+#include "tuning.hpp"
 
 namespace laminate::cli {
 
@@ -19,6 +20,7 @@ using Texts = std::vector<std::vector<Token>>;
 
 struct SessionSettings {
   HubConfig config;
+  Tuning tuning{};
   bool cuda = false;
   bool bf16 = false;
   bool tf32 = false;
@@ -55,11 +57,14 @@ public:
   virtual ~Session() = default;
 
   virtual Index parameter_count() const = 0;
+  virtual Index trained_count() const = 0;
   virtual const Ledger& memory() const = 0;
 
-  /// Loads the weights from the config's folder.
+  /// Loads the weights from the config's folder and the adapter's, where there are such.
   virtual void load() = 0;
   virtual void export_to(const std::filesystem::path& folder) const = 0;
+  virtual void export_adapter_to(const std::filesystem::path& folder) const = 0;
+  virtual void load_checkpoint_weights(const std::filesystem::path& file) = 0;
   virtual TrainerState state(const Notes& notes) const = 0;
   virtual void load_verified_checkpoint(const std::filesystem::path& file) = 0;
 

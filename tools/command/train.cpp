@@ -41,8 +41,9 @@ public:
       std::cerr << "note: the saved run's plan does not fit any more, and this one rounds differently\n";
     notes_.merge(export_notes(job_.settings.config));
     if (!checkpoint.empty()) static_cast<void>(detail::HubWeights(job_.settings.config));  // can it still be exported?
+    std::erase_if(notes_, [](const auto& note) { return note.first.starts_with("--") && note.second.empty(); });
     notes_["--keep"] = std::to_string(folder_.checkpoints().keep());
-    session_ = checkpoint.empty() ? open_loaded_session(job_.settings) : open_session(job_.settings);
+    session_ = checkpoint.empty() || needs_base_ ? open_loaded_session(job_.settings) : open_session(job_.settings);
     if (!checkpoint.empty()) session_->load_verified_checkpoint(checkpoint);
     prepare_to_save(found.plan);
     catch_signals();
@@ -76,15 +77,21 @@ public:
 private:
   bool unfinished() const { return step_ < job_.steps && row_ < job_.last_row; }
 
+  bool exports_model() const { return options_.merge || !options_.has_adapter(); }
+
   void adopt(const SafetensorsReader& file) {
     CheckpointInfo saved = detail::checkpoint_info(file);
     for (const auto& [option, value] : notes_) {
       require(saved.notes[option] == value, "--resume: ", option, " differs from the run in ", file.name(),
-              "\n  then: ", saved.notes[option], "\n  now:  ", value);
+              "\n  then: ", saved.notes[option].empty() ? given(false) : saved.notes[option],
+              "\n  now:  ", value.empty() ? given(false) : value);
     }
-    // To the library, a weight without moments was frozen. None is here.
+    needs_base_ = saved.base.has_value();
+    // To the library, a weight without moments was frozen.
+    const bool all_have_moments =
+        !needs_base_ && options_.freeze.empty() && (options_.optimizer != "sgd" || options_.momentum > 0);
     for (const auto& [name, entry] : file.entries()) {
-      if (!name.starts_with(detail::weight_prefix) || (options_.optimizer == "sgd" && options_.momentum == 0)) continue;
+      if (!name.starts_with(detail::weight_prefix) || !all_have_moments) continue;
       const std::string moment = detail::moment_name(0, name.substr(std::strlen(detail::weight_prefix)));
       require(file.entries().contains(moment), file.name(), " is incomplete: it has lost the tensor ", moment);
     }
@@ -137,7 +144,9 @@ private:
     if (left > 0) {
       // Each save is written beside the last.
       const Index kept = std::max<Index>(folder_.checkpoints().keep(), 2) + (options_.keep_best ? 1 : 0);
-      saver_->rehearse(std::min(kept, saves + (step_ > 0 ? 1 : 0)), plan.parameter_bytes);
+      saver_->rehearse(
+          std::min(kept, saves + (step_ > 0 ? 1 : 0)),
+          exports_model() ? static_cast<std::size_t>(session_->parameter_count()) * (job_.settings.bf16 ? 2 : 4) : 0);
     } else {
       folder_.claim();
     }
@@ -157,6 +166,7 @@ private:
               << (job_.settings.cuda ? gpu_name() : "the CPU") << "; " << job_.steps << " steps of " << job_.step_rows()
               << " x " << job_.shape.length << " tokens from " << data_.rows() << " rows"
               << (data_.files().size() > 1 ? message(" in ", data_.files().size(), " files\n") : "\n");
+    if (found.trained < found.parameters) std::cerr << found.trained << " of the parameters train\n";
     if (const HubConfig& config = job_.settings.config; config.new_tokens > 0)
       std::cerr << "the vocabulary gains " << config.new_tokens << " tokens, and has "
                 << config.decoder.shape.vocabulary << '\n';
@@ -293,15 +303,17 @@ private:
     if (!world_.leads()) return failure.empty() ? 0 : 1;
     require(failure.empty(), failure, "; no model was exported, but step ", step_, " is saved");
     try {
-      session_->export_to(folder_.model());
+      if (options_.has_adapter()) session_->export_adapter_to(folder_.adapter());
+      if (exports_model()) session_->export_to(folder_.model());
     } catch (const std::exception& error) {
       throw Error(message(error.what(), "\nthe run has finished and step ", step_,
                           " is saved, so laminate export can make the model"));
     }
-    progress.say("saved " + folder_.model().string());
+    if (options_.has_adapter()) progress.say("saved " + folder_.adapter().string());
+    if (exports_model()) progress.say("saved " + folder_.model().string());
     if (data_.file().raw_bytes()) {
       print_sample();
-    } else if (!has_tokenizer(folder_.model())) {
+    } else if (!has_tokenizer(exports_model() ? folder_.model() : folder_.adapter())) {
       progress.say("note: it has no tokenizer; --tokenizer gives it one, in train or in export");
     }
     return 0;
@@ -328,7 +340,8 @@ private:
   std::unique_ptr<Saver> saver_;
   Index scored_rows_ = 0;
   Index step_ = 0;
-  Index row_ = 0;  // the next place in the dataset's series
+  Index row_ = 0;            // the next place in the dataset's series
+  bool needs_base_ = false;  // the checkpoint lacks the frozen weights
   bool save_is_due_ = false;
   std::optional<double> initial_eval_loss_;
   double best_loss_ = INFINITY;

@@ -2,7 +2,6 @@
 
 #include <laminate/io/checkpoint.hpp>
 #include <laminate/models/any_decoder.hpp>
-#include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/eight_bit.hpp>
 
 #include "session.hpp"
@@ -22,9 +21,10 @@ class TypedSession final : public Session {
 public:
   TypedSession(const typename D::Options& device, const SessionSettings& settings, const Rule& rule)
       : config_(settings.config),
+        adapter_(settings.tuning.adapter),
         device_(device),
         ranks_(settings.nccl ? device_ranks(device_, *settings.trainer.ranks) : nullptr),
-        model_(device_, Net(config_.decoder), {.seed = settings.seed}),
+        model_(settings.tuning.model<T>(device_, Net(config_.decoder), config_, settings.seed)),
         trainer_(model_, CrossEntropy{}, rule, with_own_ranks(settings.trainer)) {
     Rule undecayed = rule;
     undecayed.weight_decay = 0;
@@ -37,10 +37,22 @@ public:
   }
 
   Index parameter_count() const override { return model_.parameter_count(); }
+  Index trained_count() const override { return model_.trained_count(); }
   const Ledger& memory() const override { return model_.device().memory(); }
 
-  void load() override { load_pretrained(model_, config_.folder, config_.new_tokens); }
+  void load() override {
+    if (!config_.folder.empty()) load_pretrained(model_, config_.folder, config_.new_tokens);
+    if (adapter_.empty()) return;
+    detail::load_adapter_values(detail::engine_of(model_), detail::PeftFolder(adapter_), detail::layout_of(model_));
+  }
+
   void export_to(const std::filesystem::path& folder) const override { save_pretrained(model_, folder, config_, true); }
+  void export_adapter_to(const std::filesystem::path& folder) const override {
+    save_adapter(model_, folder, config_, true);
+  }
+  void load_checkpoint_weights(const std::filesystem::path& file) override {
+    laminate::load_checkpoint_weights(model_, file);
+  }
   TrainerState state(const Notes& notes) const override { return trainer_state(trainer_, notes); }
   void load_verified_checkpoint(const std::filesystem::path& file) override {
     detail::read_checkpoint(detail::core_of(trainer_), file, /*verified=*/true);
@@ -76,6 +88,7 @@ private:
   }
 
   HubConfig config_;
+  std::filesystem::path adapter_;
   D device_;
   std::unique_ptr<Ranks> ranks_;
   Model<Net, T, D> model_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <laminate/core/buffer.hpp>
 #include <laminate/core/team.hpp>
 #include <laminate/cpu/attention.hpp>
@@ -10,6 +11,7 @@
 #include <laminate/cpu/groups.hpp>
 #include <laminate/cpu/scan.hpp>
 #include <laminate/cpu/threads.hpp>
+#include <laminate/ops/cached_heads.hpp>
 #include <laminate/ops/column_sums.hpp>
 #include <laminate/ops/convolution.hpp>
 #include <laminate/ops/dispatch.hpp>
@@ -156,8 +158,11 @@ public:
     problem.check();
     log().count_gemm(problem.rows(), problem.cols(), problem.k());
     if constexpr (F == Form::abt) {
-      if (terms.size() == 1)
-        return launch_or_record(name, [=, term = terms[0]] { detail::cpu::gemm<F, T>({{&term, 1}}, epilogue); });
+      if (const std::size_t count = terms.size(); count <= 2) {
+        return launch_or_record(name, [=, own = std::array{terms.front(), terms.back()}] {
+          detail::cpu::gemm<F, T>({{own.data(), count}}, epilogue);
+        });
+      }
     }
     launch(name, [&] { detail::cpu::gemm(problem, epilogue); });
   }
@@ -192,6 +197,7 @@ public:
     std::vector<Factors<bf16>> own;
     own.reserve(terms.size());
     for (const auto& term : terms) own.push_back({decoded(term.a), decoded(term.b)});
+    if (terms[0].tail.a) own.push_back(terms[0].tail);
     if constexpr (detail::SummingEpilogue<E>) {
       summed_product<Form::abt, bf16>(message("fp8 ", name), own, epilogue, total);
     } else {
@@ -263,6 +269,11 @@ public:
                           const E& epilogue) {
     attention_backward(shape, tensors);
     map("attention backward", shape.rows, tensors.d_qkv.cols, Read<T>{tensors.d_qkv}, epilogue);
+  }
+
+  template <Floating T>
+  bool try_decoding(const detail::CachedHeads<T>& /*heads*/, View<const T> /*qkv*/, View<T> /*out*/) {
+    return false;
   }
 
   template <Recurrence C, Floating T>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/core/buffer.hpp>
+#include <laminate/cuda/attention/decoding.cuh>
 #include <laminate/cuda/attention/runner.cuh>
 #include <laminate/cuda/elementwise/fp8_cast.cuh>
 #include <laminate/cuda/elementwise/persistent_map.cuh>
@@ -147,7 +148,7 @@ public:
   void fp8_product(std::string_view name, std::span<const detail::Fp8Factors> terms, const E& epilogue,
                    double* total = nullptr) {
     detail::check_fp8_terms(terms);
-    for (const auto& [a, b] : terms) log().count_gemm(a.rows, b.rows, a.k, detail::fp8_speed);
+    for (const auto& [a, b, tail] : terms) log().count_gemm(a.rows, b.rows, a.k, detail::fp8_speed);
     detail::gpu::run_fp8_gemm<When>(*this, message("fp8 ", name), terms, epilogue, total);
   }
 
@@ -209,6 +210,13 @@ public:
   void attention_backward(const detail::AttentionShape& shape, const detail::AttentionGradient<T>& tensors,
                           const E& epilogue) {
     detail::gpu::run_attention_backward(*this, shape, tensors, epilogue);
+  }
+
+  template <Floating T>
+  bool try_decoding(const detail::CachedHeads<T>& heads, View<const T> qkv, View<T> out) {
+    if (!detail::gpu::suits_decoding_kernel(heads.shape)) return false;
+    detail::gpu::run_decoding(*this, heads, qkv, out);
+    return true;
   }
 
   template <Recurrence C, Floating T>

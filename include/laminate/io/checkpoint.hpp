@@ -2,6 +2,7 @@
 /// Everything that a trainer needs to go on as if it had never stopped, in one safetensors file.
 /// docs/formats.md describes it.
 
+#include <laminate/io/base_checksum.hpp>
 #include <laminate/io/checkpoint_folder.hpp>
 #include <laminate/io/saved_moments.hpp>
 #include <laminate/io/weights.hpp>
@@ -11,11 +12,16 @@ namespace laminate {
 
 namespace detail {
 
-/// By slot, the weights that a parameter holds. A tied one is listed under its first name only.
+/// Whether a checkpoint has a weight. It has a tied one under its first name only.
+inline bool is_saved(const ParameterTable& table, const WeightInfo& weight) {
+  return weight.tied_to.empty() && !table[weight.slot].in_base;
+}
+
+/// By slot, those that a parameter holds.
 inline std::map<int, std::vector<WeightInfo>> weights_by_slot(const ParameterTable& table) {
   std::map<int, std::vector<WeightInfo>> all;
   for (const WeightInfo& weight : table.infos()) {
-    if (weight.tied_to.empty()) all[weight.slot].push_back(weight);
+    if (is_saved(table, weight)) all[weight.slot].push_back(weight);
   }
   return all;
 }
@@ -58,7 +64,7 @@ TrainerState state_of(const TrainerCore<D, P>& trainer, const std::map<std::stri
   model.await_paging();
   const D& device = model.device();
   TrainerState state{
-      .info = {report.steps, report.updates, trainer.seed(), notes, {}, model.passes()},
+      .info = {report.steps, report.updates, trainer.seed(), notes, {}, model.passes(), base_checksum(model)},
       .ranks = trainer.options().ranks,
       .copy_to_host = [&device](void* to, const void* from, std::size_t bytes) { device.copy_bytes(to, from, bytes); },
       .allocate_on_host = [&device](std::size_t bytes) { return device.host_visible(bytes); }};
@@ -83,17 +89,42 @@ TrainerState state_of(const TrainerCore<D, P>& trainer, const std::map<std::stri
   return state;
 }
 
+/// Throws unless a checkpoint has just the model's weights, and was made over the same base.
+template <Device D, PrecisionPolicy P>
+void expect_weights(const ModelCore<D, P>& model, const SafetensorsReader& file, const CheckpointInfo& info) {
+  std::set<std::string> expected;
+  for (const WeightInfo& weight : model.weights().infos()) {
+    if (is_saved(model.weights(), weight))
+      expect_tensor(file, *expected.insert(weight_prefix + weight.name).first, weight.shape);
+  }
+  for (const auto& entry : file.entries()) {
+    require(!entry.first.starts_with(weight_prefix) || expected.contains(entry.first), file.name(), " has the tensor ",
+            printable(entry.first), ", which this model and optimizer do not");
+  }
+  require(info.base == base_checksum(model), file.name(),
+          " was trained over another base: the frozen weights, which it does not hold, differ from this model's");
+}
+
+template <Device D, PrecisionPolicy P>
+void set_weights(ModelCore<D, P>& model, const SafetensorsReader& file) {
+  for (const WeightInfo& weight : model.weights().infos()) {
+    if (is_saved(model.weights(), weight))
+      model.set(weight.name, file.read<typename P::Master>(weight_prefix + weight.name));
+  }
+}
+
 template <Device D, PrecisionPolicy P>
 CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem::path& path, bool verified = false) {
   ModelCore<D, P>& model = trainer.model();
   const SafetensorsReader file(path);
   CheckpointInfo info = verified ? checkpoint_info(file) : verify_checkpoint(file);
 
+  expect_weights(model, file, info);
   std::set<std::string> expected;
   std::map<int, std::size_t> stored_moments;  // by slot
   for (const WeightInfo& weight : model.weights().infos()) {
-    if (!weight.tied_to.empty()) continue;
-    expect_tensor(file, *expected.insert(weight_prefix + weight.name).first, weight.shape);
+    if (!is_saved(model.weights(), weight)) continue;
+    expected.insert(weight_prefix + weight.name);
     // A weight that was frozen, or a trainer that never stepped, has no moments; any other has all.
     std::size_t& count = stored_moments[weight.slot];
     if (file.entries().contains(moment_name(0, weight.name)))
@@ -110,18 +141,15 @@ CheckpointInfo read_checkpoint(TrainerCore<D, P>& trainer, const std::filesystem
             ", which this model and optimizer do not");
   }
 
-  std::vector<std::int64_t> updates;
-  updates.reserve(stored_moments.size());
+  std::vector<std::int64_t> updates(static_cast<std::size_t>(model.weights().size()));
   for (const auto& [slot, count] : stored_moments)
-    updates.push_back(implied_updates(trainer.optimizer(), slot, count, info));
+    updates[static_cast<std::size_t>(slot)] = implied_updates(trainer.optimizer(), slot, count, info);
   for (const auto& [name, count] : info.weight_updates)
     updates[static_cast<std::size_t>(model.weights().find(name).slot)] = count;
 
   trainer.restore({.steps = info.steps, .updates = info.updates}, updates, info.seed, stored_moments);
   model.resume_passes(info.seed, info.passes);
-  for (const WeightInfo& weight : model.weights().infos()) {
-    if (weight.tied_to.empty()) model.set(weight.name, file.read<typename P::Master>(weight_prefix + weight.name));
-  }
+  set_weights(model, file);
   const auto parts = weights_by_slot(model.weights());
   const Moments<P>& moments = trainer.optimizer().moments();
   for (const auto& [slot, count] : stored_moments) {
@@ -165,11 +193,23 @@ void save_checkpoint(const Trainer<M, L, Rule>& trainer, const std::filesystem::
 
 /// Restores weights, moments, step counts and random state. The trainer's rules, groups and options stay as
 /// its maker set them. A checkpoint that is damaged or does not match changes nothing. The number of ranks may differ,
-/// and so may whether the moments are in 8 bits.
+/// and so may whether the moments are in 8 bits. An adapted model must already hold its base.
 template <AnyModel M, Loss L, UpdateRule Rule>
 CheckpointInfo load_checkpoint(Trainer<M, L, Rule>& trainer, const std::filesystem::path& path) {
   detail::require_no_pool(detail::engine_of(trainer.model()).weights());
   return detail::read_checkpoint(detail::core_of(trainer), path);
+}
+
+/// The same for the weights alone, which needs no trainer.
+template <AnyModel M>
+CheckpointInfo load_checkpoint_weights(M& model, const std::filesystem::path& path) {
+  auto& core = detail::engine_of(model);
+  detail::require_no_pool(core.weights());
+  const SafetensorsReader file(path);
+  CheckpointInfo info = verify_checkpoint(file);
+  detail::expect_weights(core, file, info);
+  detail::set_weights(core, file);
+  return info;
 }
 
 }  // namespace laminate

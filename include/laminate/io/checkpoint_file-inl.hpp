@@ -22,6 +22,7 @@ inline std::string header_checksum(const CheckpointInfo& info, const std::map<st
   const auto add = [&](const auto&... texts) { ((hash = hash_bytes(hash, std::as_bytes(std::span(texts)))), ...); };
   add(std::to_string(info.steps), std::to_string(info.updates), std::to_string(info.seed));
   if (info.passes > 0) add(std::to_string(info.passes));
+  if (info.base) add(std::to_string(*info.base));
   for (const auto& [key, value] : info.notes) add(key, value);
   for (const auto& [name, count] : info.weight_updates) add(name, std::to_string(count));
   for (const auto& [name, entry] : entries) {
@@ -51,6 +52,7 @@ LAMINATE_INLINE CheckpointInfo checkpoint_info(const SafetensorsReader& file) {
   CheckpointInfo info{saved_number(file, "steps"), saved_number(file, "updates"),
                       saved_number(file, "seed", UINT64_MAX)};
   if (file.metadata().contains("passes")) info.passes = saved_number(file, "passes");
+  if (file.metadata().contains("base")) info.base = saved_number(file, "base", UINT64_MAX);
   for (const auto& [key, value] : file.metadata()) {
     if (key.starts_with(note_prefix)) info.notes[key.substr(note_prefix.size())] = value;
     if (key.starts_with(updates_prefix))
@@ -64,7 +66,8 @@ LAMINATE_INLINE std::string checkpoint_header(const fs::path& path, const Checkp
                                               const Checksums& checksums) {
   SafetensorsWriter header;
   const bool fits_first_format = info.weight_updates.empty() && info.passes == 0;
-  header.set_metadata(checkpoint_version_key, std::to_string(fits_first_format ? 1 : checkpoint_version));
+  header.set_metadata(checkpoint_version_key, info.base ? "3" : fits_first_format ? "1" : "2");
+  if (info.base) header.set_metadata("base", std::to_string(*info.base));
   if (info.passes > 0) header.set_metadata("passes", std::to_string(info.passes));
   header.set_metadata("steps", std::to_string(info.steps));
   header.set_metadata("updates", std::to_string(info.updates));

@@ -2,11 +2,12 @@
 /// What can be done with a checkpoint without a trainer. docs/formats.md describes the file.
 
 #include <laminate/io/saved_state.hpp>
+#include <optional>
 
 namespace laminate {
 
-/// The newest format. A checkpoint without `weight_updates` or `passes` is written in format 1.
-inline constexpr Index checkpoint_version = 2;
+/// The newest format. A checkpoint is written in the oldest that can hold it.
+inline constexpr Index checkpoint_version = 3;
 
 /// What a checkpoint holds beside its tensors.
 struct CheckpointInfo {
@@ -19,6 +20,9 @@ struct CheckpointInfo {
   std::map<std::string, std::int64_t> weight_updates{};
 
   std::int64_t passes = 0;  ///< those that Gradients has run on the model; with `seed`, they decide its dropout
+
+  /// For an adapted or quantised model: the checksum of its frozen base, which the checkpoint leaves out.
+  std::optional<std::uint64_t> base{};
 };
 
 /// Reads a checkpoint's header alone.

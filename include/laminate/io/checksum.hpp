@@ -1,16 +1,17 @@
 #pragma once
 /// The hash by which stored values are known again. It finds accidents, not forgeries. docs/formats.md defines it.
 
-#include <bit>
 #include <cstdint>
 #include <cstring>
+#include <laminate/core/portability.hpp>
 #include <span>
 
 namespace laminate::detail {
 
 /// One step, which takes in a 64-bit word.
-inline std::uint64_t hash_on(std::uint64_t hash, std::uint64_t value) {
-  return std::rotl(hash ^ value, 5) * 0x9e3779b97f4a7c15ULL + 1;
+LAMINATE_HD inline std::uint64_t hash_on(std::uint64_t hash, std::uint64_t value) {
+  hash ^= value;
+  return (hash << 5U | hash >> 59U) * 0x9e3779b97f4a7c15ULL + 1;  // NOLINT(modernize-use-std-bit): also device code
 }
 
 inline std::uint64_t hash_bytes(std::uint64_t hash, std::span<const std::byte> bytes) {

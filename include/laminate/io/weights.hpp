@@ -3,7 +3,7 @@
 
 #include <fnmatch.h>
 
-#include <laminate/io/weight_files.hpp>
+#include <laminate/io/bitsandbytes.hpp>
 #include <laminate/params/transfer.hpp>
 #include <laminate/train/model.hpp>
 #include <set>
@@ -72,15 +72,6 @@ void add_mean_rows(std::vector<T>& matrix, std::size_t cols, Index count) {
   }
 }
 
-/// A row-major matrix of `cols` columns, with rows and columns exchanged.
-template <Floating T>
-std::vector<T> transposed_values(const std::vector<T>& matrix, Index cols) {
-  const auto width = static_cast<std::size_t>(cols);
-  std::vector<T> result(matrix.size());
-  for (std::size_t i = 0; i < matrix.size(); ++i) result[i % width * (matrix.size() / width) + i / width] = matrix[i];
-  return result;
-}
-
 /// How files hold one of a model's weights.
 struct StoredWeight {
   std::string name;
@@ -88,26 +79,45 @@ struct StoredWeight {
   Index new_rows = 0;  ///< how many of its last rows they lack
 };
 
+template <Floating T>
+std::vector<T> read_stored(const SafetensorsReader& file, const StoredWeight& stored) {
+  std::vector<T> values = file.read<T>(stored.name);
+  const Index cols = file.entry(stored.name).shape.back();
+  if (stored.transposed) values = transposed_values(values, cols);
+  if (stored.new_rows > 0) add_mean_rows(values, static_cast<std::size_t>(cols), stored.new_rows);
+  return values;
+}
+
+/// The reverse. `shape` and `values` are the weight's own.
+template <TensorWriter Writer, std::invocable Values>
+void add_stored(Writer& writer, const StoredWeight& stored, const std::vector<Index>& shape, const Values& values) {
+  if (!stored.transposed) return writer.add(stored.name, shape, values);
+  writer.add(stored.name, {shape[1], shape[0]}, [=] { return transposed_values(values(), shape[1]); });
+}
+
 /// `stored_as` is given each weight's name.
 template <Device D, PrecisionPolicy P>
 void load_weights(ModelCore<D, P>& model, const WeightFiles& files, std::string_view why_tied,
                   FunctionRef<StoredWeight(const std::string&)> stored_as) {
   using Master = typename P::Master;
   require_no_pool(model.weights());
-  const auto read = [&](const StoredWeight& stored) {
-    const SafetensorsReader& file = *files.owners().at(stored.name);
-    std::vector<Master> values = file.read<Master>(stored.name);
-    const Index cols = file.entry(stored.name).shape.back();
-    if (stored.transposed) values = transposed_values(values, cols);
-    if (stored.new_rows > 0) add_mean_rows(values, static_cast<std::size_t>(cols), stored.new_rows);
-    return values;
-  };
+  const auto read = [&](const StoredWeight& own) { return read_stored<Master>(*files.owners().at(own.name), own); };
+  std::map<std::string, Nf4Tensor> quantised;
+  bool has_adapters = false;
   std::map<std::string, StoredWeight> sources;  // for each weight that is not an alias
   std::set<std::string> known;
   for (const WeightInfo& weight : model.weights().infos()) {
     const StoredWeight stored = stored_as(weight.name);
     known.insert(stored.name);
     if (!files.contains(stored.name)) continue;
+    has_adapters = has_adapters || model.weights()[weight.slot].is_adapter;
+    if (Nf4Tensor::is_in(files, stored.name)) {
+      require(weight.tied_to.empty() && stored.new_rows == 0, files.name(), " holds ", stored.name,
+              " in NF4, so it can be neither tied nor given new rows");
+      const Nf4Tensor& own = quantised.try_emplace(weight.name, files, stored.name, weight.shape).first->second;
+      known.insert(own.tensors().begin(), own.tensors().end());
+      continue;
+    }
     std::vector<Index> shape = weight.file_shape;
     shape.front() -= stored.new_rows;
     if (stored.transposed) std::ranges::reverse(shape);
@@ -117,13 +127,15 @@ void load_weights(ModelCore<D, P>& model, const WeightFiles& files, std::string_
             source->second.name, ", but ", why_tied, " ties them");
   }
   for (const WeightInfo& weight : model.weights().infos()) {
-    require(!weight.tied_to.empty() || sources.contains(weight.name), files.name(), " has no tensor named ",
-            stored_as(weight.name).name);
+    const bool needed = weight.tied_to.empty() && (has_adapters || !model.weights()[weight.slot].is_adapter);
+    require(!needed || sources.contains(weight.name) || quantised.contains(weight.name), files.name(),
+            " has no tensor named ", stored_as(weight.name).name);
   }
   for (const auto& [name, file] : files.owners()) {
     require(known.contains(name), file->name(), " has the tensor ", printable(name), ", which the model does not");
   }
   for (const auto& [name, source] : sources) model.set(name, read(source));
+  for (const auto& [name, tensor] : quantised) model.set(name, tensor.read());
 }
 
 inline constexpr std::size_t default_shard_bytes = 5'000'000'000;
@@ -144,6 +156,9 @@ public:
     add_rounded(name, shape, [values] { return converted<float>(values()); });
   }
 
+  /// If `shard_bytes` has no limit.
+  const SafetensorsWriter& only_shard() const { return shards_.front(); }
+
   /// With just one shard there is no index.
   LAMINATE_INLINE void write(const fs::path& folder) const;
 
@@ -162,7 +177,8 @@ private:
 }  // namespace detail
 
 /// Overwrites every weight. It checks all names and shapes first, so files that do not match change nothing.
-/// A tied weight may be stored under any of its names. `why_tied` says in an error what ties them.
+/// Adapters stay as they are if the files have none. A tied weight may be stored under any of its names. `why_tied`
+/// says in an error what ties them.
 template <AnyModel M>
 void load_weights(M& model, const WeightFiles& files, std::string_view why_tied = "the model") {
   detail::load_weights(detail::engine_of(model), files, why_tied,

@@ -93,12 +93,7 @@ public:
 
   /// A key that differs for each call, micro-batch, step and rank. Ask in forward, and save it for backward: a forward
   /// that is recomputed gets the same keys again, and so does a run that is resumed.
-  StepKey random_key() {
-    require(
-        state_.keys_change,
-        "the application's graph would keep the random keys of Gradients for ever: capture a Trainer's step instead");
-    return {state_.random.fork(state_.draws++), &state_.totals->step};
-  }
+  StepKey random_key() { return state_.step_key(state_.random.fork(state_.draws++)); }
 
   /// Outside training, or at a rate of 0, it keeps everything and takes no key.
   detail::DropMask dropout_mask(double rate) {

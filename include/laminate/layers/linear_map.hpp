@@ -1,7 +1,7 @@
 #pragma once
 
-#include <laminate/layers/fp8_operand.hpp>
-#include <laminate/layers/pass_state.hpp>
+#include <array>
+#include <laminate/layers/adapter_products.hpp>
 #include <string_view>
 
 namespace laminate::detail {
@@ -17,7 +17,7 @@ class LinearMaps {
 
 public:
   /// What the three GEMMs take as x and dy. A tensor converts to it.
-  using Operand = std::conditional_t<Fp8Policy<P>, Fp8Operand, Tensor<T>>;
+  using Operand = std::conditional_t<Fp8Policy<P>, Fp8Operand, DenseOperand<T>>;
 
   static constexpr bool has_fp8 = Fp8Policy<P>;
 
@@ -26,21 +26,32 @@ public:
   /// Passes x Wᵀ to `epilogue`, with x [rows, in] and W [out, in].
   template <LinearInput<T> X, Epilogue E>
   void linear(const Parameter& weight, const X& x, const E& epilogue, std::string_view name = "linear") {
-    multiply_by<Form::abt>(name, x, weight, epilogue);
+    multiply<Form::abt>(name, terms_for(Form::abt, weight, given(x)), epilogue);
   }
 
   /// Passes dx = dy W to `epilogue`.
   template <LinearInput<T> Y, Epilogue E>
   void linear_input_gradient(const Parameter& weight, const Y& dy, const E& epilogue,
                              std::string_view name = "input gradient") {
-    multiply_by<Form::ab>(name, dy, weight, epilogue);
+    const Terms terms = terms_for(Form::ab, weight, given(dy));
+    if (!terms.is_dropped) return multiply<Form::ab>(name, terms, epilogue);
+    if constexpr (std::same_as<E, Store<T>>) {
+      multiply_with_dropout(name, weight, terms, epilogue.out);
+    } else {
+      const auto dx = ops_.template allocate<T>(terms.adapted.rows.rows(), weight.cols());
+      multiply_with_dropout(name, weight, terms, dx.view());
+      ops_.map(name, dx.rows(), dx.cols(), Read<T>{dx}, epilogue);
+    }
   }
 
   /// Hands dW += dyᵀ x to the sink. That may update W, so dx comes first. It may also keep both tensors until backward
   /// ends, so do not write to them again. `x` may be empty unless the weight `learns`.
   void linear_weight_gradient(const Parameter& weight, Operand dy, Operand x) {
+    if (const auto* own = adapter_of(weight)) {
+      own->learn(ops_, state_, values_of(x), x.term.rows_for(own), values_of(dy), dy.term.rows_for(own));
+    }
     if constexpr (has_fp8) {
-      if (!in_fp8(weight, dy.rows()) || !learns(weight))
+      if (!in_fp8(weight, dy.rows()) || !learns_itself(weight))
         return state_.sink.add_product(weight, std::move(dy.values), std::move(x.values));
       for (Fp8Operand* own : {&dy, &x}) {
         if (!own->transposed) *own = cast(own->values, {.transposed = true});
@@ -51,6 +62,32 @@ public:
     } else {
       state_.sink.add_product(weight, std::move(dy), std::move(x));
     }
+  }
+
+  /// Whether a weight has an adapter. Its operands then need their plain values, even in FP8.
+  bool adapted(const Parameter& weight) const { return adapter_of(weight) != nullptr; }
+
+  /// Whether it is a plain matrix, with neither an adapter nor NF4, so that `weight` may be called.
+  bool dense(const Parameter& weight) const { return !adapted(weight) && !state_.weights.handle(weight.slot()).nf4; }
+
+  /// x (with `form` abt) or dy (with ab), and the term of the weight's adapter if it has one. The map's other two GEMMs
+  /// then share that term. The values must not change any more.
+  [[gnu::noinline]] Operand with_term(Form form, const Parameter& weight, Operand operand) {
+    if (adapted(weight)) operand.term = adapter_term(form, weight, given(operand));
+    return operand;
+  }
+
+  /// For an embedding: its table without any adapter, and then what that adds to the rows `y` and learns from them.
+  View<const T> table(const Parameter& weight) { return handle(weight).dense.compute.view(); }
+
+  void add_adapted_rows(const Parameter& weight, View<const Token> ids, View<T> y) {
+    if (const auto* own = adapter_of(weight)) own->add_rows(ops_, state_, ids, y);
+  }
+
+  void table_gradient(const Parameter& weight, const Tensor<Token>& ids, const Tensor<T>& dy,
+                      std::optional<Token> except) {
+    if (const auto* own = adapter_of(weight)) own->learn_rows(ops_, state_, ids, dy, except.value_or(-1));
+    state_.sink.add_rows(weight, ids, dy, except);
   }
 
   /// Whether a weight's GEMMs on so many rows run in FP8. A scale ties each row to its neighbours, later tokens among
@@ -103,13 +140,13 @@ public:
   void grouped_linear(const Parameter& weight, View<const T> x, const Dispatch& dispatch, const E& epilogue,
                       std::string_view name = "grouped linear") {
     if constexpr (has_fp8) refuse_fp8(weight, "grouped GEMMs have no FP8 kernel");
-    ops_.template grouped_product<Form::abt, T>(name, {x, handle(weight).dense.compute}, dispatch.groups(), epilogue);
+    ops_.template grouped_product<Form::abt, T>(name, {x, unadapted_matrix(weight)}, dispatch.groups(), epilogue);
   }
 
   template <Epilogue E>
   void grouped_linear_input_gradient(const Parameter& weight, View<const T> dy, const Dispatch& dispatch,
                                      const E& epilogue, std::string_view name = "grouped input gradient") {
-    ops_.template grouped_product<Form::ab, T>(name, {dy, handle(weight).dense.compute}, dispatch.groups(), epilogue);
+    ops_.template grouped_product<Form::ab, T>(name, {dy, unadapted_matrix(weight)}, dispatch.groups(), epilogue);
   }
 
   void grouped_linear_weight_gradient(const Parameter& weight, Tensor<T> dy, Tensor<T> x, const Dispatch& dispatch) {
@@ -118,17 +155,18 @@ public:
 
   /// A dense parameter's values in the compute type. An absent parameter gives an empty view.
   View<const T> weight(const Parameter& parameter) {
-    return parameter ? handle(parameter).dense.compute.view() : View<T>{};
+    return parameter ? dense_values(parameter).compute.view() : View<T>{};
   }
 
   /// The same in the parameter type, for arithmetic that needs more than bf16.
   View<const typename P::Master> master(const Parameter& parameter) {
-    return parameter ? handle(parameter).dense.master.view() : View<typename P::Master>{};
+    return parameter ? dense_values(parameter).master.view() : View<typename P::Master>{};
   }
 
-  /// Whether backward will want this parameter's gradient.
-  bool learns(const Parameter& parameter) const {
-    return state_.mode != Mode::infer && parameter && state_.weights[parameter.slot()].learns();
+  /// Whether backward will want this parameter's gradient, for itself or for its adapter.
+  [[gnu::noinline]] bool learns(const Parameter& parameter) const {
+    const auto* own = adapter_of(parameter);
+    return learns_itself(parameter) || (own != nullptr && (learns_itself(own->a) || learns_itself(own->b)));
   }
 
   /// Backward comes to a layer whose forward has read a weight that learns. This counts as such a read, for a forward
@@ -145,33 +183,125 @@ public:
   }
 
 private:
-  template <Form F, Epilogue E>
-  void multiply_by(std::string_view name, View<const T> rows, const Parameter& weight, const E& epilogue) {
-    if constexpr (has_fp8) {
-      if (in_fp8(weight, rows.rows)) return multiply_in_fp8<F>(name, cast(rows, {.plain = true}), weight, epilogue);
+  /// An x or a dy, in whichever forms it has.
+  struct Given {
+    View<const T> values;
+    const Fp8Matrix* codes = nullptr;
+    const AdapterTerm<T>* term = nullptr;
+
+    Index rows() const { return codes != nullptr ? codes->view().rows : values.rows; }
+  };
+
+  /// The operands of x Wᵀ or dy W, with the memory that they lie in.
+  struct Terms {
+    View<const T> rows{};
+    Tensor<T> matrix{};
+    Fp8Matrix row_codes{};  ///< in FP8, these two take the place of those
+    Fp8Matrix matrix_codes{};
+    AdapterTerm<T> adapted{};
+    bool is_dropped = false;  ///< the adapter's term is then no part of the GEMM
+  };
+
+  static Given given(View<const T> values) { return {values}; }
+  static Given given(const DenseOperand<T>& operand) { return {operand, nullptr, &operand.term}; }
+  static Given given(const Tensor<T>& values) { return {values}; }
+  static Given given(const Fp8Operand& operand)
+    requires has_fp8
+  {
+    return {operand.values, operand.plain ? &operand.plain : nullptr, &operand.term};
+  }
+
+  bool runs_in_fp8([[maybe_unused]] const Parameter& weight, [[maybe_unused]] const Given& rows) {
+    if constexpr (has_fp8) return rows.codes != nullptr || in_fp8(weight, rows.rows());
+    return false;
+  }
+
+  AdapterTerm<T> adapter_term(Form form, const Parameter& weight, const Given& rows) {
+    const auto* own = adapter_of(weight);
+    if (rows.term != nullptr && rows.term->adapter == own && rows.term->factor) return *rows.term;
+    handle(weight);
+    if (form == Form::abt) return own->forward(ops_, state_, rows.values);
+    // An FP8 GEMM takes both operands of each term with K along their rows.
+    return own->backward(ops_, rows.values, runs_in_fp8(weight, rows) && !own->drops(state_), state_);
+  }
+
+  [[gnu::noinline]] Terms terms_for(Form form, const Parameter& weight, const Given& rows) {
+    Terms terms{rows.values};
+    if (const auto* own = adapter_of(weight)) {
+      terms.adapted = adapter_term(form, weight, rows);
+      terms.is_dropped = form == Form::ab && own->drops(state_);
     }
-    const Factors<T> term{rows, handle(weight).dense.compute};
-    ops_.template product<F, T>(name, {&term, 1}, epilogue);
-  }
-
-  template <Form F, std::same_as<Fp8Operand> X, Epilogue E>
-  void multiply_by(std::string_view name, const X& rows, const Parameter& weight, const E& epilogue) {
-    if (!rows.plain) return multiply_by<F>(name, View<const T>(rows.values), weight, epilogue);
-    multiply_in_fp8<F>(name, rows, weight, epilogue);
+    if constexpr (has_fp8) {
+      if (runs_in_fp8(weight, rows)) {
+        terms.row_codes = rows.codes != nullptr ? *rows.codes : cast(rows.values, {.plain = true}).plain;
+        const Fp8Operand codes = cast(matrix(weight), {form == Form::abt, form == Form::ab});
+        terms.matrix_codes = form == Form::abt ? codes.plain : codes.transposed;
+        return terms;
+      }
+    }
+    terms.matrix = matrix(weight);
+    return terms;
   }
 
   template <Form F, Epilogue E>
-  void multiply_in_fp8(std::string_view name, const Fp8Operand& rows, const Parameter& weight, const E& epilogue) {
-    const Fp8Operand codes = cast(handle(weight).dense.compute, {F == Form::abt, F == Form::ab});
-    const Fp8Factors term{rows.plain.view(), (F == Form::abt ? codes.plain : codes.transposed).view()};
-    ops_.template fp8_product<Promotion::seldom>(name, {&term, 1}, epilogue);
+  void multiply(std::string_view name, const Terms& terms, const E& epilogue) {
+    const bool folds = terms.adapted.rows && !terms.is_dropped;
+    const std::array<Factors<T>, 2> all{{{terms.rows, terms.matrix}, {terms.adapted.rows, terms.adapted.factor}}};
+    if constexpr (has_fp8) {
+      if (terms.row_codes) {
+        const Fp8Factors term{terms.row_codes.view(), terms.matrix_codes.view(), folds ? all[1] : Factors<T>{}};
+        return ops_.template fp8_product<Promotion::seldom>(name, {&term, 1}, epilogue);
+      }
+    }
+    ops_.template product<F, T>(name, {all.data(), folds ? 2U : 1U}, epilogue);
+  }
+
+  void multiply_with_dropout(std::string_view name, const Parameter& weight, const Terms& terms, View<T> dx) {
+    multiply<Form::ab>(name, terms, Store(dx));
+    adapter_of(weight)->add_dropped(ops_, state_, terms.adapted, dx);
+  }
+
+  const AdapterProducts<Ops, P>* adapter_of(const Parameter& weight) const {
+    return static_cast<const AdapterProducts<Ops, P>*>(state_.weights.adapter_of(weight));
+  }
+
+  bool learns_itself(const Parameter& parameter) const {
+    return state_.mode != Mode::infer && parameter && state_.weights[parameter.slot()].learns();
+  }
+
+  /// The weight's own values. Those in NF4 are dequantised into the arena.
+  [[gnu::noinline]] Tensor<T> matrix(const Parameter& weight) {
+    const WeightHandle<P>& own = handle(weight);
+    return own.nf4 ? own.nf4->template dequantise<T>(ops_) : own.dense.compute;
+  }
+
+  Tensor<T> unadapted_matrix(const Parameter& weight) {
+    if (adapted(weight))
+      throw Error(adapter_of(weight)->weights.front() + " has an adapter, which experts cannot take");
+    return matrix(weight);
+  }
+
+  [[gnu::noinline]] const DenseWeight<P>& dense_values(const Parameter& parameter) {
+    if (dense(parameter)) return handle(parameter).dense;
+    throw Error(message(adapted(parameter) ? adapter_of(parameter)->weights.front() + " has an adapter"
+                                           : state_.weights[parameter.slot()].name + " is in NF4",
+                        ", but its layer reads it as a plain matrix; only ctx.linear takes a weight in any form"));
+  }
+
+  /// Notes that the values are about to be read.
+  void touch(const Parameter& parameter) {
+    require(!state_.router.finished_with(parameter), state_.weights[parameter.slot()].name,
+            " is read after its gradient went to the sink, which may have updated it; compute dx first");
+    state_.learning_reads += learns_itself(parameter) ? 1 : 0;
+    state_.updates.await(ops_, parameter.slot());
   }
 
   [[gnu::noinline]] const WeightHandle<P>& handle(const Parameter& parameter) {
-    require(!state_.router.finished_with(parameter), state_.weights[parameter.slot()].name,
-            " is read after its gradient went to the sink, which may have updated it; compute dx first");
-    state_.learning_reads += learns(parameter) ? 1 : 0;
-    state_.updates.await(ops_, parameter.slot());
+    touch(parameter);
+    if (const auto* own = adapter_of(parameter)) {
+      touch(own->a);
+      touch(own->b);
+    }
     return state_.weights.handle(parameter.slot());
   }
 

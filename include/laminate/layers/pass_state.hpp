@@ -56,6 +56,14 @@ struct PassState {
   /// Counts the reads of weights that learn, so that ctx.forward can tell if a layer made one.
   Index learning_reads = 0;
   Index most_rows = 0;  ///< of any layer's output
+
+  /// A key below `random`, made to change from step to step.
+  StepKey step_key(RandomKey key) const {
+    require(
+        keys_change,
+        "the application's graph would keep the random keys of Gradients for ever: capture a Trainer's step instead");
+    return {key, &totals->step};
+  }
 };
 
 }  // namespace laminate::detail

@@ -4,6 +4,7 @@
 
 #include <laminate/core/fp8.hpp>
 #include <laminate/core/functor.hpp>
+#include <laminate/ops/gemm.hpp>
 #include <laminate/runtime/queue.hpp>
 #include <span>
 
@@ -76,6 +77,7 @@ struct Fp8Cast {
 struct Fp8Factors {
   Fp8View a;
   Fp8View b;
+  Factors<bf16> tail{};  ///< unless it is empty, a further A Bᵀ in bf16, for a GEMM of one term that promotes seldom
 };
 
 /// How often the tensor cores' short sums are added to wider totals. They are rounded towards zero, so a long sum of
@@ -90,7 +92,7 @@ inline constexpr double fp8_speed = 1.5;
 
 inline void check_fp8_terms(std::span<const Fp8Factors> terms) {
   require(!terms.empty(), "product: there are no terms");
-  for (const auto& [a, b] : terms) {
+  for (const auto& [a, b, tail] : terms) {
     require(a.k == b.k && a.rows == terms[0].a.rows && b.rows == terms[0].b.rows, "product: factors of [", a.rows, ", ",
             a.k, "] and [", b.rows, ", ", b.k, "] do not make a result of [", terms[0].a.rows, ", ", terms[0].b.rows,
             "]");

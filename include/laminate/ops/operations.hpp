@@ -8,7 +8,7 @@
 
 #include <laminate/core/buffer.hpp>
 #include <laminate/core/team.hpp>
-#include <laminate/ops/attention.hpp>
+#include <laminate/ops/cached_heads.hpp>
 #include <laminate/ops/convolution.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/fp8.hpp>
@@ -200,6 +200,13 @@ public:
   template <Floating T, Epilogue... E>
   void attention_backward(const AttentionShape& shape, const AttentionGradient<T>& tensors, const E&... epilogue) {
     ops_.attention_backward(shape, tensors, epilogue...);
+  }
+
+  /// If the back end has a kernel for these heads: adds each row's key and value to its sequence's cache, and writes
+  /// the row's attention over that cache to `out`. Otherwise it returns false.
+  template <Floating T>
+  bool try_decoding(const CachedHeads<T>& heads, View<const T> qkv, View<T> out) {
+    return ops_.try_decoding(heads, qkv, out);
   }
 
   /// Which GEMMs `scan` and `scan_backward` will run by themselves.

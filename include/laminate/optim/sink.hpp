@@ -35,6 +35,15 @@ public:
   /// dW += values.
   void add_dense(const Parameter& weight, Tensor<R> values);
 
+  /// dW[i] += values[picks[i]].
+  void add_picked_rows(const Parameter& weight, Tensor<R> values, Tensor<Token> picks) {
+    if (frozen(weight)) return;
+    check_shape(weight, picks.rows(), values.cols());
+    router_.receive(
+        weight.slot(),
+        Gradient{.rows = weight.rows(), .cols = weight.cols(), .first = std::move(picks), .sums = std::move(values)});
+  }
+
   /// dW += the sum of the rows of `values`, for a vector.
   template <Floating V>
   void add_column_sums(const Parameter& weight, const Tensor<V>& values) {

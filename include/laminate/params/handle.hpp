@@ -2,6 +2,7 @@
 
 #include <laminate/memory/tensor.hpp>
 #include <laminate/params/fp8_choice.hpp>
+#include <laminate/params/nf4_weight.hpp>
 #include <laminate/params/residency.hpp>
 #include <memory>
 
@@ -15,10 +16,11 @@ struct DenseWeight {
 };
 
 /// A parameter's values, in the form in which the model holds them. Layers do not look inside: they name the parameter,
-/// and layers/linear_map.hpp turns its handle into GEMMs.
+/// and layers/linear_map.hpp turns its handle, and any adapter over it, into GEMMs.
 template <PrecisionPolicy P>
 struct WeightHandle {
-  DenseWeight<P> dense;
+  DenseWeight<P> dense{};
+  std::shared_ptr<Nf4Weight> nf4{};                          ///< in place of `dense`
   std::shared_ptr<Residency<typename P::Real>> residency{};  ///< while an ExpertPool pages it
   Fp8Choice fp8 = Fp8Choice::automatic;                      ///< only for an Fp8Policy. Each GEMM casts the weight anew
 };

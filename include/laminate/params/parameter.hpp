@@ -49,6 +49,13 @@ public:
     return result;
   }
 
+  /// A matrix whose rows are looked up, as an embedding's are. That decides the shape of its adapter.
+  static Parameter table(Index rows, Index cols, Init init) {
+    Parameter result = matrix(rows, cols, init);
+    result.is_table_ = true;
+    return result;
+  }
+
   /// A matrix of shape[0] rows, which weight files hold in this shape.
   static Parameter tensor(const std::vector<Index>& shape, Init init) {
     require(shape.size() >= 2, "Parameter::tensor needs at least two dimensions");
@@ -67,6 +74,7 @@ public:
   Index cols() const { return cols_; }
   bool is_vector() const { return is_vector_; }
   bool is_statistic() const { return is_statistic_; }
+  bool is_table() const { return is_table_; }
   const std::vector<Index>& file_shape() const { return file_shape_; }
   Init init() const { return init_; }
   const std::vector<Part>& parts() const { return parts_; }
@@ -77,6 +85,9 @@ public:
             "] is used, but its layer's parameters() does not add it");
     return slot_;
   }
+
+  /// Its number among the net's declarations, in which each of several tied parameters has its own.
+  int declaration() const { return declaration_; }
 
 private:
   friend class ParameterVisitor;
@@ -90,10 +101,12 @@ private:
   Index cols_ = 0;
   bool is_vector_ = false;
   bool is_statistic_ = false;
+  bool is_table_ = false;
   Init init_;
   std::vector<Part> parts_;
   std::vector<Index> file_shape_;  // empty unless it is made by `tensor`
   int slot_ = -1;
+  int declaration_ = -1;
 };
 
 /// Values that a layer carries from one piece of a sequence to the next. Like a Parameter, it holds only a size.

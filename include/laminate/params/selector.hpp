@@ -32,6 +32,8 @@ public:
 
   const std::string& description() const { return description_; }
 
+  bool matches(const WeightInfo& weight) const { return matches_(weight); }
+
   /// The slots that it picks. Picking nothing is an error, as is picking only some parts of a parameter.
   LAMINATE_INLINE std::vector<int> slots(const std::vector<WeightInfo>& weights) const;
 

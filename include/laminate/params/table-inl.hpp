@@ -1,16 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <laminate/params/table.hpp>
 
 namespace laminate::detail {
 
-LAMINATE_INLINE ParameterTable::ParameterTable(const ParameterVisitor& declared)
-    : infos_(declared.weights()),
-      layer_names_(declared.layer_names()),
-      state_width_(declared.state_width()),
-      loops_(declared.loops()) {
-  for (const Parameter& parameter : declared.parameters()) entries_.push_back({parameter, ""});
-  for (const WeightInfo& info : infos_) {
+LAMINATE_INLINE void ParameterTable::declare(const ParameterVisitor& declared) {
+  declared_ = declared;
+  for (const Parameter& parameter : std::span(declared.parameters()).subspan(entries_.size()))
+    entries_.push_back({parameter, ""});
+  for (const WeightInfo& info : std::span(declared.weights()).subspan(infos_.size())) {
+    infos_.push_back(info);
     index_.emplace(info.name, index_.size());
     if (std::string& name = (*this)[info.slot].name; name.empty()) name = info.name;
   }
@@ -20,6 +20,20 @@ LAMINATE_INLINE const WeightInfo& ParameterTable::find(const std::string& name) 
   const auto found = index_.find(name);
   require(found != index_.end(), "the model has no weight named ", name);
   return infos_[found->second];
+}
+
+LAMINATE_INLINE const Adapter* ParameterTable::adapter_of(const Parameter& parameter) const {
+  const auto found = adapters_.find(parameter.declaration());
+  return found != adapters_.end() ? found->second.get() : nullptr;
+}
+
+LAMINATE_INLINE const Adapter* ParameterTable::adapter_of(const WeightInfo& weight) const {
+  const Adapter* adapter = adapter_of(declared_.declaration(weight.declaration));
+  return adapter != nullptr && std::ranges::count(adapter->weights, weight.name) > 0 ? adapter : nullptr;
+}
+
+LAMINATE_INLINE bool ParameterTable::adapters_untie(const WeightInfo& weight) const {
+  return !weight.tied_to.empty() && (adapter_of(weight) != nullptr || adapter_of(find(weight.tied_to)) != nullptr);
 }
 
 LAMINATE_INLINE void ParameterTable::set_sorted(int slot, bool sorted) {

@@ -27,6 +27,15 @@ std::vector<To> converted(std::vector<From> values) {
   }
 }
 
+/// A row-major matrix of `cols` columns, with rows and columns exchanged.
+template <Floating T>
+std::vector<T> transposed_values(const std::vector<T>& matrix, Index cols) {
+  const auto width = static_cast<std::size_t>(cols);
+  std::vector<T> result(matrix.size());
+  for (std::size_t i = 0; i < matrix.size(); ++i) result[i % width * (matrix.size() / width) + i / width] = matrix[i];
+  return result;
+}
+
 /// Calls `visit(index in the weight, index in the stored tensor)` on each element.
 template <std::invocable<std::size_t, std::size_t> Visit>
 void for_each_element(const WeightInfo& weight, Index stride, const Visit& visit) {

@@ -15,8 +15,9 @@ LAMINATE_INLINE std::string_view detail::LayerNames::get(const void* layer, cons
 
 LAMINATE_INLINE void ParameterVisitor::add(const std::string& name, Parameter& parameter) {
   if (!parameter) return;
-  const auto tie = ties_.find(&parameter);
-  if (tie != ties_.end()) return add_alias(joined(name), parameter, *tie->second);
+  parameter.declaration_ = static_cast<int>(declarations_.size());
+  declarations_.push_back(parameter);
+  if (const auto tie = ties_.extract(&parameter)) return add_alias(joined(name), parameter, *tie.mapped());
   parameter.slot_ = static_cast<int>(parameters_.size());
   parameters_.push_back(parameter);
   if (parameter.parts().empty()) {
@@ -38,7 +39,8 @@ LAMINATE_INLINE void ParameterVisitor::add_weight(const std::string& name, const
   std::vector<Index> shape{size};
   if (!parameter.is_vector()) shape.push_back(parameter.cols());
   weights_.push_back({name, shape, "", parameter.slot_, std::move(place),
-                      parameter.file_shape().empty() ? shape : parameter.file_shape(), parameter.is_statistic()});
+                      parameter.file_shape().empty() ? shape : parameter.file_shape(), parameter.is_statistic(),
+                      parameter.declaration_});
 }
 
 LAMINATE_INLINE void ParameterVisitor::add_alias(const std::string& name, Parameter& alias, const Parameter& owner) {

@@ -16,6 +16,7 @@ struct WeightInfo {
   std::function<Index(Index)> place;  ///< as in Part; empty for a whole parameter
   std::vector<Index> file_shape{};    ///< in weight files: `shape`, or for a Parameter::tensor its own
   bool statistic = false;             ///< its layer updates it, and no optimizer does
+  int declaration = 0;                ///< as in Parameter
 
   Index size() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
 };
@@ -76,6 +77,7 @@ public:
 
   /// By slot.
   const std::vector<Parameter>& parameters() const { return parameters_; }
+  const Parameter& declaration(int index) const { return declarations_[static_cast<std::size_t>(index)]; }
   const std::vector<WeightInfo>& weights() const { return weights_; }
   const detail::LayerNames& layer_names() const { return layer_names_; }
   Index state_width() const { return state_width_; }
@@ -93,6 +95,7 @@ private:
   std::map<const Parameter*, const Parameter*> ties_;
   std::map<std::string, int> slots_by_name_;
   std::vector<Parameter> parameters_;
+  std::vector<Parameter> declarations_;
   std::vector<WeightInfo> weights_;
   detail::LayerNames layer_names_;
   Index state_width_ = 0;

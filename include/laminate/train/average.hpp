@@ -57,12 +57,18 @@ void average_in(ModelCore<D, P>& mean, const ModelCore<D, Other>& source, double
   for (int slot = 0; slot < weights.size(); ++slot) {
     require(!weights.handle(slot).residency && !source.weights().handle(slot).residency, weights[slot].name,
             " is paged, so its model can be neither cloned nor averaged");
+    require(!weights.handle(slot).nf4 == !source.weights().handle(slot).nf4, weights[slot].name,
+            " is in NF4 in only one of the two models");
   }
 
   const RandomKey key = stream_of(mean.seed(), RandomStream::averaging).fork(mean.weights_version());
   mean.note_write();
   auto ops = mean.operations();
   for (int slot = 0; slot < weights.size(); ++slot) {
+    if (const auto& nf4 = weights.handle(slot).nf4) {
+      nf4->copy_from(ops, *source.weights().handle(slot).nf4);
+      continue;
+    }
     const View<Master> values = weights.master(slot);
     ops.map(
         "average", values.rows, values.cols, Converted<Master, typename Other::Master>{source.weights().master(slot)},

@@ -55,9 +55,9 @@ public:
   /// The part of a call that a graph can hold. It is not called when a graph is replayed in its place.
   using Compute = FunctionRef<void(Run&, Staged&)>;
 
-  StepEngine(D& device, const ParameterVisitor& declared)
+  StepEngine(D& device, const ParameterVisitor& declared, const std::vector<int>& quantised)
       : device_(device, "the model"),
-        weights_(declared, device.memory()),
+        weights_(device, declared, quantised),
         note_(device.host_visible(sizeof(FaultNote))) {}
 
   D& device() const { return device_.get(); }

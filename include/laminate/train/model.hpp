@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/train/adapt.hpp>
 #include <laminate/train/average.hpp>
 #include <laminate/train/model_core.hpp>
 #include <memory>
@@ -77,8 +78,8 @@ public:
   using Ctx = Context<D, Policy>;
 
   /// Throws OutOfMemory, having allocated nothing, if the weights do not fit.
-  Model(D& device, Net net, const ModelOptions& options = {})
-      : state_(std::make_shared<State>(this, device, std::move(net), options)) {}
+  Model(D& device, Net net, const ModelOptions& options = {}, const std::optional<Nf4Weights>& nf4 = {})
+      : state_(std::make_shared<State>(this, device, std::move(net), options, nf4)) {}
 
   /// Moving touches no weight, and the trainers, predictors and Gradients of a model follow it.
   Model(Model&& other) noexcept { *this = std::move(other); }
@@ -94,21 +95,24 @@ public:
     if (state_) state_->owner = nullptr;
   }
 
-  /// A model with a copy of these weights, in this precision or in another. The same weights are frozen.
+  /// A model with a copy of these weights, in this precision or in another. The same weights are frozen, adapted
+  /// and in NF4.
   template <PrecisionName Other = Types>
   Model<Net, Other, D> clone() const {
-    Model<Net, Other, D> copy(device(), net(), options());
+    Model<Net, Other, D> copy(device(), net(), options(), core().weights().quantised());
+    detail::adapt_like(copy.core(), core().weights());
     copy.average_in(*this, 0);
     auto& theirs = copy.core().weights();
     for (int slot = 0; slot < theirs.size(); ++slot) {
       theirs[slot].frozen = core().weights()[slot].frozen;
+      theirs[slot].in_base = core().weights()[slot].in_base;
       theirs.handle(slot).fp8 = core().weights().handle(slot).fp8;
     }
     return copy;
   }
 
   /// An exponential moving average: every weight, frozen or not, becomes decay × itself + (1 − decay) × the source's.
-  /// With a decay of 0, it copies them. On CUDA it returns once the work is queued.
+  /// With a decay of 0, it copies them, as it always does those in NF4. On CUDA it returns once the work is queued.
   template <PrecisionName Other>
   void average_in(const Model<Net, Other, D>& source, double decay) {
     detail::average_in(core(), source.core(), decay);
@@ -123,6 +127,9 @@ public:
 
   /// The number of scalar parameters. A tied weight counts once, and a statistic not at all.
   Index parameter_count() const { return core().parameter_count(); }
+
+  /// How many of those are not frozen.
+  Index trained_count() const { return core().parameter_count(/*only_trained=*/true); }
 
   /// The columns of BatchOptions' states: those of each recurrent layer in turn, padded to a multiple of 8.
   Index state_width() const { return core().weights().state_width(); }
@@ -148,6 +155,21 @@ public:
   void freeze(const Selector& selector) { core().set_frozen(selector, true); }
   void unfreeze(const Selector& selector) { core().set_frozen(selector, false); }
   bool frozen(const std::string& name) const { return core().weights()[core().weights().find(name).slot].frozen; }
+
+  /// Gives each matrix that `selector` picks a low-rank adapter, whose weights are named as in peft. The first call
+  /// freezes all the net's own weights. Trainers, predictors and Gradients must be made afterwards.
+  void adapt(const Selector& selector, const LoraOptions& options = {}) { detail::adapt(core(), selector, options); }
+
+  /// A plain model that computes the same, up to rounding: adapters are added to their weights, and NF4 is dequantised.
+  Model merged() const {
+    for (const WeightInfo& weight : weights()) {
+      require(!core().weights().adapters_untie(weight), weight.name, " is tied to ", weight.tied_to,
+              ", but their adapters make them differ, so they cannot be merged in this net");
+    }
+    Model plain(device(), net(), options());
+    detail::merge_into(plain.core(), core());
+    return plain;
+  }
 
   /// With an Fp8 precision, a linear map trains in FP8 if it is large enough to gain. These two override that rule, and
   /// Plan::fp8 says what came of it.
@@ -192,8 +214,8 @@ private:
 
   /// It stays where it is, since plans and names refer to its layers by address.
   struct State {
-    State(Model* model, D& device, Net own_net, const ModelOptions& settings)
-        : owner(model), net(std::move(own_net)), options(settings), core(device, declare(net), settings.seed) {}
+    State(Model* model, D& device, Net own_net, const ModelOptions& settings, const std::optional<Nf4Weights>& nf4)
+        : owner(model), net(std::move(own_net)), options(settings), core(device, declare(net), settings.seed, nf4) {}
 
     Model* owner;  // null once that is gone
     Net net;
@@ -220,14 +242,16 @@ private:
 
 /// A model of a default-constructed net: `make_model<Net, bf16>(device, {.seed = 1})`.
 template <Layer Net, PrecisionName Types = float, Device D>
-Model<Net, Types, D> make_model(D& device, const ModelOptions& options = {}) {
-  return Model<Net, Types, D>(device, Net(), options);
+Model<Net, Types, D> make_model(D& device, const ModelOptions& options = {},
+                                const std::optional<Nf4Weights>& nf4 = {}) {
+  return Model<Net, Types, D>(device, Net(), options, nf4);
 }
 
 /// A model of a net with settings or dynamic widths: `make_model<bf16>(device, net)`.
 template <PrecisionName Types = float, Device D, Layer Net>
-Model<Net, Types, D> make_model(D& device, Net net, const ModelOptions& options = {}) {
-  return Model<Net, Types, D>(device, std::move(net), options);
+Model<Net, Types, D> make_model(D& device, Net net, const ModelOptions& options = {},
+                                const std::optional<Nf4Weights>& nf4 = {}) {
+  return Model<Net, Types, D>(device, std::move(net), options, nf4);
 }
 
 namespace detail {
@@ -257,15 +281,18 @@ auto& engine_of(M& model) {
 template <AnyModel M>
 class ModelRef {
 public:
-  explicit ModelRef(M& model) : state_(ModelAccess::state(model)) {}
+  explicit ModelRef(M& model) : state_(ModelAccess::state(model)), slots_(state_->core.weights().size()) {}
 
   M& get() const {
     require(state_->owner != nullptr, "a Trainer, a Predictor or Gradients has outlived its model");
+    require(state_->core.weights().size() == slots_,
+            "a Trainer, a Predictor or Gradients was made before its model was adapted: make a new one");
     return *state_->owner;
   }
 
 private:
   decltype(ModelAccess::state(std::declval<M&>())) state_;
+  int slots_;
 };
 
 }  // namespace detail

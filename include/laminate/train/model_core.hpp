@@ -16,7 +16,7 @@ public:
   using Ctx = Context<D, P>;
   using Master = typename P::Master;
 
-  ModelCore(D& device, const ParameterVisitor& declared, std::uint64_t seed);
+  ModelCore(D& device, const ParameterVisitor& declared, std::uint64_t seed, const std::optional<Nf4Weights>& nf4);
   ModelCore(const ModelCore&) = delete;
   ModelCore& operator=(const ModelCore&) = delete;
   ~ModelCore();
@@ -24,16 +24,21 @@ public:
   std::uint64_t seed() const { return seed_; }
 
   /// A tied weight counts once, and a statistic not at all.
-  Index parameter_count() const {
+  Index parameter_count(bool only_trained = false) const {
     Index count = 0;
-    for (const WeightInfo& weight : this->weights().infos())
+    for (const WeightInfo& weight : this->weights().infos()) {
+      if (only_trained && this->weights()[weight.slot].frozen) continue;
       count += weight.tied_to.empty() && !weight.statistic ? weight.size() : 0;
+    }
     return count;
   }
 
   std::vector<Master> get(const std::string& name) const;
 
   void set(const std::string& name, std::span<const Master> values);
+
+  /// A weight in NF4 takes the codes as they are, and a dense one their values.
+  void set(const std::string& name, const Nf4Matrix& matrix);
 
   void set_frozen(const Selector& selector, bool frozen);
 
@@ -99,10 +104,10 @@ private:
 };
 
 template <Device D, PrecisionPolicy P>
-ModelCore<D, P>::ModelCore(D& device, const ParameterVisitor& declared, std::uint64_t seed)
-    : StepEngine<D, P>(device, declared), seed_(seed) {
-  auto ops = this->operations();
-  this->weights().initialise(ops, seed);
+ModelCore<D, P>::ModelCore(D& device, const ParameterVisitor& declared, std::uint64_t seed,
+                           const std::optional<Nf4Weights>& nf4)
+    : StepEngine<D, P>(device, declared, nf4 ? nf4->slots(declared) : std::vector<int>{}), seed_(seed) {
+  this->weights().initialise(device, seed);
 }
 
 template <Device D, PrecisionPolicy P>
@@ -112,6 +117,8 @@ template <Device D, PrecisionPolicy P>
 auto ModelCore<D, P>::get(const std::string& name) const -> std::vector<Master> {
   const WeightInfo& weight = this->weights().find(name);
   this->await_paging();
+  if (const auto& nf4 = this->weights().handle(weight.slot).nf4)
+    return nf4->get(this->device(), weight).template values<Master>();
   return download<Master>(this->device(), weight, this->weights().master(weight.slot));
 }
 
@@ -119,16 +126,37 @@ template <Device D, PrecisionPolicy P>
 void ModelCore<D, P>::set(const std::string& name, std::span<const Master> values) {
   const WeightInfo& weight = this->weights().find(name);
   this->await_paging();
-  upload(this->device(), weight, values, this->weights().master(weight.slot));
   this->note_write();
+  if (const auto& nf4 = this->weights().handle(weight.slot).nf4) {
+    this->make_room(tensor_bytes<Master>(weight.shape[0], weight.shape[1]));
+    const auto staged = Weights<P>::to_quantise(this->device(), weight.shape[0], weight.shape[1]);
+    upload(this->device(), {weight.name, weight.shape, "", weight.slot, {}}, values, staged.view());
+    return nf4->quantise(this->device(), weight, View<const Master>(staged));
+  }
+  upload(this->device(), weight, values, this->weights().master(weight.slot));
   auto ops = this->operations();
   this->weights().refresh_copy(ops, weight.slot);
 }
 
 template <Device D, PrecisionPolicy P>
+void ModelCore<D, P>::set(const std::string& name, const Nf4Matrix& matrix) {
+  const WeightInfo& weight = this->weights().find(name);
+  const auto& nf4 = this->weights().handle(weight.slot).nf4;
+  if (!nf4) return set(name, matrix.values<Master>());
+  this->note_write();
+  nf4->set(this->device(), weight, matrix);
+}
+
+template <Device D, PrecisionPolicy P>
 void ModelCore<D, P>::set_frozen(const Selector& selector, bool frozen) {
   this->weights().settle();
-  for (const int slot : selector.slots(this->weights().infos())) this->weights()[slot].frozen = frozen;
+  const std::vector<int> slots = selector.slots(this->weights().infos());
+  for (const int slot : slots)
+    require(frozen || !this->weights().handle(slot).nf4, this->weights()[slot].name, " is in NF4, so it cannot train");
+  for (const int slot : slots) {
+    this->weights()[slot].frozen = frozen;
+    if (!frozen) this->weights()[slot].in_base = false;
+  }
   this->note_write();
 }
 

@@ -143,7 +143,7 @@ private:
     return step_.megakernel.begin != nullptr && options.whole_stack && !step_.clips() &&
            options.sink == SinkMode::automatic && options.ranks == nullptr && options.offload.value_or(0) == 0 &&
            step_.optimizer.moments().offloaded().empty() && step_.optimizer.has_one_type_of_rule() &&
-           uses.all_single() && weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
+           uses.all_single() && weights().all_dense() && weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
   }
 
   MemoryStrategy choose_strategy(const UseCounts& uses, Index rows, Index recomputable,

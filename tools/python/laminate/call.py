@@ -89,7 +89,10 @@ class Call:
         parser.add_argument("--laminate", help=argparse.SUPPRESS)
         group = parser.add_argument_group("With text", TEMPLATE_FILES)
         group.add_argument("--model", type=filled, help="may also be OWNER/NAME on the Hugging Face hub")
-        group.add_argument("--tokenizer", type=filled, help="a folder or a hub name; by default the model's")
+        group.add_argument("--adapter", type=filled, help="likewise")
+        group.add_argument(
+            "--tokenizer", type=filled, help="a folder or a hub name; by default the adapter's or the model's"
+        )
         group.add_argument("--config", metavar="FILE", help="take options from this YAML or JSON file")
         self.text_options: list[argparse.Action] = []
         if verb == "generate":
@@ -144,7 +147,10 @@ class Call:
         """Downloads what is named on the hub, and extends the tokenizer."""
         options = self.options
         if options.model:
-            options.model = hub.resolve(options.model, "--model", weights=self.verb in ("train", "eval", "generate"))
+            weights = self.verb in ("train", "eval", "generate") or bool(options.adapter)
+            options.model = hub.resolve(options.model, "--model", weights=weights)
+        if options.adapter:
+            options.adapter = hub.resolve(options.adapter, "--adapter", weights=True)
         if options.tokenizer:
             options.tokenizer = hub.resolve(options.tokenizer, "--tokenizer", weights=False)
         tokens, template = getattr(options, "add_tokens", None) or [], getattr(options, "chat_template", None) or ""
@@ -172,9 +178,9 @@ class Call:
     def tokenizer(self) -> Path | None:
         if named := self.extended_tokenizer or self.options.tokenizer:
             return Path(named)
-        folder = self.model_folder()
+        folders = [Path(folder) for folder in (self.options.adapter, self.model_folder()) if folder]
         names = ("tokenizer.json", "tokenizer_config.json")
-        return folder if folder and any((folder / name).exists() for name in names) else None
+        return next((folder for folder in folders if any((folder / name).exists() for name in names)), None)
 
     def recipe(self, tokenizer: Path) -> Recipe:
         return Recipe.of(self.options, tokenizer=tokenizer, seq=self.options.seq or self.default_row())
@@ -194,7 +200,7 @@ class Call:
         """The program's command line, with these of the front's options."""
         words = [self.verb, *self.rest]
         values = vars(self.options) | ({"tokenizer": self.extended_tokenizer} if self.extended_tokenizer else {})
-        for name in (*names, "out", "pipe-log"):
+        for name in (*names, "adapter", "out", "pipe-log"):
             value = values.get(name.replace("-", "_"))
             words += [f"--{name}={own}" for own in (value if isinstance(value, list) else [value]) if own is not None]
         return words

@@ -7,6 +7,7 @@ from laminate.report import Refusal, printable
 
 SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 WEIGHTS = ["model.safetensors", "model-*.safetensors"]
+ADAPTER = ["adapter_model.safetensors"]
 
 
 def resolve(name: str, option: str, *, weights: bool) -> str:
@@ -16,6 +17,8 @@ def resolve(name: str, option: str, *, weights: bool) -> str:
     from huggingface_hub import snapshot_download
 
     try:
-        return str(snapshot_download(name, allow_patterns=SETTINGS + WEIGHTS * weights))
+        return str(
+            snapshot_download(name, allow_patterns=SETTINGS + (ADAPTER if option == "--adapter" else WEIGHTS * weights))
+        )
     except Exception as error:  # the hub's, the network's or the disk's
         raise Refusal(f"{option} {name} is not a path, and the hub did not give it: {printable(error)}") from None

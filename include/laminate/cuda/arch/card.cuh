@@ -21,10 +21,12 @@ struct CardTraits {
   bool tma = false;                  ///< the tensor memory accelerator, and the mbarriers that count its bytes
   bool clusters = false;             ///< clusters of blocks, with multicast
   bool large_shared_memory = false;  ///< 227 KB for a block, where every card has 99 KB
+  bool dependent_launch = false;     ///< a kernel may start before the one ahead of it has ended
 };
 
 inline CardTraits traits_of(const Card& card) {
-  if (card.runs_hopper_kernels) return {.wgmma = true, .tma = true, .clusters = true, .large_shared_memory = true};
+  if (card.runs_hopper_kernels)
+    return {.wgmma = true, .tma = true, .clusters = true, .large_shared_memory = true, .dependent_launch = true};
   return {};
 }
 

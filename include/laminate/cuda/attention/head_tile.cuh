@@ -9,6 +9,7 @@
 #include <laminate/cuda/arch/element.cuh>
 #include <laminate/cuda/arch/fragment.cuh>
 #include <laminate/cuda/arch/ldmatrix.cuh>
+#include <laminate/cuda/arch/mma.cuh>
 #include <laminate/cuda/arch/shared.cuh>
 #include <laminate/cuda/arch/sizes.cuh>
 
@@ -145,9 +146,7 @@ private:
   // NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes to them
   __device__ static void mma(float* acc, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1) {
     if constexpr (MmaTraits<T>::mma_k == 16) {
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-          : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+      mma_bf16(acc, a, b0, b1);
     } else {
       asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
           : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])

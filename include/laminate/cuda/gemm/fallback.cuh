@@ -29,7 +29,8 @@ std::vector<Factors<T>> blas_terms(const Gemm<F, T>& gemm) {
   return parts;
 }
 
-/// out = the GEMM + addend, unless that is empty. It is formed in blocks if a matrix would have too many rows.
+/// out = the GEMM + addend, unless that is empty. It is formed in blocks if a matrix would have too many rows. `fp8`
+/// applies only to the first term.
 template <Form F, Floating T, Floating Out>
 void gemm_on_blas(CudaQueue& queue, std::string_view name, Path path, const Gemm<F, T>& gemm, View<Out> out,
                   View<const Out> addend, Fp8Scales fp8 = {}) {
@@ -58,6 +59,7 @@ void gemm_on_blas(CudaQueue& queue, std::string_view name, Path path, const Gemm
     const Index even = block_end(0, k, k, splits);
     if (even < k) add_term(gemm.slice_k(term, even, k - even));
     add_term(gemm.slice_k(term, 0, even));
+    fp8 = {};
   }
 }
 

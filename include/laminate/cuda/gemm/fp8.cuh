@@ -28,16 +28,17 @@ template <Epilogue E>
 void fp8_gemm_on_blas(CudaQueue& queue, std::string_view name, std::span<const Fp8Factors> terms, const E& epilogue) {
   const OneScaleOperand a(queue, terms, &Fp8Factors::a);
   const OneScaleOperand b(queue, terms, &Fp8Factors::b);
-  const Factors<bf16> term{a.pairs(), b.pairs()};
-  const Gemm<Form::abt, bf16> gemm{{&term, 1}};
+  const Factors<bf16> own[] = {{a.pairs(), b.pairs()}, terms[0].tail};
+  const bool has_tail = static_cast<bool>(terms[0].tail.a);
+  const Gemm<Form::abt, bf16> gemm{{own, has_tail ? 2U : 1U}};
   const Fp8Scales scales{a.scale(), b.scale()};
   if constexpr (std::same_as<E, Store<bf16>>) {
-    gemm_on_blas<Form::abt, bf16, bf16>(queue, name, Path::vendor, gemm, epilogue.out, {}, scales);
+    if (!has_tail)
+      return gemm_on_blas<Form::abt, bf16, bf16>(queue, name, Path::vendor, gemm, epilogue.out, {}, scales);
   } else if constexpr (std::same_as<E, StoreSum<bf16>>) {
-    gemm_on_blas(queue, name, Path::vendor, gemm, epilogue.out, epilogue.addend, scales);
-  } else {
-    gemm_on_fallback(queue, name, gemm, epilogue, scales);
+    if (!has_tail) return gemm_on_blas(queue, name, Path::vendor, gemm, epilogue.out, epilogue.addend, scales);
   }
+  gemm_on_fallback(queue, name, gemm, epilogue, scales);
 }
 
 /// `total` is for a SummingEpilogue.
@@ -48,7 +49,7 @@ void run_fp8_gemm(Ops& queue, std::string_view name, std::span<const Fp8Factors>
   const auto on_blas = [&](const auto& own) { fp8_gemm_on_blas(queue, name, terms, own); };
   if constexpr (!SummingEpilogue<E>) {
     has_sm90_gemm(queue.device()) ? on_sm90(epilogue) : on_blas(epilogue);
-  } else if (const auto& [a, b] = terms[0]; has_sm90_gemm(queue.device())) {
+  } else if (const auto& [a, b, tail] = terms[0]; has_sm90_gemm(queue.device())) {
     sum_through_warps(queue, sm90::warp_sums_shape(a.rows, b.rows, /*wide=*/true), epilogue, total, on_sm90);
   } else {
     sum_through_cells(queue, name, a.rows, b.rows, epilogue, total, on_blas);

@@ -1,11 +1,12 @@
 #pragma once
 
-/// Chooses who runs a GEMM: cuBLASLt alone, the Hopper kernel, or its fallback. The rules look at shapes and the card,
-/// never at a clock, so a dry run chooses as the real one does.
+/// Chooses who runs a GEMM: cuBLASLt alone, the Hopper kernel or its fallback, or the kernel for few rows. The rules
+/// look at shapes and the card, never at a clock, so a dry run chooses as the real one does.
 
 #include <laminate/cuda/elementwise/map.cuh>
 #include <laminate/cuda/elementwise/transpose.cuh>
 #include <laminate/cuda/gemm/fallback.cuh>
+#include <laminate/cuda/gemm/few_rows.cuh>
 #include <laminate/cuda/gemm/sm90_launch.cuh>
 #include <laminate/cuda/reduce/add_up.cuh>
 #include <laminate/ops/gram.hpp>
@@ -108,9 +109,13 @@ void gemm_on_fallback(CudaQueue& queue, std::string_view name, const Gemm<F, T>&
 template <Form F, Floating T, Epilogue E>
 void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue) {
   using Out = typename E::Element;
-  if constexpr (std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>) {
+  constexpr bool only_stores = std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>;
+  if constexpr (F == Form::abt && std::same_as<T, bf16> && std::same_as<Out, bf16> && !GroupEpilogue<E>) {
+    if (has_few_rows(gemm)) return few_rows_gemm(queue, name, gemm, epilogue);
+  }
+  if constexpr (only_stores) {
     if constexpr (std::same_as<T, bf16> && std::same_as<Out, bf16> && F != Form::atb) {
-      if ((has_slow_remainder(gemm) || sm90::beats_blas(gemm, queue.multiprocessors())) &&
+      if ((gemm.terms.size() > 1 || has_slow_remainder(gemm) || sm90::beats_blas(gemm, queue.multiprocessors())) &&
           suits_sm90_gemm(queue.device(), gemm)) {
         // A forward GEMM shares the kernel of those with a bias.
         if constexpr (F == Form::abt) {

@@ -86,8 +86,10 @@ struct GemmProblem {
   }
 };
 
+/// Its first term is in FP8. A second is the tail, in bf16, whose K tiles are as large and share the stages.
 template <Tiling Tile, Promotion When>
 struct ScaledProblem : GemmProblem<bf16, Tile> {
+  static constexpr bool may_have_tail = When == Promotion::seldom;
   using Sums = Fp8Sums<When>;
   Fp8Factors codes;
 };
@@ -168,7 +170,16 @@ public:
         // The mainloop leaves few registers for what an epilogue reads ahead.
         if (Collective::holds_little) begin_tile();
         float acc[1][Tile::cols / 2]{};
-        fp8_mainloop(acc[0], group, k_tiles, state);
+        fp8_mainloop(acc[0], group, problem_.k_tiles_of[0], state);
+        if constexpr (P::may_have_tail) {
+          if (problem_.terms > 1) {
+            fence_operand(acc[0]);
+            const std::uint32_t last = mainloop(acc, first_box, problem_.k_tiles_of[1], state, /*adds=*/true);
+            wgmma_wait<0>();
+            release(last);
+            fence_operand(acc[0]);
+          }
+        }
         if (!Collective::holds_little) begin_tile();
         tile = uniform(scheduler[iteration + 1]);
         collective.finish_tile(acc, iteration, tile == scheduler.end);
@@ -201,27 +212,30 @@ private:
   __device__ void load_stage(PipelineState<Tile::stages> state, int term, TileCoord coord, KRange from, int k) const {
     const std::uint32_t to = ring_ + state.stage * stage_bytes;
     if constexpr (Fp8Problem<P>) {
-      const float2 scales = tile_scales(problem_.codes, coord, k / box_cols<T>);
+      const float2 scales = tile_scales(problem_.codes, coord, term == 0 ? k / box_cols<T> : 0);
       barriers_[state.stage].empty().wait(state.phase ^ 1U);
       scales_of(state.stage) = scales;
     }
     const Mbarrier barrier = barriers_[state.stage].producer_acquire(state.phase, stage_bytes);
     constexpr int a_sharers = P::multicasts_a ? Tile::cluster : 1;
-    load_boxes<a_boxes, a_sharers, a_major>(to, problem_.a[term], coord.row, from.a_first_k + k, barrier);
-    load_boxes<b_boxes, Tile::cluster / a_sharers, b_major>(to + a_boxes * box_bytes, problem_.b[term],
+    load_boxes<a_boxes, a_sharers, a_major>(to, problem_.a[term], term, coord.row, from.a_first_k + k, barrier);
+    load_boxes<b_boxes, Tile::cluster / a_sharers, b_major>(to + a_boxes * box_bytes, problem_.b[term], term,
                                                             problem_.b_first(coord), from.b_first_k + k, barrier);
   }
 
   /// Loads one operand's boxes of a K tile. If `Sharers` blocks use the same boxes, each loads a part of them and
   /// multicasts it.
   template <int Boxes, int Sharers, Major Layout>
-  __device__ void load_boxes(std::uint32_t to, const CUtensorMap& map, int first, int k, Mbarrier barrier) const {
+  __device__ void load_boxes(std::uint32_t to, const CUtensorMap& map, [[maybe_unused]] int term, int first, int k,
+                             Mbarrier barrier) const {
 #pragma unroll
     for (int i = 0; i < Boxes; i += Sharers) {
       const int box = i + cluster_rank<Tile>() % Sharers;
       const int top = first + box * box_rows;
       TileCoord from = Layout == Major::k ? TileCoord{top, k} : TileCoord{k, top};
-      if constexpr (Fp8Problem<P>) from = box_of_codes(top, k / box_cols<T>, problem_.total_k_tiles);
+      if constexpr (Fp8Problem<P>) {
+        if (term == 0) from = box_of_codes(top, k / box_cols<T>, problem_.k_tiles_of[0]);
+      }
       if constexpr (Sharers > 1) {
         tma_load_multicast(to + box * box_bytes, map, from.row, from.col, barrier, (1U << Sharers) - 1);
       } else {
@@ -241,9 +255,9 @@ private:
   }
 
   /// Issues all of a tile's wgmma instructions. Returns the last stage, which they are still reading, for the caller to
-  /// release.
+  /// release. Unless it `adds`, it overwrites `acc`.
   __device__ std::uint32_t mainloop(float (&acc)[Tile::m_atoms][Tile::cols / 2], int first_box, int k_tiles,
-                                    PipelineState<Tile::stages>& state) const {
+                                    PipelineState<Tile::stages>& state, bool adds = false) const {
     std::uint32_t previous = 0;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
@@ -255,7 +269,8 @@ private:
       for (int step = 0; step < k_steps_per_box; ++step) {
 #pragma unroll
         for (int i = 0; i < Tile::m_atoms; ++i) {
-          wgmma<T>(acc[i], SharedTile<a_major>{stage + (first_box + i) * box_bytes}, b, step, k_tile > 0 || step > 0);
+          wgmma<T>(acc[i], SharedTile<a_major>{stage + (first_box + i) * box_bytes}, b, step,
+                   adds || k_tile > 0 || step > 0);
         }
       }
       wgmma_commit();
@@ -347,17 +362,20 @@ inline Index band_cols(Index k_bytes) {
   return std::max<Index>(2048, band_bytes / k_bytes);
 }
 
+template <Floating T, Tiling Tile>
+void add_term(GemmProblem<T, Tile>& problem, const Factors<T>& term, Index k) {
+  problem.a[problem.terms] = tensor_map(term.a, {.mma_operand = true});
+  problem.b[problem.terms] = tensor_map(term.b, {.mma_operand = true});
+  problem.k_tiles_of[problem.terms] = static_cast<int>(ceil_div<Index>(k, problem.order.parts * box_cols<T>));
+  problem.total_k_tiles += problem.k_tiles_of[problem.terms++];
+}
+
 /// `order` may split K only if the GEMM has a single term.
 template <Tiling Tile, Form F, Floating T>
 GemmProblem<T, Tile> problem_of(const gpu::PersistentLaunch& where, const Gemm<F, T>& args,
                                 const TileOrder<Tile>& order) {
   GemmProblem<T, Tile> problem{order, where.counter};
-  for (const auto& term : args.terms) {
-    problem.a[problem.terms] = tensor_map(term.a, {.mma_operand = true});
-    problem.b[problem.terms] = tensor_map(term.b, {.mma_operand = true});
-    problem.k_tiles_of[problem.terms] = static_cast<int>(ceil_div<Index>(args.k_of(term), order.parts * box_cols<T>));
-    problem.total_k_tiles += problem.k_tiles_of[problem.terms++];
-  }
+  for (const auto& term : args.terms) add_term(problem, term, args.k_of(term));
   return problem;
 }
 

@@ -112,8 +112,8 @@ void launch_fp8_gemm(const gpu::PersistentLaunch& where, const Fp8Factors& term,
   const TileOrder<Tile> order(term.a.rows, term.b.rows, band_cols(term.a.k));
   const auto k_tiles = static_cast<int>(term.a.k_blocks());
   const auto map = [](Fp8View operand) { return tensor_map(column_of_blocks(operand)); };
-  const ScaledProblem<Tile, When> problem{{order, where.counter, 1, {k_tiles}, k_tiles, {map(term.a)}, {map(term.b)}},
-                                          term};
+  ScaledProblem<Tile, When> problem{{order, where.counter, 1, {k_tiles}, k_tiles, {map(term.a)}, {map(term.b)}}, term};
+  if (term.tail.a) add_term(problem, term.tail, term.tail.a.cols);
   launch_gemm<Form::abt, bf16, Collective>(where, problem, order.count(), epilogue);
 }
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <laminate/core/pack.hpp>
 #include <laminate/core/team.hpp>
+#include <laminate/cuda/arch/dependent_launch.cuh>
 #include <laminate/cuda/arch/shared.cuh>
 #include <laminate/cuda/arch/sizes.cuh>
 #include <laminate/cuda/reduce/warp.cuh>
@@ -57,6 +58,7 @@ __device__ auto team_for(Index row, Index cols) {
 
 template <RowFunctor F>
 __global__ void __launch_bounds__(widest_team) rows_kernel(Index rows, Index cols, F functor) {
+  let_next_kernel_start();
   const Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row < rows) functor(team_for<F>(row, cols));
 }

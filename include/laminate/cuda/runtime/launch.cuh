@@ -1,6 +1,6 @@
 #pragma once
 /// Launches a kernel that needs more than the triple chevrons offer: over 48 KB of shared memory, clusters, or a
-/// cooperative launch.
+/// cooperative or early launch.
 
 #include <cstddef>
 #include <laminate/core/functor.hpp>
@@ -16,12 +16,13 @@ struct LaunchShape {
   int shared_bytes = 0;
   int cluster = 1;
   bool cooperative = false;  ///< its blocks wait for one another, so all must run at once
+  bool early = false;        ///< it calls await_previous_kernel, so it may start before that has ended
 };
 
 template <Functor... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const LaunchShape& shape,
                    const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchAttribute attributes[3]{};
   unsigned count = 0;
   if (shape.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -30,6 +31,10 @@ void launch_kernel(void (*kernel)(Parameters...), const LaunchShape& shape,
   if (shape.cooperative) {
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
+  }
+  if (shape.early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
   const cudaLaunchConfig_t config{shape.grid,   shape.block, static_cast<std::size_t>(shape.shared_bytes),
                                   shape.stream, attributes,  count};

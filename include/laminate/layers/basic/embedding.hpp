@@ -41,8 +41,8 @@ struct Embedding : LayerBase<1, Width> {
 
   explicit Embedding(const Options& options)
       : LayerBase<1, Width>(1, options.width),
-        weight(Parameter::matrix(checked_extent("the vocabulary", Vocabulary, options.vocabulary), options.width,
-                                 options.init)),
+        weight(Parameter::table(checked_extent("the vocabulary", Vocabulary, options.vocabulary), options.width,
+                                options.init)),
         padding(options.padding) {
     require(padding.value_or(0) >= 0 && padding.value_or(0) < weight.rows(), "the padding token ", padding.value_or(0),
             " is outside the vocabulary of ", weight.rows());
@@ -54,13 +54,14 @@ struct Embedding : LayerBase<1, Width> {
   auto forward(C& ctx, Tensor<Token> ids) const {
     auto y = ctx.tensor(ids.rows(), this->out());
     ctx.map("embedding", y.rows(), y.cols(),
-            detail::LookUp<typename C::Element>{ctx.weight(weight), ids, ctx.range_check()}, Store(y.view()));
+            detail::LookUp<typename C::Element>{ctx.table(weight), ids, ctx.range_check()}, Store(y.view()));
+    ctx.add_adapted_rows(weight, ids, y.view());
     return Forward{std::move(y), std::move(ids)};
   }
 
   template <LayerContext C>
   Tensor<Token> backward(C& ctx, Tensor<Token> ids, TensorOf<C> dy) const {
-    ctx.sink().add_rows(weight, ids, dy, padding);
+    ctx.table_gradient(weight, ids, dy, padding);
     return {};
   }
 };

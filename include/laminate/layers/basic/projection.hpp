@@ -50,22 +50,22 @@ struct Projection {
 
   /// x, for `project` and then `keep`. In FP8, one pass casts it for both, unless its values are kept elsewhere anyway.
   template <LayerContext C>
-  detail::OperandOf<C> for_forward([[maybe_unused]] C& ctx, detail::OperandOf<C> x) const {
+  detail::OperandOf<C> for_forward(C& ctx, detail::OperandOf<C> x) const {
     if constexpr (C::has_fp8) {
-      if (x.values.unique() && ctx.saves()) return in_both_layouts(ctx, std::move(x));
+      if (x.values.unique() && ctx.saves()) x = in_both_layouts(ctx, std::move(x));
     }
-    return x;
+    return ctx.with_term(Form::abt, weight, std::move(x));
   }
 
   /// dy, for `input_gradient` and then `learn`.
   template <LayerContext C>
-  detail::OperandOf<C> for_backward([[maybe_unused]] C& ctx, detail::OperandOf<C> dy) const {
+  detail::OperandOf<C> for_backward(C& ctx, detail::OperandOf<C> dy) const {
     if constexpr (C::has_fp8) {
       auto values = ctx.learns(bias) ? dy.values : TensorOf<C>{};
       dy = in_both_layouts(ctx, std::move(dy));
       if (values) dy.values = std::move(values);
     }
-    return dy;
+    return ctx.with_term(Form::ab, weight, std::move(dy));
   }
 
   /// `x` if `learn` will need it, else nothing.
@@ -74,10 +74,11 @@ struct Projection {
     return ctx.learns(weight) ? std::move(x) : TensorOf<C>{};
   }
 
-  template <LayerContext C>
-  detail::Fp8Operand keep(C& ctx, detail::Fp8Operand x) const {
-    x.plain = {};
-    return ctx.learns(weight) ? std::move(x) : detail::Fp8Operand{};
+  template <LayerContext C, detail::AnyOperand X>
+  X keep(C& ctx, X x) const {
+    if constexpr (C::has_fp8) x.plain = {};
+    x.term.factor = {};
+    return ctx.learns(weight) ? std::move(x) : X{};
   }
 
   /// dx = dy W.
@@ -128,7 +129,7 @@ struct Projection {
 private:
   template <LayerContext C>
   detail::Fp8Operand in_both_layouts(C& ctx, detail::Fp8Operand x) const {
-    if (x.plain || !ctx.learns(weight) || !ctx.in_fp8(weight, x.rows())) return x;
+    if (x.plain || !ctx.learns(weight) || ctx.adapted(weight) || !ctx.in_fp8(weight, x.rows())) return x;
     return ctx.cast(x.values, {.plain = true, .transposed = true});
   }
 };

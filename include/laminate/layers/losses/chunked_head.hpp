@@ -55,8 +55,8 @@ private:
   /// Whether the loss goes into the head's GEMM, as head_cross_entropy.hpp describes.
   template <LayerContext C>
   bool fuses_loss(const C& ctx) const {
-    return may_fuse_loss<typename C::Element> && !head.bias && head.out() >= least_fused_classes &&
-           ctx.template fuses_epilogue<typename C::Element>(head.out(), head.in());
+    return may_fuse_loss<typename C::Element> && !head.bias && ctx.dense(head.weight) &&
+           head.out() >= least_fused_classes && ctx.template fuses_epilogue<typename C::Element>(head.out(), head.in());
   }
 
   template <LayerContext C>

@@ -45,7 +45,7 @@ public:
     std::optional<QueryKeyNorm> qk_norm{};
   };
 
-  template <Floating T, std::movable X = Tensor<T>>
+  template <Floating T, std::movable X = detail::DenseOperand<T>>
   struct Saved {
     X x;
     Tensor<T> qkv;
@@ -53,6 +53,7 @@ public:
     Tensor<RealOf<T>> log_sums;
     detail::DropMask mask;
     Tensor<T> before_norms;
+    X out_input;  ///< only its adapter's term
   };
 
   Attention() : Attention(Options{}) {}
@@ -97,7 +98,9 @@ public:
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
     saved.mask = ctx.dropout_mask(dropout_);
     attend(ctx, saved);
-    auto y = out_.project(ctx, saved.mixed, ending);
+    const auto mixed = ctx.with_term(Form::abt, out_.weight, saved.mixed);
+    saved.out_input = detail::with_term_of(mixed);
+    auto y = out_.project(ctx, mixed, ending);
     return Forward{std::move(y), std::move(saved)};
   }
 
@@ -116,7 +119,7 @@ public:
     const Index rows = dy.rows();
     dy = out_.for_backward(ctx, std::move(dy));
     auto d_mixed = out_.input_gradient(ctx, dy);
-    out_.learn(ctx, saved.mixed, std::move(dy));
+    out_.learn(ctx, detail::with_term_of(saved.out_input, saved.mixed), std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
     const detail::AttentionGradient<T> tensors{saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()};
     if (uses_table()) {
@@ -181,10 +184,7 @@ private:
   template <LayerContext C>
   void attend(C& ctx, const Saved<typename C::Element, detail::OperandOf<C>>& saved) const {
     const detail::AttentionShape shape = shape_for(ctx, saved.qkv.rows(), saved.mask);
-    if (const auto* cache = ctx.kv_cache()) {
-      const auto heads = detail::append_to_cache(ctx, shape, saved.qkv);
-      if (cache->decodes()) return detail::attend_to_cache(ctx, heads, saved.qkv, saved.mixed.view());
-    }
+    if (ctx.kv_cache() != nullptr && detail::attend_to_cache(ctx, shape, saved.qkv, saved.mixed.view())) return;
     ctx.template attention<typename C::Element>(shape, saved.qkv, saved.mixed.view(), saved.log_sums.view());
   }
 

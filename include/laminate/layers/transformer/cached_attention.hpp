@@ -6,26 +6,6 @@
 
 namespace laminate::detail {
 
-/// A layer's cache. Each of its rows has a token's key heads, and then its value heads.
-template <Floating T>
-struct CachedHeads {
-  AttentionShape shape;
-  View<T> cache;
-  Index slots;
-  View<const Token> positions;  ///< one for each sequence, when decoding
-
-  /// How many of a sequence's slots are in use, with its new token.
-  LAMINATE_HD Index filled(Index sequence) const { return math::min<Index>(positions(sequence, 0) + 1, slots); }
-
-  LAMINATE_HD const T* key(Index sequence, Index slot, int head) const {
-    return &cache(sequence * slots + slot, head / shape.group() * shape.head_dim);
-  }
-
-  LAMINATE_HD const T* value(Index sequence, Index slot, int head) const {
-    return key(sequence, slot, head) + shape.kv_heads * shape.head_dim;
-  }
-};
-
 /// For `each` over the rows of `qkv` from `first` on, and the cache's columns.
 template <Floating T>
 struct AppendToCache {
@@ -83,26 +63,24 @@ struct MixCachedValues {
   }
 };
 
-/// Adds the keys and values in `qkv` to the running layer's entry of the context's cache.
-template <LayerContext C>
-CachedHeads<typename C::Element> append_to_cache(C& ctx, const AttentionShape& shape, const TensorOf<C>& qkv) {
-  using T = typename C::Element;
+/// Adds the keys and values in `qkv` to the running layer's entry of the context's cache. When decoding, it also
+/// attends to that entry, in place of ctx.attention, and returns true.
+template <LayerContext C, Floating T>
+bool attend_to_cache(C& ctx, const AttentionShape& shape, const Tensor<T>& qkv, View<T> out) {
+  using R = typename C::Real;
   require(shape.causal, "a key/value cache needs causal attention");
+  const bool decodes = ctx.kv_cache()->decodes();
   const auto entry = ctx.kv_cache()->next(shape.window, qkv.cols() - shape.key_col(0));
   const CachedHeads<T> heads{shape, entry.values, entry.slots, ctx.sequences().positions};
-  const Index rows = heads.positions ? qkv.rows() : std::min(qkv.rows(), entry.slots);
+  if (decodes && ctx.template try_decoding<T>(heads, qkv, out)) return true;
+  const Index rows = decodes ? qkv.rows() : std::min(qkv.rows(), entry.slots);
   ctx.each("append to cache", rows, entry.values.cols, AppendToCache<T>{heads, qkv, qkv.rows() - rows});
-  return heads;
-}
-
-/// When decoding, in place of ctx.attention.
-template <LayerContext C, Floating T>
-void attend_to_cache(C& ctx, const CachedHeads<T>& heads, const Tensor<T>& qkv, View<T> out) {
-  using R = typename C::Real;
-  const auto scores = ctx.template allocate<R>(qkv.rows() * heads.shape.heads, heads.slots);
+  if (!decodes) return false;
+  const auto scores = ctx.template allocate<R>(qkv.rows() * shape.heads, heads.slots);
   ctx.each("cached scores", scores.rows(), scores.cols(), CachedScores<T>{heads, qkv, scores.view()});
   ctx.rows("softmax", scores.rows(), scores.cols(), SoftmaxRows<R>{scores.view()});
   ctx.each("mix cached values", out.rows, out.cols, MixCachedValues<T>{heads, scores, out});
+  return true;
 }
 
 }  // namespace laminate::detail

@@ -44,7 +44,7 @@ struct Fusion<Norm<Width, Centred, Offset>, Next> : LayerBase<Width, Width> {
     }
     const auto scope = ctx.within(next);
     auto result = next.forward(ctx, std::move(input), ending);
-    result.saved.x = {};
+    result.saved.x = detail::with_term_of(result.saved.x);
     return Forward{std::move(result.output), Saved<C>{std::move(normed.saved), std::move(result.saved)}};
   }
 
@@ -69,14 +69,14 @@ struct Fusion<Norm<Width, Centred, Offset>, Next> : LayerBase<Width, Width> {
       again = norm.forward(ctx, saved.norm.x).output;
     }
     if (again) normed = std::move(again);
-    opening.learn(ctx, std::move(normed), std::move(gradient));
+    opening.learn(ctx, detail::with_term_of(saved.next.x, std::move(normed)), std::move(gradient));
     return dx;
   }
 
 private:
   template <LayerContext C>
   bool opens_in_fp8([[maybe_unused]] C& ctx, [[maybe_unused]] Index rows) const {
-    if constexpr (C::has_fp8) return ctx.in_fp8(next.opening().weight, rows);
+    if constexpr (C::has_fp8) return !ctx.adapted(next.opening().weight) && ctx.in_fp8(next.opening().weight, rows);
     return false;
   }
 };

@@ -136,10 +136,11 @@ public:
     bool fused_names = false;        ///< gate_proj and up_proj are one weight, gate_up_proj, as in Phi-3
   };
 
-  template <Floating T, std::movable X = Tensor<T>>
+  template <Floating T, std::movable X = DenseOperand<T>>
   struct Saved {
     X x;
     Tensor<T> both;
+    X hidden{};  ///< only its adapter's term
   };
 
   GatedMlp() : GatedMlp(Options{}) {}
@@ -163,7 +164,9 @@ public:
     const auto hidden = ending.wanted ? ctx.tensor(x.rows(), hidden_) : Tensor<T>{};
     gate_up_.project(ctx, "linear + swiglu", x, Gate<T, F>{{}, both.view(), hidden.view()});
     x = gate_up_.keep(ctx, std::move(x));
-    return Forward{down_.project(ctx, hidden, ending), Saved<T, OperandOf<C>>{std::move(x), std::move(both)}};
+    const auto gated = hidden ? ctx.with_term(Form::abt, down_.weight, hidden) : OperandOf<C>{};
+    return Forward{down_.project(ctx, gated, ending),
+                   Saved<T, OperandOf<C>>{std::move(x), std::move(both), with_term_of(gated)}};
   }
 
   template <LayerContext C>
@@ -180,7 +183,7 @@ public:
     dy = down_.for_backward(ctx, std::move(dy));
     if constexpr (C::has_fp8) {
       const auto learns_in_fp8 = [&](const Projection& own) {
-        return ctx.learns(own.weight) && ctx.in_fp8(own.weight, dy.rows());
+        return ctx.learns(own.weight) && !ctx.adapted(own.weight) && ctx.in_fp8(own.weight, dy.rows());
       };
       if (learns_in_fp8(gate_up_) && learns_in_fp8(down_) && !ctx.learns(gate_up_.bias))
         return back_in_fp8(ctx, std::move(saved.both), std::move(dy));
@@ -188,7 +191,7 @@ public:
     auto hidden = ctx.learns(down_.weight) ? ctx.tensor(dy.rows(), hidden_) : Tensor<T>{};
     ctx.linear_input_gradient(down_.weight, dy, GateGradient<T, F>{{}, saved.both.view(), hidden.view()},
                               "input gradient + swiglu gradient");
-    down_.learn(ctx, std::move(hidden), std::move(dy));
+    down_.learn(ctx, with_term_of(saved.hidden, std::move(hidden)), std::move(dy));
     return std::move(saved.both);
   }
 

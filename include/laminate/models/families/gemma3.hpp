@@ -63,7 +63,10 @@ inline constexpr Family gemma3 = [] {
     }
   };
   family.is_needed = [](const DecoderConfig& /*config*/) { return false; };
-  family.tensors = {.renames = gemma3_renames, .passed_over = gemma3_vision, .exports_passed_over = true};
+  family.tensors = {.renames = gemma3_renames,
+                    .passed_over = gemma3_vision,
+                    .exports_passed_over = true,
+                    .module_renames = std::span(gemma3_spellings).last(1)};
   return family;
 }();
 

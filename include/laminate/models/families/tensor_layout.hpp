@@ -22,27 +22,36 @@ struct TensorLayout {
   std::span<const char* const> passed_over{};  ///< patterns of tensors that are no part of the decoder
   bool exports_passed_over = false;
 
-  StoredWeight stored(const std::string& weight) const {
-    std::string name = weight;
-    for (const auto& [from, to] : renames) {
-      if (const std::size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
-    }
-    return {name, fnmatch(transposed, weight.c_str(), 0) == 0};
+  std::span<const Rename> module_renames{};  ///< in place of `renames`, where transformers' modules have other paths
+
+  StoredWeight stored(const std::string& weight) const { return renamed(weight, renames); }
+
+  /// The same in a model that transformers has loaded, which is what an adapter's files go by.
+  StoredWeight in_transformers(const std::string& weight) const {
+    return renamed(weight, module_renames.empty() ? renames : module_renames);
   }
 
-  /// The same, in the spelling of these files if they have the weight.
-  StoredWeight stored(const std::string& weight, const WeightFiles& files) const {
+  /// The same, in a spelling that some file `has` if there is one.
+  StoredWeight stored(const std::string& weight, FunctionRef<bool(const std::string&)> has) const {
     StoredWeight own = stored(weight);
     for (const auto& [from, to] : spellings) {
-      if (files.contains(own.name) || !own.name.starts_with(from)) continue;
-      if (std::string other = std::string(to) + own.name.substr(from.size()); files.contains(other))
-        own.name = std::move(other);
+      if (has(own.name) || !own.name.starts_with(from)) continue;
+      if (std::string other = std::string(to) + own.name.substr(from.size()); has(other)) own.name = std::move(other);
     }
     return own;
   }
 
   bool passes_over(const std::string& tensor) const {
     return std::ranges::any_of(passed_over, [&](const char* own) { return fnmatch(own, tensor.c_str(), 0) == 0; });
+  }
+
+private:
+  StoredWeight renamed(const std::string& weight, std::span<const Rename> changes) const {
+    std::string name = weight;
+    for (const auto& [from, to] : changes) {
+      if (const std::size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
+    }
+    return {name, fnmatch(transposed, weight.c_str(), 0) == 0};
   }
 };
 

@@ -22,10 +22,22 @@ inline void refuse_unsupported(const Fields& fields) {
   for (const char* key : {"rope_interleaved", "use_mrope"}) {
     if (fields.get(key, false)) refuse_setting(fields, key, "only false is");
   }
-  for (const char* key : {"quantization_config", "dual_chunk_attention_config", "mrope_section",
-                          "attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"}) {
+  for (const char* key : {"dual_chunk_attention_config", "mrope_section", "attn_logit_softcapping",
+                          "final_logit_softcapping", "attention_chunk_size"}) {
     if (fields.find(key) != nullptr) refuse_setting(fields, key, "it must be absent");
   }
+}
+
+/// Whether there is a "quantization_config", which must then be bitsandbytes' NF4.
+inline bool read_quantised(const Fields& fields) {
+  if (fields.find("quantization_config") == nullptr) return false;
+  const Fields own = fields.object("quantization_config");
+  if (own.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes")
+    refuse_setting(own, "quant_method", "only bitsandbytes is");
+  require(own.get("load_in_4bit", own.get("_load_in_4bit", false)), own.source(), " must have \"load_in_4bit\"");
+  require(own.get<std::string>("bnb_4bit_quant_type", "fp4") == "nf4", own.source(),
+          ": \"bnb_4bit_quant_type\" must be nf4; FP4, which is its default, is not supported");
+  return true;
 }
 
 /// "layer_types", where a config has it, says which layers use the family's window.
@@ -128,6 +140,7 @@ inline HubConfig parse_hub_config(const Json& json, const std::string& source) {
     config.context_length = read_size(fields, "max_position_embeddings", INT32_MAX);
   config.decoder = read_decoder(fields, family, config.context_length);
   config.end_tokens = read_end_tokens(fields);
+  config.quantised = read_quantised(fields);
   return config;
 }
 
@@ -139,12 +152,9 @@ LAMINATE_INLINE HubConfig read_hub_config(const std::filesystem::path& path) {
   HubConfig config = detail::parse_hub_config(detail::read_object(file), file.string());
   if (!is_folder) return config;
   config.folder = path;
-  if (const auto generation = path / "generation_config.json"; std::filesystem::exists(generation)) {
-    const detail::Json json = detail::read_object(generation);
-    std::set<Token> known(config.end_tokens.begin(), config.end_tokens.end());
-    for (const Token token : detail::read_end_tokens({json, generation.string()})) {
-      if (known.insert(token).second) config.end_tokens.push_back(token);
-    }
+  std::set<Token> known(config.end_tokens.begin(), config.end_tokens.end());
+  for (const Token token : detail::generation_end_tokens(path)) {
+    if (known.insert(token).second) config.end_tokens.push_back(token);
   }
   return config;
 }
@@ -162,6 +172,18 @@ LAMINATE_INLINE void grow_vocabulary(HubConfig& config, Index tokens) {
 }
 
 namespace detail {
+
+LAMINATE_INLINE void untie(HubConfig& config) {
+  Json json = parse_object(config.json, "the config's JSON");
+  json["tie_word_embeddings"] = config.decoder.tied = false;
+  if (json.value("text_config", Json()).is_object()) json["text_config"]["tie_word_embeddings"] = false;
+  config.json = json.dump();
+}
+
+LAMINATE_INLINE std::vector<Token> generation_end_tokens(const fs::path& folder) {
+  const fs::path path = folder / "generation_config.json";
+  return fs::exists(path) ? read_end_tokens({read_object(path), path.string()}) : std::vector<Token>{};
+}
 
 LAMINATE_INLINE HubConfig hub_config_from(const std::string& text, const std::string& source) {
   return parse_hub_config(parse_object(text, source), source);

@@ -23,6 +23,7 @@ struct HubConfig {
   std::set<Token> taught_end_tokens{};  ///< where an export's generation stops too; see Dataset::end_tokens
   Index new_tokens = 0;                 ///< how many of the decoder's last tokens the weights in `folder` lack
   std::string export_dtype{};           ///< "float32", "bfloat16" or "float16"; by default the parameter type
+  bool quantised = false;               ///< bitsandbytes has quantised some of the weights in `folder` to NF4
 };
 
 /// Reads a Hugging Face folder's config, or a bare config.json.
@@ -33,6 +34,12 @@ LAMINATE_INLINE HubConfig read_hub_config(const std::filesystem::path& path);
 LAMINATE_INLINE void grow_vocabulary(HubConfig& config, Index tokens);
 
 namespace detail {
+
+/// Gives the head a matrix of its own, which load_pretrained starts as a copy of the embedding.
+LAMINATE_INLINE void untie(HubConfig& config);
+
+/// Those that a folder's generation_config.json names, if it has one.
+LAMINATE_INLINE std::vector<Token> generation_end_tokens(const std::filesystem::path& folder);
 
 /// Reads the text of a config.json. `source` names it in errors.
 LAMINATE_INLINE HubConfig hub_config_from(const std::string& text, const std::string& source);

@@ -57,6 +57,7 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
     require(describes(json), "no ", family_names("or"),
             " config.json has this decoder's mix of layers, biases, names, windows and rotary settings");
   }
+  json.erase("quantization_config");   // weights are exported dequantised
   json.erase("transformers_weights");  // the export may be in shards
   json.erase("auto_map");              // it names code that is not copied
   // transformers' Ministral has no default for it.
@@ -66,7 +67,7 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
   json["dtype"] = config.dtype;
   for (const char* part : {"text_config", "vision_config"}) {
     if (!json.value(part, Json()).is_object()) continue;
-    json[part].erase("torch_dtype");
+    for (const char* stale : {"torch_dtype", "quantization_config"}) json[part].erase(stale);
     json[part]["dtype"] = config.dtype;
   }
   return json.dump(2) + '\n';
@@ -104,16 +105,17 @@ inline void copy_tokenizer(const fs::path& from, const fs::path& to) {
   }
 }
 
-/// Makes transformers' `generate` stop at `taught` too. That reads generation_config.json or, if there is none, the
-/// special tokens of config.json.
-inline void add_end_tokens(const fs::path& folder, std::set<Token> taught) {
+/// Makes transformers' `generate` stop at the taught end tokens too. That reads generation_config.json or, if there is
+/// none, the special tokens of config.json.
+inline void add_end_tokens(const fs::path& folder, const HubConfig& origin) {
+  std::set<Token> taught = origin.taught_end_tokens;
   if (taught.empty()) return;
   const fs::path path = folder / "generation_config.json";
   Json json = Json::object();
   if (fs::exists(path)) {
     json = read_object(path);
   } else {
-    const Json config = read_object(folder / "config.json");
+    const Json config = Json::parse(exported_config(origin));
     for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) json[key] = config.value(key, Json());
   }
   std::vector<Token> tokens = read_end_tokens({json, path.string()});
@@ -125,17 +127,22 @@ inline void add_end_tokens(const fs::path& folder, std::set<Token> taught) {
   write_text(path, json.dump(2) + '\n');
 }
 
+/// The tokenizer, and the settings of generation and of any processor.
+inline void copy_companions(const HubConfig& origin, const fs::path& to) {
+  if (const fs::path& from = origin.tokenizer.empty() ? origin.folder : origin.tokenizer; !from.empty())
+    copy_tokenizer(from, to);
+  for (const char* name : {"generation_config.json", "preprocessor_config.json", "processor_config.json"}) {
+    if (!origin.folder.empty() && fs::exists(origin.folder / name)) copy_contents(origin.folder / name, to);
+  }
+  add_end_tokens(to, origin);
+}
+
 LAMINATE_INLINE void write_hub_folder(const fs::path& folder, const HubConfig& origin, bool replace,
                                       FunctionRef<void(const fs::path&)> add_weights) {
   const std::string config = exported_config(origin);
   write_folder_atomically(folder, replace, holds_weights, [&](const fs::path& partial) {
     write_text(partial / "config.json", config);
-    if (const fs::path& from = origin.tokenizer.empty() ? origin.folder : origin.tokenizer; !from.empty())
-      copy_tokenizer(from, partial);
-    for (const char* name : {"generation_config.json", "preprocessor_config.json", "processor_config.json"}) {
-      if (!origin.folder.empty() && fs::exists(origin.folder / name)) copy_contents(origin.folder / name, partial);
-    }
-    add_end_tokens(partial, origin.taught_end_tokens);
+    copy_companions(origin, partial);
     add_weights(partial);
   });
 }
@@ -147,7 +154,8 @@ namespace laminate {
 LAMINATE_INLINE void export_checkpoint(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
                                        HubConfig origin, bool replace) {
   const SafetensorsReader file(checkpoint);
-  verify_checkpoint(file);
+  require(!verify_checkpoint(file).base, file.name(),
+          " lacks the frozen base of its model: use load_checkpoint_weights, and then save_pretrained or save_adapter");
   std::map<std::size_t, std::string> weights;  // in the file's order, which is the model's
   for (const auto& [name, entry] : file.entries()) {
     if (name.starts_with(detail::weight_prefix)) weights[entry.offset] = name;

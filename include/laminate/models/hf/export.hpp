@@ -39,9 +39,7 @@ public:
   /// As SafetensorsWriter::add, with the decoder's name and shape.
   template <std::invocable Values>
   void add(const std::string& weight, const std::vector<Index>& shape, const Values& values) {
-    const StoredWeight stored = layout_.stored(weight);
-    if (!stored.transposed) return shards_.add(stored.name, shape, values);
-    shards_.add(stored.name, {shape[1], shape[0]}, [=] { return transposed_values(values(), shape[1]); });
+    add_stored(shards_, layout_.stored(weight), shape, values);
   }
 
   void write(const fs::path& folder) const { shards_.write(folder); }
