@@ -49,12 +49,16 @@ class Test(unittest.TestCase):
 
 class Decoder(Test):
     def test_every_step_has_the_same_loss_and_its_own_memory(self) -> None:
-        cases = self.checked_cases("decoder", "--benchmark_filter=cpu/tiny")
+        cases = self.checked_cases("decoder", "--benchmark_filter=cpu/tiny/2x48")
         self.assertEqual(list(cases), WORK)
         self.assertEqual(len({case["first_loss"] for case in cases.values()}), 1)
         self.assertAlmostEqual(cases["forward"]["first_loss"], math.log(256), delta=0.15)
         peaks = [cases[work]["peak_bytes"] for work in ("forward", "ckpt", "frozen", "adamw", "clip")]
         self.assertEqual(peaks, sorted(set(peaks)))
+
+    def test_adapters_take_less_memory_over_a_base_in_four_bits(self) -> None:
+        cases = self.checked_cases("decoder", "--benchmark_filter=cpu/tiny/.*lora")
+        self.assertLess(cases["qlora"]["peak_bytes"], cases["lora"]["peak_bytes"] - 2e6)
 
     def test_counters_follow_from_the_shape(self) -> None:
         cases = self.checked_cases("decoder", *TINY, "--batch", 3, "--peak-tflops", 2)
@@ -134,6 +138,11 @@ class LinearStack(Test):
     def test_the_fused_step_passes_its_check_in_less_memory(self) -> None:
         cases = self.checked_cases("linear_stack", "--benchmark_filter=cpu/fp32")
         self.assertLess(cases["fused"]["peak_bytes"], cases["default"]["peak_bytes"])
+
+
+class Generate(Test):
+    def test_the_case_passes_its_check(self) -> None:
+        self.assertEqual(list(self.checked_cases("generate", "--benchmark_filter=cpu/tiny")), ["token"])
 
 
 class Capture(Test):

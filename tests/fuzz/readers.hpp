@@ -8,6 +8,7 @@
 #include <laminate/io/json.hpp>
 #include <laminate/layers/losses/pointwise_loss.hpp>
 #include <laminate/models/any_decoder.hpp>
+#include <laminate/models/hf/peft.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 #include <laminate/optim/adamw.hpp>
 #include <laminate/paging/pool_checkpoint.hpp>
@@ -20,7 +21,7 @@ namespace laminate::test {
 /// Anything but an Error from `read` is a failure, as is a std::logic_error from its own checks.
 class Readers {
 public:
-  /// `kind` is safetensors, tokens, config or checkpoint.
+  /// `kind` is safetensors, tokens, config, adapter or checkpoint.
   explicit Readers(const std::string& kind) {
     if (kind == "safetensors") {
       add(&Readers::read_tensors, "w.safetensors", weights_file());
@@ -33,6 +34,8 @@ public:
       for (const char* model : {"llama3", "mistral", "qwen2_layer_types", "ministral", "smollm3", "phi3", "qwen3",
                                 "qwen3_moe", "granite", "olmo3", "gemma3_text", "gemma3", "gpt2"})
         add(&Readers::read_config, "config.json", contents(data_folder() / "decoders" / model / "config.json"));
+    } else if (kind == "adapter") {
+      add_adapter_files();
     } else {
       require(kind == "checkpoint", "there is no reader named ", kind);
       pool_.page();
@@ -121,6 +124,44 @@ private:
     const std::array<std::int32_t, 256> llm_c{20240520, 1, 4};
     add(&Readers::read_tokens, "d.bin",
         std::string(reinterpret_cast<const char*>(llm_c.data()), sizeof llm_c) + tokens);
+  }
+
+  /// A PEFT folder, and a matrix as bitsandbytes stores it.
+  void add_adapter_files() {
+    auto model = make_model(cpu_, Linear<5, 3>());
+    model.adapt("weight", {.rank = 2});
+    model.unfreeze("bias");
+    save_adapter(model, folder_ / "peft");
+    for (const char* name : {"peft/adapter_config.json", "peft/adapter_model.safetensors"})
+      add(&Readers::read_adapter, name, contents(folder_ / name));
+    const std::string state = R"({"quant_type": "nf4", "blocksize": 128, "shape": [3, 5], "nested_blocksize": 256,
+                                  "nested_offset": 0.5})";
+    const auto levels = detail::nf4_levels();
+    SafetensorsWriter writer;
+    writer.add("weight.quant_state.bitsandbytes__nf4", {std::ssize(state)}, [&] { return std::vector<std::uint8_t>(state.begin(), state.end()); });
+    writer.add("weight", {8, 1}, [] { return std::vector<std::uint8_t>(8, 0x5a); });
+    writer.add("weight.absmax", {1}, [] { return std::vector<std::uint8_t>{3}; });
+    writer.add("weight.quant_map", {16}, [&] { return std::vector(std::begin(levels.values), std::end(levels.values)); });
+    writer.add("weight.nested_absmax", {1}, [] { return std::vector{1.0F}; });
+    writer.add("weight.nested_quant_map", {256}, [] { return std::vector(256, 0.25F); });
+    add(&Readers::read_nf4, "nf4.safetensors", written(writer));
+  }
+
+  void read_adapter(const Path& path) {
+    auto model = make_model(cpu_, Linear<5, 3>());
+    try {
+      load_adapter(model, path.parent_path());
+    } catch (const Error&) {
+      expect(model.weights().size() == 2 && !model.frozen("weight"), "a folder that was refused changed the model");
+      throw;
+    }
+    model.predict(HostMatrix<float>(1, 5));
+  }
+
+  void read_nf4(const Path& path) {
+    auto model = make_model(cpu_, Linear<5, 3>({.bias = false}), {}, Nf4Weights("weight"));
+    load_weights(model, path);
+    model.predict(HostMatrix<float>(1, 5));
   }
 
   void read_tensors(const Path& path) {

@@ -1,4 +1,5 @@
-"""A real checkpoint against transformers, in fp32: its greedy tokens, and its loss before and after a short fine-tune.
+"""A real checkpoint against transformers, in fp32: its greedy tokens, and its loss before and after a short fine-tune,
+of all weights and of adapters.
 
 usage: real_decoder.py LAMINATE TEXT [cpu|cuda [MODEL]]
 
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -31,14 +33,15 @@ def tokenized(model, text, path):
     return path.with_suffix(".safetensors")
 
 
-def transformers_loss(model, text, data):
+def transformers_loss(model, text, data, adapter):
     # AutoTokenizer would rebuild SmolLM2's tokenizer as GPT-2's, without the split of digits in its tokenizer.json.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     ids = torch.tensor([*tokenizer(text).input_ids, AutoConfig.from_pretrained(model).eos_token_id])
     assert ids.tolist() == load_file(data)["input_ids"].tolist(), "the tokens differ"
     rows = ids.unfold(0, LENGTH + 1, LENGTH)
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(rows, labels=rows).loss.item()
+        return (PeftModel.from_pretrained(reference, adapter) if adapter else reference)(rows, labels=rows).loss.item()
 
 
 def compare_greedy(program, model, ids, device):
@@ -57,8 +60,8 @@ def main(folder, program, text_file, device="cpu", name="HuggingFaceTB/SmolLM2-1
     held_out = tokenized(model, text[HELD_OUT], folder / "held_out.txt")
     options = ["--model", model, "--seq", LENGTH, "--batch", 1, "--dtype", "fp32", "--device", device]
 
-    def compare(when, ours, weights):
-        theirs = transformers_loss(weights, text[HELD_OUT], held_out)
+    def compare(when, ours, weights, adapter=None):
+        theirs = transformers_loss(weights, text[HELD_OUT], held_out, adapter)
         print(f"held-out loss {when}: Laminate {ours:.6f}, transformers {theirs:.6f}, gap {abs(ours - theirs):.1e}")
         assert abs(ours - theirs) < 1e-3
 
@@ -69,6 +72,13 @@ def main(folder, program, text_file, device="cpu", name="HuggingFaceTB/SmolLM2-1
     run(program, "train", *options, "--data", trained, "--eval-data", held_out, "--steps", STEPS, "--out", out)
     after = json.loads((out / "log.jsonl").read_text().splitlines()[-1])["eval_loss"]
     compare(f"after {STEPS} steps", after, out / "model")
+    assert after < before
+    out = folder / "lora"
+    options += ["--lora", 16, "--merge", "--steps", STEPS, "--out", out]
+    run(program, "train", *options, "--data", trained, "--eval-data", held_out)
+    after = json.loads((out / "log.jsonl").read_text().splitlines()[-1])["eval_loss"]
+    compare("with an adapter, in peft", after, model, out / "adapter")
+    compare("with it merged", after, out / "model")
     assert after < before
 
 

@@ -14,22 +14,33 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 ROWS, LENGTH = 4, 1024
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 1 / 64, "residual_multiplier": 0.22, "logits_scaling": 8}
+MIXTURE = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "norm_topk_prob": True}
 MODELS = {
     "7b": ("mistral", (32768, 4096, 14336, 32, 8, 128), {"sliding_window": None}),
     "odd": ("mistral", (20011, 1999, 2731, 12, 4, 96), {"sliding_window": 700}),
     "wide_heads": ("qwen2", (16392, 1544, 4104, 4, 2, 256), {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", (16384, 2048, 6144, 16, 8, 128), {}),
+    "gemma3": ("gemma3_text", (16384, 1152, 6912, 4, 1, 256), {"sliding_window": 512, "sliding_window_pattern": 2}),
+    "olmo2": ("olmo2", (16384, 2048, 8192, 16, 16, 128), {}),
+    "granite": ("granite", (16384, 2048, 8192, 32, 8, 64), GRANITE),
+    "gpt2": ("gpt2", (16384, 768, 3072, 12, 12, 64), dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)),
+    "qwen3_moe": ("qwen3_moe", (16384, 2048, 6144, 32, 4, 128), MIXTURE),
 }
 
 
 def in_transformers(model, inputs, labels):
-    """The loss of each token, and the gradients of their mean."""
+    """The loss of each token, and the gradients of their mean, under the names that files have."""
     model.zero_grad()
     losses = F.cross_entropy(model(inputs).logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
     losses.mean().backward()
-    return losses.detach(), {name: weight.grad.float() for name, weight in model.named_parameters()}
+    return losses.detach(), revert_weight_conversion(
+        model, {name: weight.grad.float() for name, weight in model.named_parameters()}
+    )
 
 
 def tile_norms(matrix):

@@ -7,6 +7,7 @@
 #include <iostream>
 #include <laminate/io/checkpoint.hpp>
 #include <laminate/laminate.hpp>
+#include <laminate/models/any_decoder.hpp>
 #include <laminate/models/hf/pretrained.hpp>
 
 using namespace laminate;
@@ -15,8 +16,10 @@ int main(int argc, char** argv) try {
   require(argc == 6, "usage: write_gradients MODEL TOKENS OUT hopper|portable plain|fused|narrow");
   const std::string route = argv[5];
   Cuda device({.kernels = argv[4] == std::string("hopper") ? Kernels::hopper : Kernels::portable});
-  auto model = make_model<Mixed>(device, Decoder<>(read_hub_config(argv[1]).decoder));
-  load_pretrained(model, argv[1]);
+  const std::filesystem::path folder = argv[1];
+  const HubConfig config = read_hub_config(folder);
+  auto model = make_model<Mixed>(device, AnyDecoder<ContextOf<Cuda, Mixed>>(config.decoder));
+  load_pretrained(model, folder);
   const SafetensorsReader file(argv[2]);
   const auto& shape = file.entry("inputs").shape;
   const auto stored = std::pair(file.read<Token>("inputs"), file.read<Token>("labels"));
@@ -29,7 +32,9 @@ int main(int argc, char** argv) try {
   };
   const auto write_with = [&](const std::function<std::vector<float>(const std::string&)>& gradient_of) {
     for (const WeightInfo& weight : model.weights()) {
-      if (weight.tied_to.empty()) writer.add(weight.name, weight.shape, [&] { return gradient_of(weight.name); });
+      if (!weight.tied_to.empty()) continue;
+      detail::add_stored(writer, detail::exported_layout(config).stored(weight.name), weight.shape,
+                         [&] { return gradient_of(weight.name); });
     }
     writer.write(argv[3]);
   };

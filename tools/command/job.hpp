@@ -248,7 +248,7 @@ private:
               "--moments 8bit needs --momentum, without which sgd has no moments");
       require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas",
               " applies only to --optimizer adamw or muon");
-      settings.rule = Sgd{.lr = options.lr.value_or(options.has_adapter() ? 1e-2
+      settings.rule = Sgd{.lr = options.lr.value_or(pretrained() && options.has_adapter() ? 1e-2
                                                     : pretrained()        ? 1e-3
                                                                           : 0.5 * (1 - options.momentum)),
                           .momentum = options.momentum,
