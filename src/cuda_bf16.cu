@@ -8,5 +8,6 @@ LAMINATE_SINK(, Cuda, bf16)
 LAMINATE_ENGINE(, Cuda, Precision<bf16>)
 LAMINATE_ENGINE(, Cuda, Mixed)
 LAMINATE_LAYER_GEMMS(, bf16)
+LAMINATE_GEMM(, abt, bf16, AddBias<detail::NormHeads>)
 
 }  // namespace laminate

@@ -21,6 +21,8 @@ namespace laminate {
 
 LAMINATE_CUDA_ATTENTION(float)
 LAMINATE_CUDA_ATTENTION(bf16)
+template void detail::gpu::run_attention_backward(CudaQueue&, const AttentionShape&, const AttentionGradient<bf16>&,
+                                                  const NormHeadsGradient&);
 LAMINATE_LAYER_SCANS(, float)
 LAMINATE_LAYER_SCANS(, bf16)
 template void detail::gpu::dispatch<>(cudaStream_t, const GroupLayout&, const DispatchTables&);

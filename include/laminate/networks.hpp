@@ -10,6 +10,7 @@
 #include <laminate/layers/image/conv.hpp>
 #include <laminate/layers/image/norms.hpp>
 #include <laminate/layers/image/pool.hpp>
+#include <laminate/layers/losses/capped_linear.hpp>
 #include <laminate/layers/losses/loss_sum.hpp>
 #include <laminate/layers/losses/more_losses.hpp>
 #include <laminate/layers/losses/weighted.hpp>

@@ -200,6 +200,46 @@ TEST_P(Gemms, PlainOnesOfOddSizesMatchTheStrictOnes) {
   EXPECT_LT(relative_error(gradient, exact_gradient), 4e-3);
 }
 
+TEST_P(Gemms, ThinOnesAreExactAtEveryRank) {
+  constexpr std::size_t bytes = std::size_t{400} << 20;
+  Cuda& own = device();
+  CudaOperations ops(own, std::make_shared<detail::Arena>(own.memory().allocate("test", bytes), bytes));
+  const auto filled = [&](Index rows, Index cols, Index seed) {
+    auto tensor = ops.allocate<bf16>(rows, cols);
+    ops.each("fill", rows, cols, FillFactor<bf16>{tensor.view(), seed, false});
+    return tensor;
+  };
+  // The largest difference between a source and a GEMM.
+  const auto error = [&](const auto& source, Index rows, Index cols, Factors<bf16> term, Form form) {
+    const auto sums = ops.allocate<float>(rows, cols);
+    ops.map("add up", rows, cols, source, Store(sums.view()));
+    ops.each("check", rows, cols, SubtractPlainly<bf16>{sums.view(), term, form});
+    HostMatrix<float> left(rows, cols);
+    ops.copy_out(View<const float>(sums), buffer(left));
+    return max_difference(left.values, std::vector<float>(left.values.size()));
+  };
+  for (const auto& [rows, cols, rank] : {std::array<Index, 3>{1, 3, 8},
+                                         {4999, 9001, 16},
+                                         {9001, 4999, 32},
+                                         {3000, 701, 40},
+                                         {130, 20001, 48},
+                                         {2049, 2050, 64},
+                                         {300, 300, 72}}) {
+    const auto matrix = filled(rows, cols, 1);
+    const auto left = filled(rows, rank, 2);
+    const auto right = filled(rank, cols, 3);
+    const auto by_rows = ops.allocate<bf16>(rows, rank);
+    const auto before = own.launched(Path::hopper);
+    const auto both = ops.thin_products<bf16>("test", {matrix, left, false, right, by_rows.view()});
+    const auto alone = ops.thin_products<bf16>("test", {matrix, left, true});
+    EXPECT_EQ(own.launched(Path::hopper) > before, own.hopper() && rank <= 64);
+    EXPECT_EQ(error(both.source(), cols, rank, {matrix, left}, Form::atb), 0) << rank;
+    EXPECT_EQ(error(alone.source(), rank, cols, {left, matrix}, Form::atb), 0) << rank;
+    // These are rounded to bf16, and stay below 4096.
+    EXPECT_LE(error(Read<bf16>{by_rows}, rows, rank, {matrix, right}, Form::abt), cols < 9 ? 0 : 8) << rank;
+  }
+}
+
 TEST_P(GemmsOnTheDevice, ARaggedWeightGradientGoesThroughScratch) {
   const auto path = [&](Index out) {
     auto model = make_model<bf16>(device(), linear(256, out, false));

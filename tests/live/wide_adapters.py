@@ -16,15 +16,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from wide_gradients import LENGTH, MODELS, ROWS, SIZES
 
-STEPS, LR = 3, 2.0  # The rate moves the weights by far more than bf16 rounds them.
+STEPS, LR = 3, 16.0  # The rate moves the weights by far more than bf16 rounds them.
 TENSORS = "adapter_model.safetensors"
 RANKS = {"7b": 16, "odd": 5, "qwen3": 64}
 
-# The command's options, and how many times peft's error ours may be. Rounding stochastically costs a little.
+# The command's options, and how many times peft's error ours may be. Rounding stochastically has sqrt(2) times the
+# error of rounding to the nearest, and FP8 has four bits less than bf16.
 WAYS = {
-    "hopper": (["--clip", 0], 1.25),
-    "clipped and accumulated": (["--clip", 1e9, "--accumulate", 2, "--recompute", 1], 1.25),
-    "portable": (["--clip", 0, "--portable"], 1.25),
+    "hopper": (["--clip", 0], 1.5),
+    "clipped and accumulated": (["--clip", 1e9, "--accumulate", 2, "--recompute", 1], 1.5),
+    "portable": (["--clip", 0, "--portable"], 1.5),
     "fp8": (["--clip", 0, "--fp8"], 16),
 }
 
@@ -49,9 +50,9 @@ def check(program, name, folder):
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(folder / "model")
-        lora = LoraConfig(r=RANKS[name], lora_alpha=24, target_modules="all-linear", init_lora_weights=False)
+        lora = LoraConfig(r=RANKS[name], lora_alpha=24, target_modules="all-linear")
         get_peft_model(model, lora, autocast_adapter_dtype=False).save_pretrained(folder / "adapter")
-    start = {key: value / 4 for key, value in load_file(folder / "adapter" / TENSORS).items()}
+    start = {key: torch.randn_like(value) * 0.002 for key, value in load_file(folder / "adapter" / TENSORS).items()}
     save_file(start, folder / "adapter" / TENSORS)
     ids = torch.randint(512, (STEPS * ROWS, LENGTH + 1))  # so few tokens that there is something to learn
     save_file({"input_ids": ids}, folder / "data.safetensors")

@@ -83,7 +83,7 @@ def check(program, name, scratch):
                 tiles.append((tile_norms(ours[key] - gradient) / (tile_norms(their_errors[key]) + 1e-30)).max().item())
         print(f"{name}, {', '.join(way)}: the loss is off by {off:.1e} (allowed: {allowed:.1e}), ", end="")
         print(f"the norm by {norm_off:.1e}; the gradients' errors are {min(whole):.2f} to {max(whole):.2f} ", end="")
-        print(f"of transformers', and the worst tile's {max(tiles):.2f}")
+        print(f"of transformers' ({list(exact)[whole.index(max(whole))]}), and the worst tile's {max(tiles):.2f}")
         passed &= off <= allowed and norm_off < 1e-3 and max(whole) <= 1 and max(tiles) <= 1.5
     return passed
 

@@ -51,5 +51,39 @@ TEST_P(FlashDecoder, HasTheGradientsOfTransformers) {
   }
 }
 
+/// In fp32 the norms are passes of their own, which tests/tools checks against transformers.
+TEST_P(FlashDecoder, HeadNormsInTheEpiloguesAgreeWithThoseInFp32) {
+  const bool large = !TestDevice::uses_host_memory;
+  const auto x = random_matrix(large ? 3 * 1111 : 30, 96, 1);
+  const BatchOptions batch{.length = x.rows / 3};
+  for (const Index head_dim : {8, 64, 128, 256}) {
+    auto exact = make_model(device(), Attention<>({.width = 96,
+                                                   .heads = 6,
+                                                   .kv_heads = 2,
+                                                   .head_dim = head_dim,
+                                                   .qkv_bias = true,
+                                                   .qk_norm = QueryKeyNorm{.offset = head_dim == 256}}));
+    for (const char* name : {"q_norm.weight", "k_norm.weight"}) {
+      auto values = random_matrix(1, head_dim, name[0]).values;
+      for (float& value : values) value = (head_dim == 256 ? 0 : 1) + value / 4;
+      exact.set(name, values);
+    }
+    Gradients expected(exact);
+    expected.add(MeanSquaredError{}, x, x, batch);
+    for (const bool fp8 : {false, true}) {
+      auto model = exact.clone<Fp8<Mixed>>();
+      fp8 ? model.use_fp8("*") : model.use_bf16("*");
+      Gradients gradients(model);
+      gradients.add(MeanSquaredError{}, x, x, batch);
+      for (const auto& weight : model.weights())
+        EXPECT_LT(relative_error(gradients.get(weight.name), expected.get(weight.name)), fp8 ? 0.15 : 0.03)
+            << head_dim << weight.name;
+      const auto launches = Trainer(model, MeanSquaredError{}, Sgd{}).plan(x, x, batch).launches;
+      const auto is_own_pass = [](const Launch& own) { return own.name.starts_with("head norm"); };
+      EXPECT_EQ(std::ranges::any_of(launches, is_own_pass), !large);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace laminate::test

@@ -31,7 +31,9 @@ void expect_cache_changes_nothing(M& model, GenerateOptions options) {
 }
 
 using Generation = BackEnd;
+using GenerationOnEveryPath = Generation;
 ON_THE_DEVICE(Generation);
+ON_EVERY_PATH(GenerationOnEveryPath);
 
 TEST_P(Generation, IsTheSameWithACache) {
   auto model = make_model(device(), Decoder<>(sampled_config()));
@@ -51,20 +53,22 @@ std::pair<std::vector<float>, std::vector<float>> cached_and_whole(M& model, con
     return ctx.forward(model.net(), std::move(ids), std::move(ending)).output;
   };
   detail::CachedDecoding<TestDevice, typename M::Policy> decoding(detail::engine_of(model), net, texts,
-                                                                  std::ssize(tokens));
+                                                                  std::ssize(tokens), 1);
   detail::Contexts contexts(static_cast<std::size_t>(texts));
-  HostMatrix<float> cached;
+  detail::Logits<float> cached;
   for (std::size_t end = tokens.size() - 3; end <= tokens.size(); ++end) {
     for (std::size_t text = 0; text < contexts.size(); ++text)
       contexts[text] = std::span(tokens).first(end).subspan(19 * text);
     cached = decoding.next_logits(contexts);
   }
-  return {cached.values,
-          detail::last_logits<float>(contexts, [&](Buffer<const Token> own) { return model.predict(own); }).values};
+  const auto values = [&](const detail::Logits<float>& own) {
+    return std::vector(own.values().data, own.values().data + texts * own.values().cols);
+  };
+  return {values(cached), values(detail::last_logits(model, contexts, 1))};
 }
 
 /// On a GPU, these heads and widths reach flash decoding with several splits, and the GEMM for few rows.
-TEST_P(Generation, GivesTheLogitsOfAWholePassOverALongCache) {
+TEST_P(GenerationOnEveryPath, GivesTheLogitsOfAWholePassOverALongCache) {
   const bool large = !TestDevice::uses_host_memory;
   const std::vector<Token> tokens = random_tokens(1, large ? 700 : 60, 520, 1).values;
   for (const auto& [head_dim, texts] : {std::pair<Index, Index>{128, 1}, {96, large ? 11 : 2}, {256, 3}, {8, 2}}) {
@@ -124,17 +128,26 @@ TEST_P(Generation, RefusesWhatItCannotDo) {
   EXPECT_TRUE(throws([&] { generate_each(model, {{1}, {}}); }, {"empty"}));
 }
 
-TEST(Sampling, DrawsFromTheTokensThatTopKAndTopPKeep) {
-  std::vector<double> logits{0.1, 0.4, 0.05, 0.3, 0.15};
-  for (double& own : logits) own = std::log(own);
+/// Five tokens matter, which lie in several chunks or all in one.
+TEST_P(Generation, DrawsFromTheTokensThatTopKAndTopPKeep) {
+  const std::vector<double> odds{0.1, 0.4, 0.05, 0.3, 0.15};
+  auto& own = device();
   const auto expect_shares = [&](const GenerateOptions& options, const std::vector<double>& expected) {
-    constexpr Index draws = 20000;
-    std::vector<double> shares(logits.size());
-    for (Index i = 0; i < draws; ++i)
-      shares.at(detail::sample<double>(logits, options, RandomKey(1).fork(i))) += 1.0 / draws;
-    for (std::size_t i = 0; i < shares.size(); ++i)
-      EXPECT_NEAR(shares[i], expected[i], expected[i] > 0 ? 0.015 : 0) << i;
+    constexpr Index draws = 10000;
+    for (const std::size_t apart : {1, 75}) {
+      std::vector<double> values(4 * apart + 1, -40);
+      for (std::size_t i = 0; i < odds.size(); ++i) values[i * apart] = std::log(odds[i]);
+      const detail::Logits<double> logits(own, 1, std::ssize(values));
+      logits.set_row(0, values.data(), options.temperature);
+      std::vector<double> shares(values.size());
+      for (Index i = 0; i < draws; ++i)
+        shares.at(detail::Sampler(logits, 0, options).draw(RandomKey(1).fork(i))) += 1.0 / draws;
+      for (std::size_t i = 0; i < odds.size(); ++i)
+        EXPECT_NEAR(shares[i * apart], expected[i], expected[i] > 0 ? 0.015 : 0) << i;
+    }
   };
+  expect_shares({}, odds);
+  expect_shares({.temperature = 0}, {0, 1, 0, 0, 0});
   expect_shares({.top_k = 9}, {0.1, 0.4, 0.05, 0.3, 0.15});
   expect_shares({.top_k = 2}, {0, 0.4 / 0.7, 0, 0.3 / 0.7, 0});
   expect_shares({.top_p = 0.8}, {0, 0.4 / 0.85, 0, 0.3 / 0.85, 0.15 / 0.85});

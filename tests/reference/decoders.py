@@ -164,6 +164,7 @@ VARIANTS = {
             "model_type": "gemma3_text",
             **GEMMA3,
             "attention_bias": True,
+            "final_logit_softcapping": 1.5,
             "sliding_window_pattern": 2,
             "rope_theta": 30.0,
             "rope_local_base_freq": 7.0,

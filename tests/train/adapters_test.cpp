@@ -78,7 +78,8 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
   const bool large = !TestDevice::uses_host_memory;
   const auto tokens = random_tokens(large ? 5 : 1, large ? 333 : 150, 104, 1);
   const auto labels = random_tokens(tokens.rows, tokens.cols, 104, 2);
-  for (const auto& [rank, dropout, nf4] : {std::tuple{16, 0.0, false}, {5, 0.1, true}, {40, 0.0, true}}) {
+  for (const auto& [rank, dropout, nf4] :
+       {std::tuple{16, 0.0, false}, {5, 0.1, true}, {24, 0.0, true}, {64, 0.0, false}}) {
     const auto gradients_of = [&, rank = rank, dropout = dropout, nf4 = nf4]<class T>(T /*precision*/, bool fp8) {
       auto model = make_model<T>(device(), small_decoder(large ? 512 : 64, large ? 1104 : 144, 1), {},
                                  nf4 ? std::optional(Nf4Weights("*_proj.weight")) : std::nullopt);
@@ -91,6 +92,10 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
           if (GetParam() == "Portable") continue;
           EXPECT_TRUE(runs_on(tuned_path(), plan.launches, message(fp8 ? "fp8 " : "", name)));
         }
+        const bool is_thin = std::ranges::any_of(plan.launches, [&](const Launch& own) {
+          return own.name == "adapter output gradient + gradient of B" && own.path == tuned_path();
+        });
+        EXPECT_EQ(is_thin, GetParam() != "Portable");
       }
       Gradients gradients(model);
       gradients.add(CrossEntropy{}, tokens, labels);

@@ -52,6 +52,7 @@
   LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<Store<bf16>>)          \
   LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<StoreSum<bf16>>)       \
   LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<detail::Rotate<bf16>>) \
+  LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<detail::NormHeads>)    \
   LAMINATE_FP8_GEMM(EXTERN, seldom, AddBias<detail::Gate<bf16>>)   \
   LAMINATE_FP8_GEMM(EXTERN, seldom, detail::GateGradient<bf16>)    \
   LAMINATE_FP8_GEMM(EXTERN, each_block, detail::Accumulate<float>) \
@@ -74,6 +75,7 @@ LAMINATE_ENGINE(extern, Cuda, Fp8<>)
 LAMINATE_LAYER_FP8_GEMMS(extern)
 LAMINATE_LAYER_GEMMS(extern, float)
 LAMINATE_LAYER_GEMMS(extern, bf16)
+LAMINATE_GEMM(extern, abt, bf16, AddBias<detail::NormHeads>)
 LAMINATE_LAYER_SCANS(extern, float)
 LAMINATE_LAYER_SCANS(extern, bf16)
 

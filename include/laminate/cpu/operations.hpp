@@ -17,6 +17,7 @@
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gram.hpp>
 #include <laminate/ops/summing.hpp>
+#include <laminate/ops/thin.hpp>
 #include <laminate/runtime/tape.hpp>
 #include <numeric>
 
@@ -168,6 +169,11 @@ public:
   }
 
   template <Floating T>
+  detail::PartialSums<RealOf<T>> thin_products(std::string_view name, const detail::ThinGemms<T>& gemms) {
+    return detail::thin_gemms_in_turn(*this, name, gemms);
+  }
+
+  template <Floating T>
   bool fuses_epilogue(Index /*cols*/, Index /*k*/) const {
     return true;
   }
@@ -231,7 +237,7 @@ public:
   }
 
   template <Floating T>
-  detail::Gram<RealOf<T>> gram(std::string_view name, View<const T> a) {
+  detail::PartialSums<RealOf<T>> gram(std::string_view name, View<const T> a) {
     const auto whole = allocate<RealOf<T>>(a.rows, a.rows);
     const Factors<T> term{a, a};
     product<Form::abt, T>(name, {&term, 1}, Store(whole.view()));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <laminate/core/buffer.hpp>
 #include <laminate/cuda/attention/decoding.cuh>
 #include <laminate/cuda/attention/runner.cuh>
@@ -9,6 +10,7 @@
 #include <laminate/cuda/gemm/fp8.cuh>
 #include <laminate/cuda/gemm/grouped.cuh>
 #include <laminate/cuda/gemm/runner.cuh>
+#include <laminate/cuda/gemm/sm90_thin.cuh>
 #include <laminate/cuda/megakernel/recorder.cuh>
 #include <laminate/cuda/reduce/add_up.cuh>
 #include <laminate/cuda/reduce/columns.cuh>
@@ -122,6 +124,22 @@ public:
   }
 
   template <Floating T>
+  detail::PartialSums<float> thin_products(std::string_view name, const detail::ThinGemms<T>& gemms) {
+    if constexpr (std::same_as<T, bf16>) {
+      if (detail::gpu::has_sm90_gemm(device()) && gemms.left.cols <= detail::sm90::most_thin_rank) {
+        log().count_gemm(gemms.matrix.rows, gemms.matrix.cols, gemms.left.cols + gemms.right.rows);
+        return detail::sm90::thin_gemms(*this, name, gemms);
+      }
+    }
+    return detail::thin_gemms_in_turn(*this, name, gemms);
+  }
+
+  static bool shares_heads(Index head_dim) {
+    return std::has_single_bit(static_cast<std::size_t>(head_dim)) && head_dim >= row_padding &&
+           head_dim <= detail::gpu::warp_size * row_padding;
+  }
+
+  template <Floating T>
   bool fuses_epilogue(Index cols, Index k) const {
     return !megakernel_ && detail::gpu::suits_sm90_gemm<T>(device(), 1, cols, k);
   }
@@ -184,7 +202,7 @@ public:
   }
 
   template <Floating T>
-  detail::Gram<float> gram(std::string_view name, View<const T> a) {
+  detail::PartialSums<float> gram(std::string_view name, View<const T> a) {
     return detail::gpu::run_gram(*this, name, a);
   }
 

@@ -22,18 +22,20 @@ public:
   /// H and B.
   virtual AdapterTerm<T> forward(Ops& ops, State& state, View<const T> x) const = 0;
 
-  /// G and A, or if `transposed` Aᵀ.
-  virtual AdapterTerm<T> backward(Ops& ops, View<const T> dy, bool transposed, const State& state) const = 0;
+  /// G and A, or if `transposed` Aᵀ. Unless `h` is empty, the same pass over dy forms dB.
+  virtual AdapterTerm<T> backward(Ops& ops, const State& state, View<const T> dy, View<const T> h,
+                                  bool transposed) const = 0;
 
   /// With dropout, G A cannot be a term of dX's own GEMM. This adds it afterwards.
   virtual void add_dropped(Ops& ops, const State& state, const AdapterTerm<T>& term, View<T> dx) const = 0;
 
-  /// Hands dA and dB to the sink. `h` and `g` may be empty, and are then formed again.
-  virtual void learn(Ops& ops, State& state, Tensor<T> x, Tensor<T> h, Tensor<T> dy, Tensor<T> g) const = 0;
+  /// Hands dA and dB to the sink. What the terms of x and dy lack is formed again.
+  virtual void learn(Ops& ops, State& state, View<const T> x, AdapterTerm<T> of_x, View<const T> dy,
+                     AdapterTerm<T> of_dy) const = 0;
 
   /// The same for an embedding: adds to the rows that it has looked up, and later hands over the gradients.
   virtual void add_rows(Ops& ops, const State& state, View<const Token> ids, View<T> y) const = 0;
-  virtual void learn_rows(Ops& ops, State& state, View<const Token> ids, Tensor<T> dy, Token except) const = 0;
+  virtual void learn_rows(Ops& ops, State& state, View<const Token> ids, View<const T> dy, Token except) const = 0;
 };
 
 }  // namespace laminate::detail

@@ -48,7 +48,7 @@ public:
   /// ends, so do not write to them again. `x` may be empty unless the weight `learns`.
   void linear_weight_gradient(const Parameter& weight, Operand dy, Operand x) {
     if (const auto* own = adapter_of(weight)) {
-      own->learn(ops_, state_, values_of(x), x.term.rows_for(own), values_of(dy), dy.term.rows_for(own));
+      own->learn(ops_, state_, values_of(x), x.term.of(own), values_of(dy), dy.term.of(own));
     }
     if constexpr (has_fp8) {
       if (!in_fp8(weight, dy.rows()) || !learns_itself(weight))
@@ -71,9 +71,11 @@ public:
   bool dense(const Parameter& weight) const { return !adapted(weight) && !state_.weights.handle(weight.slot()).nf4; }
 
   /// x (with `form` abt) or dy (with ab), and the term of the weight's adapter if it has one. The map's other two GEMMs
-  /// then share that term. The values must not change any more.
-  [[gnu::noinline]] Operand with_term(Form form, const Parameter& weight, Operand operand) {
-    if (adapted(weight)) operand.term = adapter_term(form, weight, given(operand));
+  /// then share that term. The values must not change any more. For a dy, the term `of_x` saves a pass.
+  [[gnu::noinline]] Operand with_term(Form form, const Parameter& weight, Operand operand,
+                                      const AdapterTerm<T>& of_x = {}) {
+    if (const auto* own = adapter_of(weight))
+      operand.term = adapter_term(form, weight, given(operand), of_x.of(own).rows);
     return operand;
   }
 
@@ -216,13 +218,13 @@ private:
     return false;
   }
 
-  AdapterTerm<T> adapter_term(Form form, const Parameter& weight, const Given& rows) {
+  AdapterTerm<T> adapter_term(Form form, const Parameter& weight, const Given& rows, View<const T> h = {}) {
     const auto* own = adapter_of(weight);
     if (rows.term != nullptr && rows.term->adapter == own && rows.term->factor) return *rows.term;
     handle(weight);
     if (form == Form::abt) return own->forward(ops_, state_, rows.values);
     // An FP8 GEMM takes both operands of each term with K along their rows.
-    return own->backward(ops_, rows.values, runs_in_fp8(weight, rows) && !own->drops(state_), state_);
+    return own->backward(ops_, state_, rows.values, h, runs_in_fp8(weight, rows) && !own->drops(state_));
   }
 
   [[gnu::noinline]] Terms terms_for(Form form, const Parameter& weight, const Given& rows) {

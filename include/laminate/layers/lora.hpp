@@ -13,47 +13,45 @@
 
 namespace laminate::detail {
 
-/// For `each` over the cells of wide B, and then those of wide A.
+/// A wide factor with its rank along the columns, or if `transposed` along the rows. Each adapter's rank is
+/// filled up to `padded_rank`.
+template <Floating T>
+struct WideFactor {
+  using R = RealOf<T>;
+
+  View<const T> factor;
+  View<const Token> sources;  ///< only of B: for each row of W, its row of B and the number of its adapter, or −1
+  View<T> wide;
+  unsigned rank, padded_rank;
+  R scale;
+  bool transposed;
+
+  LAMINATE_HD Index cells() const { return wide.rows * ceil_div(wide.cols, row_padding); }
+
+  LAMINATE_HD void write_cell(unsigned index) const {
+    const auto across = static_cast<unsigned>(ceil_div(wide.cols, row_padding));
+    const Cell<row_padding> at{index / across, index % across * row_padding};
+    const auto k = static_cast<unsigned>(transposed ? at.row : at.col);
+    const unsigned adapter = k / padded_rank;
+    store(wide, at, lanes<row_padding>([&](int i) {
+            const Index other = transposed ? at.col + i : at.row;
+            const unsigned own = k - adapter * padded_rank + (transposed ? 0 : i);
+            if (own >= rank || at.col + i >= wide.cols) return R{};
+            if (!sources) return scale * convert<R>(factor(adapter * rank + own, other));
+            return sources(other, 1) == static_cast<Token>(adapter) ? scale * convert<R>(factor(sources(other, 0), own))
+                                                                    : R{};
+          }));
+  }
+};
+
+/// For `each` over the cells of both.
 template <Floating T>
 struct WidenFactors {
-  using R = RealOf<T>;
-  using At = Cell<row_padding>;
-
-  View<const T> a, b;
-  View<const Token> sources;  ///< for each row of wide B: its row of B, and the number of its adapter or −1
-  View<T> wide_a, wide_b;
-  unsigned rank, padded_rank;
-  R a_scale, b_scale;
-  bool transposes_a;
-
-  LAMINATE_HD static Index cells(const View<T>& view) { return view.rows * ceil_div(view.cols, row_padding); }
+  WideFactor<T> a, b;
 
   LAMINATE_HD void operator()(Index /*row*/, Index index) const {
-    if (index < cells(wide_b)) return widen_b(cell(wide_b, index));
-    widen_a(cell(wide_a, index - cells(wide_b)));
-  }
-
-private:
-  LAMINATE_HD static At cell(const View<T>& view, Index index) {
-    const auto across = static_cast<unsigned>(ceil_div(view.cols, row_padding));
-    return {static_cast<unsigned>(index) / across, static_cast<unsigned>(index) % across * row_padding};
-  }
-
-  LAMINATE_HD void widen_b(At at) const {
-    const At own{sources(at.row, 0), static_cast<unsigned>(at.col) % padded_rank};
-    Pack<R, row_padding> values{};
-    if (sources(at.row, 1) == static_cast<Token>(static_cast<unsigned>(at.col) / padded_rank))
-      values = without_padding(load(b, own), own, rank);
-    store(wide_b, at, lanes<row_padding>([&](int i) { return b_scale * values[i]; }));
-  }
-
-  LAMINATE_HD void widen_a(At at) const {
-    store(wide_a, at, lanes<row_padding>([&](int i) {
-            const auto row = static_cast<unsigned>(transposes_a ? at.col + i : at.row);
-            const Index col = transposes_a ? at.row : at.col + i;
-            if (row % padded_rank >= rank || col >= a.cols) return R{};
-            return a_scale * convert<R>(a(row / padded_rank * rank + row % padded_rank, col));
-          }));
+    index < a.cells() ? a.write_cell(static_cast<unsigned>(index))
+                      : b.write_cell(static_cast<unsigned>(index - a.cells()));
   }
 };
 
@@ -144,7 +142,7 @@ public:
   }
 
   AdapterTerm<T> forward(Ops& ops, State& state, View<const T> x) const override {
-    const Wide wide = widen_factors(ops, state, scale(), 1, /*transposes_a=*/false);
+    const Wide wide = widen_factors(ops, state, Form::abt);
     auto h = ops.template allocate<T>(x.rows, wide_rank());
     if (!this->drops(state)) multiply<Form::abt>(ops, "adapter input", x, wide.a, h.view());
     for (Index index = 0; index < count() && this->drops(state); ++index) {
@@ -154,11 +152,17 @@ public:
     return {this, std::move(h), wide.b};
   }
 
-  AdapterTerm<T> backward(Ops& ops, View<const T> dy, bool transposed, const State& state) const override {
-    const Wide wide = widen_factors(ops, state, 1, scale(), transposed);
-    auto g = ops.template allocate<T>(dy.rows, wide_rank());
-    multiply<Form::ab>(ops, "adapter output gradient", dy, wide.b, g.view());
-    return {this, std::move(g), wide.a};
+  AdapterTerm<T> backward(Ops& ops, const State& state, View<const T> dy, View<const T> h,
+                          bool transposed) const override {
+    const Wide wide = widen_factors(ops, state, Form::ab, transposed);
+    AdapterTerm<T> term{this, ops.template allocate<T>(dy.rows, wide_rank()), wide.a};
+    if (h && learns(state, this->b)) {
+      term.b_gradient = ops.template thin_products<T>("adapter output gradient + gradient of B",
+                                                      {dy, h, false, wide.b, term.rows.view()});
+    } else {
+      multiply<Form::abt>(ops, "adapter output gradient", dy, wide.b, term.rows.view());
+    }
+    return term;
   }
 
   void add_dropped(Ops& ops, const State& state, const AdapterTerm<T>& term, View<T> dx) const override {
@@ -171,25 +175,28 @@ public:
     }
   }
 
-  void learn(Ops& ops, State& state, Tensor<T> x, Tensor<T> h, Tensor<T> dy, Tensor<T> g) const override {
-    const bool a_learns = state.weights[this->a.slot()].learns();
-    const bool b_learns = state.weights[this->b.slot()].learns();
-    if (a_learns && !g) g = backward(ops, dy, false, state).rows;
-    if (b_learns && !h) h = forward(ops, state, x).rows;
-    if (b_learns) learn_b(ops, state, std::move(dy), std::move(h));
-    if (a_learns) learn_a(ops, state, std::move(g), std::move(x));
+  void learn(Ops& ops, State& state, View<const T> x, AdapterTerm<T> of_x, View<const T> dy,
+             AdapterTerm<T> of_dy) const override {
+    const bool lacks_b = learns(state, this->b) && !of_dy.b_gradient.parts;
+    if (lacks_b && !of_x.rows) of_x = forward(ops, state, x);
+    if (learns(state, this->a) && !of_dy.rows) of_dy = backward(ops, state, dy, of_x.rows, false);
+    if (lacks_b && !of_dy.b_gradient.parts)
+      of_dy.b_gradient = ops.template thin_products<T>("gradient of B", {dy, of_x.rows, false});
+    if (learns(state, this->a)) state.sink.add_picked_rows(this->a, a_gradient(ops, state, x, of_dy.rows), a_picks_);
+    learn_b(state, of_dy);
   }
 
   void add_rows(Ops& ops, const State& state, View<const Token> ids, View<T> y) const override {
     const auto h = look_up(ops, state, ids);
-    const Wide wide = widen_factors(ops, state, 1, 1, /*transposes_a=*/false);
+    const Wide wide = widen_factors(ops, state, Form::abt);
     const Factors<T> term{h, wide.b};
     ops.template product<Form::abt, T>("adapter", {&term, 1}, StoreSum<T>(y, y));
   }
 
-  void learn_rows(Ops& ops, State& state, View<const Token> ids, Tensor<T> dy, Token except) const override {
-    const auto g = backward(ops, dy, false, state).rows;
-    learn_b(ops, state, std::move(dy), look_up(ops, state, ids));
+  void learn_rows(Ops& ops, State& state, View<const Token> ids, View<const T> dy, Token except) const override {
+    const AdapterTerm<T> of_dy = backward(ops, state, dy, look_up(ops, state, ids), false);
+    const Tensor<T>& g = of_dy.rows;
+    learn_b(state, of_dy);
     const auto first = ops.template allocate<Token>(in_, 1);
     const auto sums = ops.template allocate<R>(g.rows(), g.cols());
     ops.template sum_by_id<T>(ids, g, first.view(), sums.view());
@@ -238,14 +245,19 @@ private:
     ops.template product<F, T>(name, {&term, 1}, Store(out));
   }
 
-  /// s goes into whichever factor the next GEMM reads.
-  Wide widen_factors(Ops& ops, const State& state, R a_scale, R b_scale, bool transposes_a) const {
-    Wide wide{ops.template allocate<T>(transposes_a ? in_ : wide_rank(), transposes_a ? wide_rank() : in_),
-              ops.template allocate<T>(out_, wide_rank())};
+  /// For x Wᵀ: s A and B. For dy W: A, or if `transposes_a` Aᵀ, and s Bᵀ. So s goes into the factor that forms H or G.
+  Wide widen_factors(Ops& ops, const State& state, Form form, bool transposes_a = false) const {
+    const bool forward = form == Form::abt;
+    const auto tensor = [&](Index size, bool transposed) {
+      return ops.template allocate<T>(transposed ? wide_rank() : size, transposed ? size : wide_rank());
+    };
+    Wide wide{tensor(in_, !transposes_a), tensor(out_, !forward)};
+    const auto rank = static_cast<unsigned>(rank_);
+    const auto padded = static_cast<unsigned>(padded_rank_);
     const WidenFactors<T> work{
-        values_of(state, this->a),    values_of(state, this->b),           sources_, wide.a.view(), wide.b.view(),
-        static_cast<unsigned>(rank_), static_cast<unsigned>(padded_rank_), a_scale,  b_scale,       transposes_a};
-    ops.each("adapter factors", 1, work.cells(work.wide_a) + work.cells(work.wide_b), work);
+        {values_of(state, this->a), {}, wide.a.view(), rank, padded, forward ? scale() : 1, !transposes_a},
+        {values_of(state, this->b), sources_, wide.b.view(), rank, padded, forward ? 1 : scale(), !forward}};
+    ops.each("adapter factors", 1, work.a.cells() + work.b.cells(), work);
     return wide;
   }
 
@@ -267,36 +279,31 @@ private:
     return copy;
   }
 
-  /// Of a wide factor's gradient, the update reads only the cells that are the parameter's.
-  void learn_b(Ops& ops, State& state, Tensor<T> dy, Tensor<T> h) const {
-    if (!picked_.front().place) return state.sink.add_product(this->b, std::move(dy), h.slice_cols(0, rank_));
-    state.router.on_own_stream(
-        [&] {
-          for (const Tensor<T>* own : {&dy, &h}) ops.streams().pin(own->memory());
-          const auto wide = ops.template allocate<R>(out_, wide_rank());
-          multiply<Form::atb>(ops, "adapter gradient", dy, h, wide.view());
-          state.sink.add_picked_rows(this->b, Tensor<R>(wide.memory(), out_ * count(), rank_), b_picks_);
-        },
-        /*is_gemm=*/true);
+  static bool learns(const State& state, const Parameter& parameter) {
+    return state.weights[parameter.slot()].learns();
   }
 
-  void learn_a(Ops& ops, State& state, Tensor<T> g, Tensor<T> x) const {
-    const bool drops = this->drops(state);
-    if (!drops && (count() == 1 || rank_ == padded_rank_))
-      return state.sink.add_product(this->a, g.slice_cols(0, this->a.rows()), std::move(x));
-    auto wide = ops.template allocate<R>(wide_rank(), in_);
-    if (!drops) multiply<Form::atb>(ops, "adapter gradient", g, x, wide.view());
-    for (Index index = 0; index < count() && drops; ++index) {
-      multiply<Form::atb>(ops, "adapter gradient", own_cols(g, index), dropped(ops, state, index, x),
-                          wide.view().slice_rows(index * padded_rank_, padded_rank_));
+  /// The kernel that adds up a wide gradient's parts is the update, which picks out the cells that are the parameter's.
+  void learn_b(State& state, const AdapterTerm<T>& of_dy) const {
+    const auto& [wide, parts] = of_dy.b_gradient;
+    if (wide) state.sink.add_picked_rows(this->b, {{wide.memory(), wide.rows() * count(), rank_}, parts}, b_picks_);
+  }
+
+  PartialSums<R> a_gradient(Ops& ops, const State& state, View<const T> x, const Tensor<T>& g) const {
+    constexpr std::string_view name = "gradient of A";
+    if (!this->drops(state)) return ops.template thin_products<T>(name, {x, g, true});
+    const auto wide = ops.template allocate<R>(wide_rank(), in_);
+    for (Index index = 0; index < count(); ++index) {
+      const auto own = ops.template thin_products<T>(name, {dropped(ops, state, index, x), own_cols(g, index), true});
+      ops.map(name, padded_rank_, in_, own.source(), Store(wide.view().slice_rows(index * padded_rank_, padded_rank_)));
     }
-    state.sink.add_picked_rows(this->a, std::move(wide), a_picks_);
+    return {wide};
   }
 
   std::vector<WeightInfo> picked_;
   Index in_, out_, rank_, padded_rank_;
   std::array<std::size_t, 3> offsets_{};
-  Tensor<Token> sources_;            // see WidenFactors
+  Tensor<Token> sources_;            // see WideFactor
   Tensor<Token> a_picks_, b_picks_;  // for each row of A or B, its row in the wide gradient
 };
 

@@ -2,6 +2,7 @@
 /// What a linear map multiplies its weight by.
 
 #include <laminate/ops/fp8.hpp>
+#include <laminate/ops/partial_sums.hpp>
 #include <laminate/params/adapter.hpp>
 
 namespace laminate::detail {
@@ -11,10 +12,11 @@ template <Floating T>
 struct AdapterTerm {
   const Adapter* adapter = nullptr;  ///< null if there is no term
   Tensor<T> rows{};
-  Tensor<T> factor{};  ///< backward needs only the `rows` of an x
+  Tensor<T> factor{};                   ///< backward needs only the `rows` of an x
+  PartialSums<RealOf<T>> b_gradient{};  ///< of a dy, if the pass that formed G had H at hand
 
-  /// `rows`, if they are this adapter's.
-  Tensor<T> rows_for(const Adapter* own) const { return own == adapter ? rows : Tensor<T>{}; }
+  /// An empty term, unless it is this adapter's.
+  AdapterTerm of(const Adapter* own) const { return own == adapter ? *this : AdapterTerm{}; }
 };
 
 /// A matrix of activations or of their gradients. A GEMM forms the `term` that it lacks, so having one only saves a

@@ -3,6 +3,7 @@
 #include <laminate/layers/basic/constant_scale.hpp>
 #include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/combinators/add.hpp>
+#include <laminate/layers/losses/capped_linear.hpp>
 #include <laminate/layers/moe/dropless_experts.hpp>
 #include <laminate/layers/sequence/positions.hpp>
 #include <laminate/layers/transformer/glu.hpp>
@@ -14,7 +15,7 @@ namespace detail {
 
 /// The embedding, what follows it, the blocks, the final norm and the head.
 template <Layer Any>
-using AnyDecoderStack = Tied<Embedding<>, Any, DecoderBlocks<DecoderShape{}, Any>, Any, Linear<>>;
+using AnyDecoderStack = Tied<Embedding<>, Any, DecoderBlocks<DecoderShape{}, Any>, Any, CappedLinear<>>;
 
 }  // namespace detail
 
@@ -30,7 +31,8 @@ public:
   explicit AnyDecoder(const DecoderConfig& config)
       : detail::AnyDecoderStack<Any>(Parts::embedding(config), after_embedding(config),
                                      Parts::template blocks<Any>(config, block),
-                                     scaled(norm(config), 1 / config.design.logit_divisor), Parts::head(config)),
+                                     scaled(norm(config), 1 / config.design.logit_divisor),
+                                     CappedLinear<>(Parts::head(config), config.design.logit_cap)),
         config_(config) {
     this->tied = config.tied;
     this->rename({"model.embed_tokens", "model", "model.layers", "model.norm", "lm_head"});

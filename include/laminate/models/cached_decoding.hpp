@@ -19,10 +19,16 @@ public:
   using Net = FunctionRef<TensorOf<Ctx>(Ctx&, Tensor<Token>, Ending<Ctx>)>;
 
   /// No context will be longer than `longest`.
-  CachedDecoding(ModelCore<D, P>& model, Net net, Index texts, Index longest)
-      : model_(model), net_(net), longest_(longest), tokens_(texts, 1), positions_(texts, 1) {}
+  CachedDecoding(ModelCore<D, P>& model, Net net, Index texts, Index longest, double temperature)
+      : model_(model),
+        net_(net),
+        longest_(longest),
+        temperature_(static_cast<R>(temperature)),
+        tokens_(texts, 1),
+        positions_(texts, 1) {}
 
-  HostMatrix<R> next_logits(const Contexts& contexts) {
+  /// They hold until the next call.
+  Logits<R> next_logits(const Contexts& contexts) {
     const auto length = static_cast<Index>(std::ranges::max(contexts, {}, std::ranges::size).size());
     // Doubling keeps the memory near what is used, and the repeated prefills cheap.
     if (length > cache_.length()) start(std::min(longest_, length + std::max(length, least_room)));
@@ -40,8 +46,7 @@ public:
 private:
   static constexpr Index least_room = 256;
 
-  /// A program's details are where in the arena the net leaves the logits.
-  using Passes = Programs<View<const typename P::Compute>>;
+  using Passes = Programs<Nothing>;
 
   /// Makes an empty cache for texts of up to this length.
   void start(Index length) {
@@ -73,7 +78,7 @@ private:
     return batch_buffers<Ctx>(tokens_, Nothing{}, {.positions = buffer(positions_)});
   }
 
-  View<const typename P::Compute> decoding_pass(Run& run, BatchOf<Ctx>& batch) {
+  void decoding_pass(Run& run, BatchOf<Ctx>& batch) {
     cache_.begin(std::nullopt);
     Carried<R> carried{{}, states_};
     if (states_) {
@@ -82,7 +87,11 @@ private:
     }
     const TensorOf<Ctx> logits = forward(run, batch, std::move(carried), {});
     require(logits.rows() == tokens_.rows, "with a key/value cache, the net must return a row for each token");
-    return logits;
+    using T = typename P::Compute;
+    if (!logits_.values()) logits_ = {model_.device(), logits.rows(), logits.cols()};
+    run.ops().map("copy logits", logits.rows(), logits.cols(), Read<T>{logits}, Store(logits_.values()));
+    run.ops().each("summarise logits", logits.rows(), logits_.chunks_in_row(),
+                   SummariseLogits<T>{logits, logits_.chunks(0).data(), temperature_});
   }
 
   TensorOf<Ctx> forward(Run& run, BatchOf<Ctx>& batch, Carried<R> carried, Ending<Ctx> ending) {
@@ -93,25 +102,24 @@ private:
 
   typename Passes::Program& program() {
     return programs_.find({}, model_.revision(), [&](typename Passes::Program& own) {
-      own.plan = model_.plan(decoding_batch(),
-                             [&](Run& run, BatchOf<Ctx>& batch) { own.details = decoding_pass(run, batch); });
+      own.plan = model_.plan(decoding_batch(), [&](Run& run, BatchOf<Ctx>& batch) { decoding_pass(run, batch); });
     });
   }
 
-  HostMatrix<R> decode() {
+  Logits<R> decode() {
     typename Passes::Program& own = program();
-    HostMatrix<R> logits(own.details.rows, own.details.cols);
     Recording& recording = programs_.recording(own, model_.reserve(own.plan.working_bytes));
-    // Nothing is allocated after the net has run, so the logits stay where it left them.
     model_.run(
-        own.plan, decoding_batch(), [&](Run& run, BatchOf<Ctx>& batch) { own.details = decoding_pass(run, batch); },
-        &recording, [&](Run& run) { run.ops().copy_out(own.details, buffer(logits)); });
-    return logits;
+        own.plan, decoding_batch(), [&](Run& run, BatchOf<Ctx>& batch) { decoding_pass(run, batch); }, &recording,
+        [&](Run& /*run*/) { model_.device().synchronize(); });
+    return logits_;
   }
 
   ModelCore<D, P>& model_;
   Net net_;
   Index longest_;
+  R temperature_;
+  Logits<R> logits_;
   HostMatrix<Token> tokens_;
   HostMatrix<Token> positions_;  // of the tokens that were decoded last; −1 while the cache has none of a text
   KvCache<typename P::Compute> cache_{0, 0};

@@ -45,6 +45,7 @@ struct DecoderDesign {
   double embedding_dropout = 0;
   double residual_dropout = 0;  ///< of each branch
   std::optional<Mixture> mixture{};
+  double logit_cap = 0;  ///< of the head's SoftCap; 0 for none
 
   bool operator==(const DecoderDesign&) const = default;
 };

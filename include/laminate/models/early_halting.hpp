@@ -44,9 +44,11 @@ HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateO
       break;
     }
   };
+  const detail::Logits<R> summarised(model.device(), 1, logits.cols);
   const auto next_logits = [&](const detail::Contexts& contexts) {
     engine.run_once(detail::batch_buffers<Ctx>(detail::as_sequence(contexts.front()), Nothing{}, {}), think);
-    return logits;
+    summarised.set_row(0, logits.values.data(), options.temperature);
+    return summarised;
   };
   result.tokens = detail::continue_texts({std::move(prompt)}, options, next_logits).front();
   return result;

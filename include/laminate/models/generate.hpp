@@ -7,16 +7,16 @@ namespace laminate {
 
 namespace detail {
 
-/// Runs each context whole. `logits_of` is given one, and its last row counts.
-template <std::floating_point R, std::invocable<Buffer<const Token>> LogitsOf>
-HostMatrix<R> last_logits(const Contexts& contexts, const LogitsOf& logits_of) {
-  HostMatrix<R> last;
+/// Runs each context whole. Its last row counts.
+template <AnyModel M>
+Logits<typename M::Real> last_logits(M& model, const Contexts& contexts, double temperature) {
+  Logits<typename M::Real> last;
   for (Index text = 0; text < std::ssize(contexts); ++text) {
     const std::span<const Token> context = contexts[static_cast<std::size_t>(text)];
     if (context.empty()) continue;
-    const HostMatrix<R> all = logits_of(as_sequence(context));
-    if (last.rows == 0) last = {std::ssize(contexts), all.cols};
-    std::copy_n(&all(all.rows - 1, 0), all.cols, &last(text, 0));
+    const auto all = model.predict(as_sequence(context));
+    if (!last.values()) last = {model.device(), std::ssize(contexts), all.cols};
+    last.set_row(text, &all(all.rows - 1, 0), temperature);
   }
   return last;
 }
@@ -30,8 +30,7 @@ std::vector<std::vector<Token>> generate_each(M& model, std::vector<std::vector<
   using Ctx = typename M::Ctx;
   if (!options.cache.value_or(detail::suits_kv_cache<typename M::NetType>)) {
     return detail::continue_texts(std::move(prompts), options, [&](const detail::Contexts& contexts) {
-      return detail::last_logits<typename M::Real>(contexts,
-                                                   [&](Buffer<const Token> own) { return model.predict(own); });
+      return detail::last_logits(model, contexts, options.temperature);
     });
   }
   detail::check_generation(prompts, options);
@@ -41,8 +40,8 @@ std::vector<std::vector<Token>> generate_each(M& model, std::vector<std::vector<
   };
   const Index given = std::ssize(*std::ranges::max_element(prompts, {}, std::ranges::size));
   const Index longest = given + std::min(options.tokens, options.context_length - given);
-  detail::CachedDecoding<typename M::DeviceType, typename M::Policy> decoding(detail::engine_of(model), net,
-                                                                              std::ssize(prompts), longest);
+  detail::CachedDecoding<typename M::DeviceType, typename M::Policy> decoding(
+      detail::engine_of(model), net, std::ssize(prompts), longest, options.temperature);
   return detail::continue_texts(std::move(prompts), options,
                                 [&](const detail::Contexts& contexts) { return decoding.next_logits(contexts); });
 }

@@ -15,6 +15,7 @@
 #include <laminate/ops/gram.hpp>
 #include <laminate/ops/scan.hpp>
 #include <laminate/ops/summing.hpp>
+#include <laminate/ops/thin.hpp>
 #include <span>
 #include <string_view>
 
@@ -109,6 +110,18 @@ public:
     ops_.template product<F, T>(name, terms, epilogue);
   }
 
+  /// Writes `gemms.by_rows`, unless that is empty, and returns the other result. On Hopper, they share one pass.
+  template <Floating T>
+  PartialSums<RealOf<T>> thin_products(std::string_view name, const ThinGemms<T>& gemms) {
+    return ops_.thin_products(name, gemms);
+  }
+
+  /// Whether x Wᵀ and attention_backward can take an epilogue that `sums_heads`: in this type, and for heads of this
+  /// size.
+  template <Floating T>
+  static constexpr bool may_share_heads = std::same_as<T, bf16> && requires { Ops::shares_heads(Index{}); };
+  static bool shares_heads(Index head_dim) { return Ops::shares_heads(head_dim); }
+
   /// Whether x Wᵀ with a W of [cols, k] always runs its epilogue in the GEMM's own kernel, and not from scratch.
   template <Floating T>
   bool fuses_epilogue(Index cols, Index k) const {
@@ -178,7 +191,7 @@ public:
 
   /// a aᵀ. Only its tiles on and above the diagonal need be formed.
   template <Floating T>
-  Gram<RealOf<T>> gram(std::string_view name, View<const T> a) {
+  PartialSums<RealOf<T>> gram(std::string_view name, View<const T> a) {
     return ops_.template gram<T>(name, a);
   }
 

@@ -4,6 +4,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/gemm.hpp>
+#include <laminate/ops/partial_sums.hpp>
 #include <laminate/optim/fp8_products.hpp>
 #include <laminate/optim/narrow_sum.hpp>
 #include <laminate/runtime/queue.hpp>
@@ -11,17 +12,17 @@
 
 namespace laminate::detail {
 
-/// Source: an embedding's gradient, from the result of sum_by_id. Rows that were not looked up are zero.
+/// Source: row i is row first[i] of `sums`, or zeros if that is −1, as for an embedding's gradient from sum_by_id.
 template <std::floating_point R>
 struct ScatteredRows {
   using Element = R;
   View<const Token> first;
-  View<const R> sums;
+  SumOfParts<R> sums;
 
   template <int W>
   LAMINATE_HD Pack<R, W> operator()(Cell<W> at) const {
     const Token row = first(at.row, 0);
-    return row < 0 ? Pack<R, W>{} : load(sums, Cell<W>{row, at.col});
+    return row < 0 ? Pack<R, W>{} : sums(Cell<W>{row, at.col});
   }
 };
 
@@ -60,8 +61,8 @@ struct Gradient {
   Index cols = 0;
   std::vector<Pair> pairs{};  ///< the first form: the operands of GEMMs that have not run, to be summed
   Tensor<R> dense{};          ///< the second: the values
-  Tensor<Token> first{};      ///< the third, with `sums`: only some rows, as sum_by_id leaves them
-  Tensor<R> sums{};
+  Tensor<Token> first{};      ///< the third, with `sums`: the values, in the rows that ScatteredRows finds
+  PartialSums<R> sums{};
 
   /// The fourth: the operands of grouped GEMMs. They can only be added to a dense gradient, by `add_grouped`. That is a
   /// function pointer, so that a net without grouped GEMMs does not compile their kernels.
@@ -74,6 +75,8 @@ struct Gradient {
   const Fp8Products<T>* fp8 = nullptr;  ///< unless it is null, the first form's GEMMs run in FP8
 
   explicit operator bool() const { return !pairs.empty() || dense || first || !grouped.empty() || narrow; }
+
+  ScatteredRows<R> scattered() const { return {first, sums.source()}; }
 
   /// The summed length of the first form's GEMMs.
   Index k() const {
@@ -111,7 +114,7 @@ struct Gradient {
   }
 
   std::size_t bytes() const {
-    std::size_t total = dense.bytes() + first.bytes() + sums.bytes() + narrow.bytes();
+    std::size_t total = dense.bytes() + first.bytes() + sums.parts.bytes() + narrow.bytes();
     for (const Pair& pair : pairs)
       total += pair.dy.bytes() + pair.x.bytes() + pair.dy_codes.bytes() + pair.x_codes.bytes();
     return total;
@@ -119,7 +122,7 @@ struct Gradient {
 
   /// Keeps the arena from reusing its memory while work on a side stream reads it.
   void pin(Streams& streams) const {
-    for (const Allocation& memory : {dense.memory(), first.memory(), sums.memory(), narrow.memory()})
+    for (const Allocation& memory : {dense.memory(), first.memory(), sums.parts.memory(), narrow.memory()})
       streams.pin(memory);
     const auto pin_pair = [&](const Pair& pair) {
       for (const Allocation& memory :
@@ -138,7 +141,7 @@ struct Gradient {
   template <bool MayBeFp8 = false, Operations Ops, Epilogue E>
   void into(Ops& ops, std::string_view name, const E& epilogue) const {
     if (dense) return ops.map(name, rows, cols, Read<R>{dense}, epilogue);
-    if (first) return ops.map(name, rows, cols, ScatteredRows<R>{first, sums}, epilogue);
+    if (first) return ops.map(name, rows, cols, scattered(), epilogue);
     if constexpr (ElementTraits<T>::is_narrow) {
       if (narrow) return ops.template map_aside<T>(name, narrow, epilogue);
     }
@@ -172,13 +175,13 @@ struct Gradient {
   void add_to(Ops& ops, const NarrowSum<R>& sum, double* squared_norm) const {
     if (!first) return into_summing(ops, squared_norm != nullptr ? "gradient + norm" : "gradient", sum, squared_norm);
     if (sum.add) return add_looked_up_rows(ops, sum);
-    ops.map("gradient", rows, cols, ScatteredRows<R>{first, sums}, sum);
+    ops.map("gradient", rows, cols, scattered(), sum);
   }
 
 private:
   template <Operations Ops, Epilogue Sum>
   void add_looked_up_rows(Ops& ops, const Sum& sum) const {
-    ops.each("gradient", rows, ceil_div(cols, row_padding), AddScatteredRows<R, Sum>{{first, sums}, sum});
+    ops.each("gradient", rows, ceil_div(cols, row_padding), AddScatteredRows<R, Sum>{scattered(), sum});
   }
 };
 

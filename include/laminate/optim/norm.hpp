@@ -68,13 +68,13 @@ void add_squared_norm_by_gram(Ops& ops, const Gradient<T>& gradient, double* tot
     for (std::size_t j = i; j < pairs.size(); ++j) {
       const auto gram = [&](const Tensor<T>& a, const Tensor<T>& b) {
         if (i == j) return ops.template gram<T>("gram matrix", a);
-        Gram<R> cross{ops.template allocate<R>(a.rows(), b.rows())};
+        PartialSums<R> cross{ops.template allocate<R>(a.rows(), b.rows())};
         const Factors<T> term{a, b};
         ops.template product<Form::abt, T>("gram matrix", {&term, 1}, Store(cross.parts.view()));
         return cross;
       };
-      const Gram<R> inputs = gram(pairs[i].x, pairs[j].x);
-      const Gram<R> outputs = gram(pairs[i].dy, pairs[j].dy);
+      const PartialSums<R> inputs = gram(pairs[i].x, pairs[j].x);
+      const PartialSums<R> outputs = gram(pairs[i].dy, pairs[j].dy);
       ops.sum("gradient norm", pairs[i].x.rows(), pairs[j].x.rows(),
               GramTerms<R>{inputs.source(), outputs.source(), i == j}, total);
     }
@@ -89,7 +89,7 @@ void add_squared_norm(Ops& ops, const Gradient<T>& gradient, double* total) {
     ops.sum("gradient norm", gradient.rows, gradient.cols, Squares<S>{source}, total);
   };
   if (gradient.dense) return add_squares(Read<R>{gradient.dense});
-  if (gradient.first) return add_squares(ScatteredRows<R>{gradient.first, gradient.sums});
+  if (gradient.first) return add_squares(gradient.scattered());
   if constexpr (ElementTraits<T>::is_narrow) {
     if (gradient.narrow) return gradient.normed ? void() : add_squares(Read<T>{gradient.narrow});
   }

@@ -36,9 +36,9 @@ public:
   void add_dense(const Parameter& weight, Tensor<R> values);
 
   /// dW[i] += values[picks[i]].
-  void add_picked_rows(const Parameter& weight, Tensor<R> values, Tensor<Token> picks) {
+  void add_picked_rows(const Parameter& weight, detail::PartialSums<R> values, Tensor<Token> picks) {
     if (frozen(weight)) return;
-    check_shape(weight, picks.rows(), values.cols());
+    check_shape(weight, picks.rows(), values.parts.cols());
     router_.receive(
         weight.slot(),
         Gradient{.rows = weight.rows(), .cols = weight.cols(), .first = std::move(picks), .sums = std::move(values)});
@@ -114,8 +114,8 @@ void GradientSink<Ops, T>::add_rows(const Parameter& weight, const Tensor<Token>
   Gradient gradient{.rows = weight.rows(),
                     .cols = weight.cols(),
                     .first = ops_.template allocate<Token>(weight.rows(), 1),
-                    .sums = ops_.template allocate<R>(dy.rows(), dy.cols())};
-  ops_.template sum_by_id<T>(ids, dy, gradient.first.view(), gradient.sums.view());
+                    .sums = {ops_.template allocate<R>(dy.rows(), dy.cols())}};
+  ops_.template sum_by_id<T>(ids, dy, gradient.first.view(), gradient.sums.parts.view());
   if (except) ops_.each("drop padding", 1, 1, detail::Assign<Token>{&gradient.first.view()(*except, 0), -1});
   router_.receive(weight.slot(), std::move(gradient));
 }

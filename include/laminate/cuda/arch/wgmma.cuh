@@ -61,9 +61,10 @@ __device__ void fence_operand(std::uint32_t (&pairs)[Count]) {
 
 // PTX wants every accumulator spelled out.
 // clang-format off
-#define LAMINATE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define LAMINATE_NAMES_32 LAMINATE_NAMES_16 \
-  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LAMINATE_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define LAMINATE_NAMES_16 LAMINATE_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define LAMINATE_NAMES_24 LAMINATE_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define LAMINATE_NAMES_32 LAMINATE_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define LAMINATE_NAMES_64 LAMINATE_NAMES_32 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -89,11 +90,17 @@ __device__ void fence_operand(std::uint32_t (&pairs)[Count]) {
 
 /// Issues the instruction for the `step`-th 32 bytes of K. Unless `accumulate`, it overwrites `acc`.
 template <Floating T, int Count, Major AMajor, int ARows, Major BMajor, int BRows>
-  requires(Count == 64 || ((Count == 16 || Count == 32 || Count == 128) && gpu::MmaTraits<T>::mma_k == 16)) &&
+  requires(Count == 64 || (((Count % 8 == 0 && Count <= 32) || Count == 128) && gpu::MmaTraits<T>::mma_k == 16)) &&
           (gpu::MmaTraits<T>::mma_transposes || (AMajor == Major::k && BMajor == Major::k))
 __device__ void wgmma(float (&acc)[Count], SharedTile<AMajor, ARows> a, SharedTile<BMajor, BRows> b,
                       int step, bool accumulate) {
-  if constexpr (Count == 16) {
+  if constexpr (Count == 8) {
+    asm volatile(LAMINATE_WGMMA("%10", "m64n16k16.f32.bf16.bf16 {" LAMINATE_NAMES_8 "}, %8, %9, add, 1, 1, %11, %12")
+                 : LAMINATE_ACC_4(0), LAMINATE_ACC_4(4) : LAMINATE_BOTH_SHARED);
+  } else if constexpr (Count == 24) {
+    asm volatile(LAMINATE_WGMMA("%26", "m64n48k16.f32.bf16.bf16 {" LAMINATE_NAMES_24 "}, %24, %25, add, 1, 1, %27, %28")
+                 : LAMINATE_ACC_16(0), LAMINATE_ACC_4(16), LAMINATE_ACC_4(20) : LAMINATE_BOTH_SHARED);
+  } else if constexpr (Count == 16) {
     asm volatile(LAMINATE_WGMMA("%18", "m64n32k16.f32.bf16.bf16 {" LAMINATE_NAMES_16 "}, %16, %17, add, 1, 1, %19, %20")
                  : LAMINATE_ACC_16(0) : LAMINATE_BOTH_SHARED);
   } else if constexpr (Count == 32) {
@@ -153,7 +160,9 @@ __device__ void wgmma(float (&acc)[Count], const std::uint32_t (&a)[Pairs], Shar
 #undef LAMINATE_NAMES_128
 #undef LAMINATE_NAMES_64
 #undef LAMINATE_NAMES_32
+#undef LAMINATE_NAMES_24
 #undef LAMINATE_NAMES_16
+#undef LAMINATE_NAMES_8
 
 /// Issues a whole bf16 GEMM over `K`, as one committed group.
 template <int K, int Count, class A, Major BMajor, int BRows>

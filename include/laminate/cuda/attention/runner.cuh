@@ -11,7 +11,7 @@ namespace laminate::detail::gpu {
 template <Floating T>
 void run_attention(CudaQueue& queue, const AttentionShape& shape, View<const T> qkv, View<T> out, View<float> log_sums);
 
-/// The compiled library has this for the epilogues Store and Rotate.
+/// The compiled library has this for the epilogues Store, Rotate and NormHeadsGradient.
 template <Floating T, Epilogue E>
 void run_attention_backward(CudaQueue& queue, const AttentionShape& shape, const AttentionGradient<T>& io,
                             const E& epilogue);

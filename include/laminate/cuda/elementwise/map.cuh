@@ -5,6 +5,7 @@
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/arch/sizes.cuh>
 #include <laminate/cuda/elementwise/group.cuh>
+#include <laminate/ops/whole_heads.hpp>
 
 namespace laminate::detail::gpu {
 
@@ -48,6 +49,21 @@ __global__ void __launch_bounds__(block_size)
   }
 }
 
+/// A thread takes one cell of each of a strip's rows.
+template <Source S, TallyingEpilogue E>
+__global__ void __launch_bounds__(block_size)
+    tallying_map_kernel(Index rows, Index cols, unsigned across, S source, E epilogue) {
+  const Index strip = thread_row(across);
+  const Index col = thread_item(across) * row_padding;
+  if (strip * E::rows_in_strip >= rows || col >= cols || !epilogue.begin()) return;
+  Pack<float, row_padding> sums{};
+  for (Index row = strip * E::rows_in_strip; row < math::min(rows, (strip + 1) * E::rows_in_strip); ++row) {
+    const Cell<row_padding> at{row, col};
+    sums = plus(sums, epilogue.finish(at, source(at), epilogue.fetch(at)));
+  }
+  epilogue.keep(strip, col, sums);
+}
+
 template <Functor F>
 void each(cudaStream_t stream, Index rows, Index cols, const F& functor) {
   if (rows == 0 || cols == 0) return;
@@ -58,8 +74,13 @@ void each(cudaStream_t stream, Index rows, Index cols, const F& functor) {
 template <Source S, Epilogue E>
 void map(cudaStream_t stream, Index rows, Index cols, const S& source, const E& epilogue) {
   if (rows == 0 || cols == 0) return;
-  const ElementwiseGrid shape(rows, cells_across<E>(cols));
-  map_kernel<<<shape.grid, shape.block, 0, stream>>>(rows, cols, shape.across, source, epilogue);
+  if constexpr (TallyingEpilogue<E>) {
+    const ElementwiseGrid shape(ceil_div(rows, E::rows_in_strip), cells_across<E>(cols));
+    tallying_map_kernel<<<shape.grid, shape.block, 0, stream>>>(rows, cols, shape.across, source, epilogue);
+  } else {
+    const ElementwiseGrid shape(rows, cells_across<E>(cols));
+    map_kernel<<<shape.grid, shape.block, 0, stream>>>(rows, cols, shape.across, source, epilogue);
+  }
 }
 
 }  // namespace laminate::detail::gpu

@@ -6,10 +6,10 @@
 /// operands. The warps' sums meet in shared memory.
 
 #include <laminate/core/functor.hpp>
-#include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/dependent_launch.cuh>
 #include <laminate/cuda/arch/fragment.cuh>
 #include <laminate/cuda/arch/mma.cuh>
+#include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/runtime/launch.cuh>
 #include <laminate/cuda/runtime/queue.cuh>
 #include <laminate/ops/gemm.hpp>
@@ -18,13 +18,26 @@ namespace laminate::detail::gpu {
 
 struct FewRows {
   static constexpr int warps = 8, weight_rows = 16, rows = 8, step = 64;
-  static constexpr int prefetched = 4096;  ///< how much of K a block asks L2 for, while the kernel before it still runs
+  static constexpr int resident_blocks = 3;  ///< on each multiprocessor
   static constexpr int most_terms = 2;
   static constexpr Index most_rows = 32;
 
   Factors<bf16> terms[most_terms];  ///< the second may be empty
   unsigned groups;                  ///< of rows of x. Neighbouring blocks take them, and so share W in L2
+
+  /// The blocks that start while the kernel before still runs, and how much of each of their rows they then ask L2 for.
+  unsigned early_blocks;
+  int prefetched_bytes;
 };
+
+/// For what is read once. A miss brings 256 bytes into L2, which the warp's next reads, or its neighbour's, then find.
+__device__ inline uint4 read_streaming(const uint4* from) {
+  uint4 bytes;
+  asm volatile("ld.global.cs.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bytes.x), "=r"(bytes.y), "=r"(bytes.z), "=r"(bytes.w)
+               : "l"(from));
+  return bytes;
+}
 
 /// Adds this warp's share of one term.
 __device__ inline void add_few_rows(const Factors<bf16>& term, int top, int left, float (&acc)[4]) {
@@ -46,7 +59,7 @@ __device__ inline void add_few_rows(const Factors<bf16>& term, int top, int left
 #pragma unroll
       for (int j = 0; j < 3; ++j) {
         const auto* at = reinterpret_cast<const uint4*>(from[j] + col);
-        cells[i][j] = col >= k ? uint4{} : j < 2 ? __ldcs(at) : *at;
+        cells[i][j] = col >= k ? uint4{} : j < 2 ? read_streaming(at) : *at;
       }
     }
 #pragma unroll
@@ -59,16 +72,17 @@ __device__ inline void add_few_rows(const Factors<bf16>& term, int top, int left
 }
 
 template <Epilogue E>
-__global__ void __launch_bounds__(FewRows::warps* warp_size, 3) few_rows_kernel(FewRows problem, E epilogue) {
+__global__ void __launch_bounds__(FewRows::warps* warp_size, FewRows::resident_blocks)
+    few_rows_kernel(FewRows problem, E epilogue) {
   __shared__ Pack<float, row_padding> sums[FewRows::warps][FewRows::rows][FewRows::weight_rows / row_padding];
   const auto top = static_cast<int>(blockIdx.x % problem.groups) * FewRows::rows;
   const auto left = static_cast<int>(blockIdx.x / problem.groups) * FewRows::weight_rows;
   const auto& [x, weight] = problem.terms[0];
   const auto thread = static_cast<int>(threadIdx.x);
-  if (left + thread / 16 < weight.rows) {
-    for (int col = thread % 16 * 64; col < min(static_cast<int>(weight.cols), FewRows::prefetched); col += 16 * 64)
-      prefetch(&weight(left + thread / 16, col));
-  }
+#if __CUDA_ARCH__ >= 900
+  if (blockIdx.x < problem.early_blocks && top == 0 && thread < FewRows::weight_rows && left + thread < weight.rows)
+    sm90::prefetch_to_l2(&weight(left + thread, 0), problem.prefetched_bytes);
+#endif
   await_previous_kernel();
   let_next_kernel_start();
   if (!epilogue.begin()) return;
@@ -98,9 +112,15 @@ inline bool has_few_rows(const Gemm<Form::abt, bf16>& gemm) {
 
 template <Epilogue E>
 void few_rows_gemm(CudaQueue& queue, std::string_view name, const Gemm<Form::abt, bf16>& gemm, const E& epilogue) {
-  FewRows problem{.terms = {}, .groups = static_cast<unsigned>(ceil_div<Index>(gemm.rows(), FewRows::rows))};
+  constexpr Index prefetched = 12 << 20;  // more would hold up that kernel's own reads
+  const auto groups = static_cast<unsigned>(ceil_div<Index>(gemm.rows(), FewRows::rows));
+  const auto blocks = static_cast<unsigned>(ceil_div<Index>(gemm.cols(), FewRows::weight_rows)) * groups;
+  const auto early = std::min<unsigned>(blocks, FewRows::resident_blocks * queue.multiprocessors());
+  const Index row_bytes =
+      round_up<Index>(ceil_div<Index>(prefetched * groups, Index{early} * FewRows::weight_rows), 128);
+  FewRows problem{
+      {}, groups, early, static_cast<int>(std::min<Index>(row_bytes, gemm.terms[0].b.cols * Index{sizeof(bf16)}))};
   std::ranges::copy(gemm.terms, problem.terms);
-  const auto blocks = static_cast<unsigned>(ceil_div<Index>(gemm.cols(), FewRows::weight_rows)) * problem.groups;
   queue.launch(message(name, " for few rows"), [&](cudaStream_t stream) {
     launch_kernel(few_rows_kernel<E>,
                   {.stream = stream,

@@ -110,7 +110,8 @@ template <Form F, Floating T, Epilogue E>
 void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, const E& epilogue) {
   using Out = typename E::Element;
   constexpr bool only_stores = std::same_as<E, Store<Out>> || std::same_as<E, StoreSum<Out>>;
-  if constexpr (F == Form::abt && std::same_as<T, bf16> && std::same_as<Out, bf16> && !GroupEpilogue<E>) {
+  if constexpr (F == Form::abt && std::same_as<T, bf16> && std::same_as<Out, bf16> && !GroupEpilogue<E> &&
+                !sums_heads<E>) {
     if (has_few_rows(gemm)) return few_rows_gemm(queue, name, gemm, epilogue);
   }
   if constexpr (only_stores) {
@@ -140,7 +141,7 @@ void run_gemm(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gemm, c
 }
 
 template <Floating T>
-Gram<float> run_gram(CudaQueue& queue, std::string_view name, View<const T> a) {
+PartialSums<float> run_gram(CudaQueue& queue, std::string_view name, View<const T> a) {
   const Factors<T> term{a, a};
   const Gemm<Form::abt, T> gemm{{&term, 1}};
   if constexpr (MmaTraits<T>::mma_exact) {

@@ -9,6 +9,7 @@
 #include <laminate/cuda/gemm/sm90_shared_epilogue.cuh>
 #include <laminate/cuda/gemm/sm90_tma_epilogue.cuh>
 #include <laminate/cuda/runtime/persistent.cuh>
+#include <laminate/ops/whole_heads.hpp>
 
 namespace laminate::detail::sm90 {
 
@@ -92,11 +93,13 @@ template <Form F, Floating T, Epilogue E>
 void fused_gemm(const gpu::PersistentLaunch& where, const Gemm<F, T>& problem, const E& epilogue,
                 [[maybe_unused]] bool wide) {
   if constexpr (runs_async<T, E>) {
-    if (wide) return gemm<AsyncTiling, AsyncEpilogue<E, AsyncTiling, 152>>(where, problem, epilogue);
+    if (wide || sums_heads<E>) return gemm<AsyncTiling, AsyncEpilogue<E, AsyncTiling, 152>>(where, problem, epilogue);
   } else if constexpr (has_wide_tiles<T, E>) {
     if (wide) return gemm<WideTiling, SharedEpilogue<E, WideTiling>>(where, problem, epilogue);
   }
-  if constexpr (SuitsPlainChunks<E>) {
+  if constexpr (sums_heads<E>) {
+    static_assert(runs_async<T, E>, "only the asynchronous epilogue gives a head's cells to one warp");
+  } else if constexpr (SuitsPlainChunks<E>) {
     constexpr int stages = std::min(4, 8 / E::planes);
     gemm<SquareTiling<5, 2>, TmaEpilogue<PlainChunk<E>, SquareTiling<5, 2>, stages, 1>>(where, problem, epilogue);
   } else if constexpr (SuitsCodedChunks<E>) {

@@ -29,6 +29,22 @@ private:
   }
 };
 
+/// cap × tanh(x / cap), which keeps values within ±cap.
+struct SoftCapFunction {
+  double cap = 30;
+
+  template <std::floating_point R>
+  LAMINATE_HD R operator()(R x) const {
+    return static_cast<R>(cap) * math::tanh(x / static_cast<R>(cap));
+  }
+
+  template <std::floating_point R>
+  LAMINATE_HD R derivative(R x) const {
+    const R y = math::tanh(x / static_cast<R>(cap));
+    return 1 - y * y;
+  }
+};
+
 struct LeakyReluFunction {
   double slope = 0.01;  ///< below zero
 
@@ -71,6 +87,7 @@ struct SigmoidFunction {
 
 using GeluTanh = Pointwise<GeluTanhFunction>;
 using LeakyRelu = Pointwise<LeakyReluFunction>;
+using SoftCap = Pointwise<SoftCapFunction>;
 using Tanh = Pointwise<TanhFunction>;
 using Sigmoid = Pointwise<SigmoidFunction>;
 

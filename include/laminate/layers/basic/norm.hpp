@@ -64,6 +64,7 @@ struct NormRows {
   View<const T> weight;
   AddBias<Store<T>> output;  ///< if its view is empty, only the statistics are written
   R eps;
+  View<const T> addend;  ///< to the output, unless it is empty
 
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team) const {
@@ -79,7 +80,10 @@ struct NormRows {
       input.statistics(1, team.row()) = mean;
     }
     if (!output.next.out) return;
-    team.each([&](At at) { output.finish(at, scaled_by<Offset>(weight, at, input.with(at, mean, scale)), Nothing{}); });
+    team.each([&](At at) {
+      const auto values = scaled_by<Offset>(weight, at, input.with(at, mean, scale));
+      output.finish(at, addend ? plus(values, load(addend, at)) : values, Nothing{});
+    });
   }
 };
 
@@ -167,13 +171,14 @@ struct Norm : LayerBase<Width, Width> {
   }
 
   template <LayerContext C>
-  auto forward(C& ctx, TensorOf<C> x) const {
-    return normalise(ctx, std::move(x), /*wants_output=*/true);
+  auto forward(C& ctx, TensorOf<C> x, const Ending<C>& ending = {}) const {
+    if (ending.addend) detail::require_addable(x, ending.addend);
+    return normalise(ctx, std::move(x), ending.wanted, ending.addend);
   }
 
   /// `forward`, which unless it `wants_output` only finds the statistics.
   template <LayerContext C>
-  auto normalise(C& ctx, TensorOf<C> x, bool wants_output) const {
+  auto normalise(C& ctx, TensorOf<C> x, bool wants_output, const TensorOf<C>& addend = {}) const {
     using T = typename C::Element;
     auto statistics = ctx.template allocate<RealOf<T>>(2, x.rows());
     auto y = wants_output ? ctx.tensor(x.rows(), x.cols()) : Tensor<T>{};
@@ -181,7 +186,8 @@ struct Norm : LayerBase<Width, Width> {
              detail::NormRows<T, Centred, Offset>{{x, statistics.view()},
                                                   ctx.weight(weight),
                                                   {ctx.weight(bias), Store(y.view())},
-                                                  static_cast<RealOf<T>>(eps)});
+                                                  static_cast<RealOf<T>>(eps),
+                                                  addend});
     return Forward{std::move(y), Saved<T>{std::move(x), std::move(statistics)}};
   }
 

@@ -57,15 +57,16 @@ struct Projection {
     return ctx.with_term(Form::abt, weight, std::move(x));
   }
 
-  /// dy, for `input_gradient` and then `learn`.
+  /// dy, for `input_gradient` and then `learn`. Of `x`, which is what forward has kept, it uses only the adapter's
+  /// term.
   template <LayerContext C>
-  detail::OperandOf<C> for_backward(C& ctx, detail::OperandOf<C> dy) const {
+  detail::OperandOf<C> for_backward(C& ctx, detail::OperandOf<C> dy, const detail::OperandOf<C>& x = {}) const {
     if constexpr (C::has_fp8) {
       auto values = ctx.learns(bias) ? dy.values : TensorOf<C>{};
       dy = in_both_layouts(ctx, std::move(dy));
       if (values) dy.values = std::move(values);
     }
-    return ctx.with_term(Form::ab, weight, std::move(dy));
+    return ctx.with_term(Form::ab, weight, std::move(dy), x.term);
   }
 
   /// `x` if `learn` will need it, else nothing.
@@ -114,7 +115,7 @@ struct Projection {
                             const Tensor<typename C::Real>& sums) const {
     TensorOf<C> dx;
     if (ctx.wants_input_gradient()) {
-      dy = for_backward(ctx, std::move(dy));
+      dy = for_backward(ctx, std::move(dy), x);
       dx = input_gradient(ctx, dy);
     }
     learn(ctx, std::move(x), std::move(dy), sums);

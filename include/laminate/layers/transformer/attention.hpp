@@ -84,16 +84,9 @@ public:
     const Index rows = x.rows();
     Saved<T, detail::OperandOf<C>> saved;
     x = qkv_.for_forward(ctx, std::move(x));
-    if (uses_table() && norms_.empty()) {
-      saved.qkv = ctx.tensor(rows, qkv_.weight.rows());
-      qkv_.project(ctx, "linear + rotary", x, rotation(ctx, saved.qkv, 1));
-    } else {
-      saved.qkv = qkv_.project(ctx, x);
-    }
-    saved.x = qkv_.keep(ctx, std::move(x));
     if (!norms_.empty() && ctx.saves()) saved.before_norms = ctx.tensor(rows, shape_.value_col(0));
-    for (const detail::HeadNorm& norm : norms_)
-      norm.forward(ctx, rotation(ctx, saved.qkv, 1), saved.before_norms.view());
+    saved.qkv = queries_keys_values(ctx, x, saved.before_norms);
+    saved.x = qkv_.keep(ctx, std::move(x));
     saved.mixed = ctx.tensor(rows, out_.weight.cols());
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
     saved.mask = ctx.dropout_mask(dropout_);
@@ -117,11 +110,19 @@ public:
                                        detail::OperandOf<C> dy) const {
     using T = typename C::Element;
     const Index rows = dy.rows();
-    dy = out_.for_backward(ctx, std::move(dy));
+    dy = out_.for_backward(ctx, std::move(dy), saved.out_input);
     auto d_mixed = out_.input_gradient(ctx, dy);
     out_.learn(ctx, detail::with_term_of(saved.out_input, saved.mixed), std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
     const detail::AttentionGradient<T> tensors{saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()};
+    if constexpr (C::template may_share_heads<T>) {
+      if (fuses_norms(ctx)) {
+        back_through_norms(ctx, shape_for(ctx, rows, saved.mask), tensors,
+                           normed_heads(ctx, d_qkv, -1, saved.before_norms));
+        saved.mixed = saved.qkv = saved.before_norms = {};
+        return d_qkv;
+      }
+    }
     if (uses_table()) {
       ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors, rotation(ctx, d_qkv, -1));
     } else {
@@ -180,6 +181,56 @@ private:
   }
 
   bool uses_table() const { return rotary_ || gain_ != 1; }
+
+  /// Decoding has so few rows that the GEMM for those, and then a pass for the norms, is faster.
+  template <LayerContext C>
+  bool fuses_norms(const C& ctx) const {
+    const bool decodes = ctx.kv_cache() != nullptr && ctx.kv_cache()->decodes();
+    return !norms_.empty() && !norms_[0].options().all_heads && ctx.shares_heads(shape_.head_dim) && !decodes;
+  }
+
+  template <LayerContext C>
+  detail::NormedHeads normed_heads(C& ctx, const Tensor<bf16>& out, int direction, const Tensor<bf16>& raw) const {
+    const QueryKeyNorm& options = norms_[0].options();
+    return {rotation(ctx, out, direction),
+            {ctx.weight(norms_[0].weight()), ctx.weight(norms_[1].weight())},
+            shape_.key_col(0),
+            options.offset ? 1.0F : 0.0F,
+            static_cast<float>(options.eps),
+            raw.view()};
+  }
+
+  /// Projects, normalises and rotates. Unless `raw` is empty, it gets the queries and keys from before their norms.
+  template <LayerContext C>
+  TensorOf<C> queries_keys_values(C& ctx, const detail::OperandOf<C>& x, const TensorOf<C>& raw) const {
+    const auto project = [&](std::string_view name, const auto& epilogue_for) {
+      auto qkv = ctx.tensor(x.rows(), qkv_.weight.rows());
+      qkv_.project(ctx, name, x, epilogue_for(qkv));
+      return qkv;
+    };
+    if (uses_table() && norms_.empty())
+      return project("linear + rotary", [&](const TensorOf<C>& out) { return rotation(ctx, out, 1); });
+    if constexpr (C::template may_share_heads<typename C::Element>) {
+      if (fuses_norms(ctx)) {
+        return project("linear + head norms + rotary",
+                       [&](const TensorOf<C>& out) { return detail::NormHeads{normed_heads(ctx, out, 1, raw)}; });
+      }
+    }
+    auto qkv = qkv_.project(ctx, x);
+    for (const detail::HeadNorm& norm : norms_) norm.forward(ctx, rotation(ctx, qkv, 1), raw.view());
+    return qkv;
+  }
+
+  template <LayerContext C>
+  void back_through_norms(C& ctx, const detail::AttentionShape& shape, const detail::AttentionGradient<bf16>& tensors,
+                          const detail::NormedHeads& heads) const {
+    const Index strips = ceil_div(shape.rows, detail::NormHeadsGradient::rows_in_strip);
+    const auto of_queries = ctx.template allocate<float>(strips * shape.heads, shape.head_dim);
+    const auto of_keys = ctx.template allocate<float>(strips * shape.kv_heads, shape.head_dim);
+    ctx.attention_backward(shape, tensors, detail::NormHeadsGradient{heads, {of_queries.view(), of_keys.view()}});
+    ctx.sink().add_column_sums(norms_[0].weight(), of_queries);
+    ctx.sink().add_column_sums(norms_[1].weight(), of_keys);
+  }
 
   template <LayerContext C>
   void attend(C& ctx, const Saved<typename C::Element, detail::OperandOf<C>>& saved) const {

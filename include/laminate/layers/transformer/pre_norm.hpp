@@ -61,7 +61,7 @@ struct Fusion<Norm<Width, Centred, Offset>, Next> : LayerBase<Width, Width> {
     }
     TensorOf<C> dx;
     if (ctx.wants_input_gradient() || ctx.learns(norm.weight) || ctx.learns(norm.bias)) {
-      gradient = opening.for_backward(ctx, std::move(gradient));
+      gradient = opening.for_backward(ctx, std::move(gradient), saved.next.x);
       auto d_normed = opening.input_gradient(ctx, gradient);
       const auto inner = ctx.within(norm);
       dx = norm.backward(ctx, std::move(saved.norm), std::move(d_normed), addend, again.view());

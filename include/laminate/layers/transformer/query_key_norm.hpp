@@ -1,7 +1,7 @@
 #pragma once
-/// RMS norms on attention's queries and keys, in one pass with their rotation.
+/// RMS norms on attention's queries and keys, in a pass of their own with the rotation.
 
-#include <laminate/layers/transformer/rotary.hpp>
+#include <laminate/layers/transformer/fused_head_norms.hpp>
 
 namespace laminate {
 
@@ -147,6 +147,9 @@ public:
     const QueryKeyNormGradient<typename C::Element> through{spans(ctx), raw, gradient.view()};
     ctx.sink().add_dense(weight_, ctx.tallied_rows("head norm gradient", raw.rows() * count_, weight_.cols(), through));
   }
+
+  const Parameter& weight() const { return weight_; }
+  const QueryKeyNorm& options() const { return options_; }
 
 private:
   template <LayerContext C>

@@ -180,7 +180,7 @@ public:
   template <LayerContext C>
   OperandOf<C> back_to_opening(C& ctx, Saved<typename C::Element, OperandOf<C>>& saved, OperandOf<C> dy) const {
     using T = typename C::Element;
-    dy = down_.for_backward(ctx, std::move(dy));
+    dy = down_.for_backward(ctx, std::move(dy), saved.hidden);
     if constexpr (C::has_fp8) {
       const auto learns_in_fp8 = [&](const Projection& own) {
         return ctx.learns(own.weight) && !ctx.adapted(own.weight) && ctx.in_fp8(own.weight, dy.rows());

@@ -19,7 +19,12 @@ inline constexpr Family gemma3_text{
                     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "pad_token_id": 0,
                     "max_position_embeddings": 131072, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
                     "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6})",
-    .translate = [](const Fields& /*fields*/, Json& json) { json.erase("hidden_act"); },
+    .translate =
+        [](const Fields& fields, Json& json) {
+          json["logit_cap"] =
+              fields.find("final_logit_softcapping") != nullptr ? read_factor(fields, "final_logit_softcapping") : 0;
+          for (const char* key : {"hidden_act", "final_logit_softcapping"}) json.erase(key);
+        },
     .sliding_theta = [](const Fields& fields) { return fields.get("rope_local_base_freq", 1e4); },
     .window = read_sliding_window,
     .slides = [](const Fields& fields, const DecoderConfig& /*config*/,
@@ -35,13 +40,15 @@ inline constexpr Family gemma3_text{
           config.design = {.norm = DecoderDesign::Norm::offset_rms,
                            .norms = DecoderDesign::Norms::around,
                            .mlp = DecoderDesign::Mlp::geglu,
-                           .embedding_scale = std::sqrt(static_cast<double>(config.shape.width))};
+                           .embedding_scale = std::sqrt(static_cast<double>(config.shape.width)),
+                           .logit_cap = fields.get("logit_cap", 0.0)};
         },
     .is_needed = [](const DecoderConfig& config) { return config.design.norm == DecoderDesign::Norm::offset_rms; },
     .write =
         [](const DecoderConfig& config, Json& json) {
           json.erase("hidden_act");
           json["query_pre_attn_scalar"] = std::llround(1 / (config.attention_scale * config.attention_scale));
+          if (config.design.logit_cap > 0) json["final_logit_softcapping"] = config.design.logit_cap;
           write_layer_types(config, json);
         },
     .tensors = {.spellings = gemma3_spellings, .passed_over = gemma3_vision},
@@ -56,7 +63,8 @@ inline constexpr Family gemma3 = [] {
   family.translate = [](const Fields& fields, Json& json) {
     json = Json::parse(gemma3_text.defaults);
     json.update(fields.object("text_config").json());
-    for (const char* unused : {"hidden_act", "final_logit_softcapping", "tie_word_embeddings"}) json.erase(unused);
+    for (const char* unused : {"hidden_act", "final_logit_softcapping", "logit_cap", "tie_word_embeddings"})
+      json.erase(unused);
     for (const char* outer : {"tie_word_embeddings", "dtype", "torch_dtype", "eos_token_id", "quantization_config",
                               "transformers_weights"}) {
       if (const Json* value = fields.find(outer)) json[outer] = *value;

@@ -34,7 +34,8 @@ inline bool read_quantised(const Fields& fields) {
   const Fields own = fields.object("quantization_config");
   if (own.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes")
     refuse_setting(own, "quant_method", "only bitsandbytes is");
-  require(own.get("load_in_4bit", own.get("_load_in_4bit", false)), own.source(), " must have \"load_in_4bit\"");
+  if (!own.get("load_in_4bit", own.get("_load_in_4bit", false)))
+    refuse_setting(fields, "quantization_config", "only bitsandbytes with load_in_4bit is");
   require(own.get<std::string>("bnb_4bit_quant_type", "fp4") == "nf4", own.source(),
           ": \"bnb_4bit_quant_type\" must be nf4; FP4, which is its default, is not supported");
   return true;

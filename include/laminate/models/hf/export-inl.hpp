@@ -47,8 +47,9 @@ LAMINATE_INLINE std::string exported_config(const HubConfig& config) {
   if (!describes(json)) {
     if (json.value("text_config", Json()).is_object())
       json = {{"bos_token_id", json.value("bos_token_id", json["text_config"].value("bos_token_id", Json()))}};
-    for (const char* stale : {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window",
-                              "use_sliding_window", "layer_types", "no_rope_layers", "partial_rotary_factor"})
+    for (const char* stale :
+         {"rope_parameters", "rope_scaling", "original_max_position_embeddings", "sliding_window", "use_sliding_window",
+          "layer_types", "no_rope_layers", "partial_rotary_factor", "final_logit_softcapping"})
       json.erase(stale);
     json["max_position_embeddings"] = config.context_length;
     json.update(decoder_json(decoder));
