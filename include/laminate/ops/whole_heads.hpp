@@ -21,6 +21,14 @@ concept TallyingEpilogue = sums_heads<E> && (E::rows_in_strip > 0);
 /// The sum of `value` over a head's cells, whose number is a power of two up to 32.
 LAMINATE_HD inline float head_sum(float value, [[maybe_unused]] int cells) {
 #ifdef __CUDA_ARCH__
+  if (__activemask() == 0xffffffffU) {  // a shuffle among only some lanes is several times as slow
+#pragma unroll
+    for (int apart = 16; apart > 0; apart /= 2) {
+      const float other = __shfl_xor_sync(0xffffffffU, value, apart);
+      if (apart < cells) value += other;
+    }
+    return value;
+  }
   unsigned lane = 0;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
   const unsigned members = 0xffffffffU >> (32 - cells) << (lane & -cells);

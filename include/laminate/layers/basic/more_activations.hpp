@@ -16,7 +16,7 @@ struct GeluTanhFunction {
   template <std::floating_point R>
   LAMINATE_HD R derivative(R x) const {
     const R s = cumulative(x);
-    return s + x * s * (1 - s) * static_cast<R>(slope) * (1 + 3 * static_cast<R>(cubic) * x * x);
+    return s + x * s * (1 - s) * (static_cast<R>(slope) + static_cast<R>(3 * slope * cubic) * (x * x));
   }
 
 private:
@@ -25,7 +25,7 @@ private:
 
   template <std::floating_point R>
   LAMINATE_HD static R cumulative(R x) {
-    return math::sigmoid(static_cast<R>(slope) * x * (1 + static_cast<R>(cubic) * x * x));
+    return math::sigmoid(x * (static_cast<R>(slope) + static_cast<R>(slope * cubic) * (x * x)));
   }
 };
 
