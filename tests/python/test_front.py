@@ -75,6 +75,21 @@ class Front(TextCase):
         by_hand = self.train(model=self.model, data=self.folder / "out.safetensors", batch=2)
         self.assertEqual(weights_of(self.folder / "run"), weights_of(by_hand))
 
+    def test_an_adapter_trains_on_text_and_brings_its_tokenizer(self):
+        self.run_on("--data", self.data, "--lora", 2, "--lr", 0.05, "--merge")
+        run = self.folder / "run"
+
+        def loss(model, *words):
+            said = self.front("eval", "--model", model, "--device=cpu", "--data", self.data, *words)
+            return float(re.search(r'"loss": ?([\d.]+)', said)[1])
+
+        before = loss(self.model)
+        for file in self.model.glob("tokenizer*"):
+            file.unlink()
+        after = loss(self.model, "--adapter", run / "adapter")
+        self.assertLess(after, before - 0.01)
+        self.assertAlmostEqual(after, loss(run / "model"), places=4)
+
     def test_the_cache_follows_the_data_the_tokenizer_and_the_settings(self):
         def entry(*words):
             said = self.front("plan", "--model", self.model, "--device=cpu", "--data", self.data, *words)
