@@ -40,6 +40,7 @@ CASES = {
     "olmo2": ("olmo2", {"r": 2, "target_modules": "all-linear"}, None),
     "gemma3": ("gemma3", {"r": 2, "target_modules": r".*language_model.*(_proj|embed_tokens)"}, None),
     "gpt2": ("gpt2", {"r": 2, "target_modules": "all-linear", "fan_in_fan_out": True}, None),
+    "positions": ("gpt2", {"r": 2, "target_modules": ["wpe", "c_fc"], "fan_in_fan_out": True}, None),
     "qwen3_moe": ("qwen3_moe", {"r": 2, "target_modules": ATTENTION}, None),
     "nf4": ("llama_biases", {"r": 2, "target_modules": "all-linear"}, "plain"),
     "nf4_nested": ("qwen2", {"r": 2, "target_modules": ATTENTION}, "nested"),
@@ -109,6 +110,30 @@ def quantised_matrices():
     return tensors
 
 
+def write_tower(root, source, data):
+    """Gemma with its vision tower quantised too, and adapters on all of it, of which only the text model's have moved."""
+    torch.manual_seed(0)
+    base, adapter = root / "tower" / "base", root / "tower" / "adapter"
+    write_quantised(source, base, False)
+    model = get_peft_model(load(base), LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "fc1"]))
+    for name, module in model.named_modules():
+        module.support_avx512bf16_for_cpu = False
+        if "language_model" in name and name.endswith("lora_B.default"):
+            module.weight.data.normal_(std=0.1)
+    model.save_pretrained(adapter)
+    (adapter / "README.md").unlink()
+    name_base(adapter, "base")
+    fc1 = next(own for name, own in model.named_parameters() if name.endswith("layers.0.mlp.fc1.base_layer.weight"))
+    loss = loss_of(model, data, range(ROWS))[0].detach().reshape(1)
+    values = bnb.dequantize_4bit(fc1.data, fc1.quant_state).flatten()
+    save_file({"eval": loss, "fc1": values}, root / "tower.expected.safetensors")
+
+
+def name_base(adapter, name):
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": name}) + "\n")
+
+
 def main(root):
     decoders = root.parent / "decoders"
     data = load_file(decoders / "data.safetensors")
@@ -126,8 +151,8 @@ def main(root):
         model.save_pretrained(adapter)
         (adapter / "README.md").unlink()
         save_file(expected_of(base, adapter, data), root / f"{name}.expected.safetensors")
-        config = adapter / "adapter_config.json"  # last, since peft would look this name up on the hub
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": variant}) + "\n")
+        name_base(adapter, variant)  # last, since peft would look this name up on the hub
+    write_tower(root, decoders / "gemma3", data)
     save_file(quantised_matrices(), root / "nf4.safetensors")
 
 

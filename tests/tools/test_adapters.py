@@ -42,7 +42,7 @@ class AgainstPeft(Case):
             tokens = self.succeed("generate", ids="5,6,7", tokens=8, temperature=0, **opened(case)).stdout
             self.assertEqual([int(token) for token in tokens.split(",")], expected(case, "greedy")[3:])
 
-        self.assertEqual(len(in_parallel(check, zip(CASES))), 14)
+        self.assertEqual(len(in_parallel(check, zip(CASES))), 15)
 
     def test_three_steps_and_both_exports(self):
         def check(case, way):
@@ -63,6 +63,22 @@ class AgainstPeft(Case):
             own = self.score(data=DATA, **opened(case) | {"model": DECODERS / variant, "quantize": "nf4"})
             self.assertEqual(own, self.score(data=DATA, **opened(case)))
             self.assertNotEqual(own, self.score(data=DATA, **opened(case) | {"model": DECODERS / variant}))
+
+    def test_a_vision_tower_is_dequantised_and_its_untrained_adapters_are_passed_over(self):
+        tower, out = ADAPTERS / "tower", self.folder / "merged"
+        both = {"model": tower / "base", "adapter": tower / "adapter"}
+        self.assert_close([self.score(data=DATA, **both)["loss"]], expected("tower", "eval"), 1e-5)
+        self.succeed("export", out=out, merge=True, export_dtype="fp32", device=None, dtype=None, **both)
+        tensors = read_tensors(out / "model.safetensors")
+        self.assertEqual(tensors.keys(), read_tensors(DECODERS / "gemma3" / "model.safetensors").keys())
+        (name,) = (name for name in tensors if name.endswith("layers.0.mlp.fc1.weight"))
+        self.assert_close(tensors[name][2], expected("tower", "fc1"), 1e-7)
+
+        trained = shutil.copytree(tower / "adapter", self.folder / "trained")
+        tensors = read_tensors(trained / TENSORS)
+        next(entry for name, entry in tensors.items() if "fc1.lora_B" in name)[2][1] = 0.5
+        write_tensors(trained / TENSORS, tensors)
+        self.refuse(["has trained", "fc1.lora_B"], "eval", data=DATA, **both | {"adapter": trained})
 
     def test_a_folder_merges_without_a_run(self):
         for case in ("ends", "untied", "nf4_nested"):
@@ -144,6 +160,30 @@ class Runs(Case):
                 score = self.score(model=DECODERS / variant, adapter=adapter, data=DATA, batch=4)
                 self.assertEqual(score["loss"], log_of(run)[-1]["eval_loss"])
 
+    def test_a_saved_module_takes_no_adapter_and_trains_on_from_the_folder(self):
+        def trained(**options):
+            return json.loads(self.succeed("plan", json=True, **options).stdout)["trained_parameters"]
+
+        for more in ({"modules_to_save": "o_proj,mlp"}, {"lora_targets": "q_proj,embed_tokens", "vocabulary": 26}):
+            run = self.train(steps=1, **NEW, **more)
+            self.assertEqual(trained(model=NEW["model"], adapter=run / "adapter"), trained(**NEW, **more))
+            self.assertFalse([name for name in adapter_of(run) if "base_layer" in name])
+
+    def test_a_merged_model_keeps_up_with_a_resumed_run(self):
+        run = self.train(steps=1, merge=True, **NEW)
+        self.train(steps=3, out=run, resume=True, **NEW)
+        adapted = self.score(model=NEW["model"], adapter=run / "adapter", data=DATA)
+        self.assert_close([self.score(model=run / "model", data=DATA)["loss"]], [adapted["loss"]], 2e-5)
+
+    def test_an_export_neither_mixes_a_model_with_an_adapter_nor_replaces_the_base(self):
+        base = self.copy_of("llama3")
+        run = self.train(steps=1, **NEW | {"model": base})
+        again = {"run": run, "overwrite": True, "device": None, "dtype": None}
+        self.refuse(["holds an adapter"], "export", out=self.export(run), merge=True, **again)
+        self.refuse(["holds a model"], "export", out=self.export(run, merge=True), **again)
+        self.refuse(["the run's base"], "export", out=base, merge=True, **again)
+        self.refuse(["only an adapter", run / "adapter"], "eval", model=run, data=DATA)
+
     def test_frozen_weights_stay_and_resume(self):
         options = {"model": DECODERS / "llama", "data": DATA, "freeze": "model.layers.0.*", "lr": 0.1}
         run = self.train(steps=1, **options)
@@ -178,6 +218,7 @@ class Refusals(Case):
             "rank_pattern": {"q_proj": 2},
             "alpha_pattern": {"q_proj": 2},
             "layer_replication": [[0, 1]],
+            "target_parameters": ["experts.down_proj"],
             "peft_type": "IA3",
             "task_type": "SEQ_CLS",
             "a_later_variant": 3,
@@ -216,7 +257,8 @@ class Refusals(Case):
             ({"merge": True}, ["--merge", "--lora"]),
             ({"quantize": "nf4"}, ["quantised", "--lora"]),
             ({"lora": 2, "adapter": ADAPTERS / "all"}, ["--lora", "--adapter"]),
-            ({"lora": 2, "lora_targets": "q_proj,query"}, ["--lora-targets", "query"]),
+            ({"lora": 2, "lora_targets": "q_proj,query"}, ["--lora-targets", "query", "v_proj"]),
+            ({"lora": 2, "modules_to_save": "classifier"}, ["--modules-to-save", "classifier", "lm_head"]),
             ({"lora": 2, "optimizer": "muon"}, ["muon", "adapters"]),
             ({"lora": 2, "model": DECODERS / "qwen3_moe", "lora_targets": "up_proj"}, ["experts.0.up_proj", "adapter"]),
         ):

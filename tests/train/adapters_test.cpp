@@ -250,10 +250,6 @@ TEST_P(Adapters, MistakesAreNamed) {
   auto tied = make_model(own, Decoder<>({.shape = {9, 8, 1, 2, 1, 5}, .tied = true}));
   tied.adapt("lm_head.weight");
   EXPECT_TRUE(throws([&] { tied.merged(); }, {"lm_head.weight", "tied"}));
-  auto positions = make_model(own, LearnedPositions<4, 8>());
-  positions.adapt("*");
-  EXPECT_TRUE(throws([&] { positions.predict(random_matrix(4, 8, 1), {.length = 4}); },
-                     {"weight has an adapter", "ctx.linear"}));
 }
 
 }  // namespace

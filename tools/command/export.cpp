@@ -75,6 +75,8 @@ void export_over_base(Checkpoint& checkpoint, const Options& options) {
                            .bf16 = notes["--dtype"] == "bf16",
                            .seed = detail::parse_integer<std::uint64_t>(notes["--seed"], source)};
   if (HubConfig& config = settings.config; !config.folder.empty()) {
+    require(!detail::lies_within(config.folder, options.out), "--out holds the run's base, ", config.folder.string(),
+            ", which its checkpoints do not; choose another folder");
     const HubConfig base = read_hub_config(config.folder);
     config.quantised = base.quantised;
     config.new_tokens = config.decoder.shape.vocabulary - base.decoder.shape.vocabulary;
@@ -98,8 +100,8 @@ void export_over_base(Checkpoint& checkpoint, const Options& options) {
 void merge_adapter(Options options) {
   options.device = "cpu";
   // Where the type is not known, fp32 loses nothing.
-  options.dtype =
-      detail::model_named(options.model).dtype == "bfloat16" && options.export_dtype != "fp32" ? "bf16" : "fp32";
+  const bool finer = options.export_dtype == "fp32" || options.export_dtype == "fp16";
+  options.dtype = detail::model_named(options.model).dtype == "bfloat16" && !finer ? "bf16" : "fp32";
   SessionSettings settings = session_settings(options);
   settings.config.tokenizer = tokenizer_named(options);
   open_loaded_session(settings)->export_to(options.out);

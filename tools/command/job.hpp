@@ -35,6 +35,7 @@ inline Tuning tuning_of(const Options& options, const HubConfig& config) {
   // New tokens mean nothing until their rows have trained.
   if (config.new_tokens > 0)
     tuning.trained.insert(tuning.trained.end(), {"model.embed_tokens.weight", "lm_head.weight"});
+  tuning.unadapted = tuning.trained;
   return tuning;
 }
 
@@ -143,6 +144,8 @@ struct Job {
     require(options.has_adapter() || !options.freeze.empty() || !(settings.tuning.nf4 || config.quantised),
             "a quantised model's projections cannot train: give --lora or --adapter, or to train only the other ",
             "weights, --freeze '*_proj.weight'");
+    if (data && options.has_adapter() && config.folder.empty())
+      std::cerr << "note: --model has no weights, so the adapters fit only the random ones that --seed gives\n";
     if (data && data->file().raw_bytes()) {
       require(options.tokenizer.empty(), "--tokenizer does not apply to ", data->name(), ", which is read as bytes");
     } else {
@@ -249,8 +252,8 @@ private:
       require(options.betas.empty() && !options.eps, options.eps ? "--eps" : "--betas",
               " applies only to --optimizer adamw or muon");
       settings.rule = Sgd{.lr = options.lr.value_or(pretrained() && options.has_adapter() ? 1e-2
-                                                    : pretrained()        ? 1e-3
-                                                                          : 0.5 * (1 - options.momentum)),
+                                                    : pretrained() ? 1e-3
+                                                                   : 0.5 * (1 - options.momentum)),
                           .momentum = options.momentum,
                           .weight_decay = options.weight_decay.value_or(0)};
       return;

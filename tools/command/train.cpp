@@ -77,7 +77,8 @@ public:
 private:
   bool unfinished() const { return step_ < job_.steps && row_ < job_.last_row; }
 
-  bool exports_model() const { return options_.merge || !options_.has_adapter(); }
+  /// A merged model from before a resume would otherwise fall behind the adapter.
+  bool exports_model() { return options_.merge || !options_.has_adapter() || exists(folder_.model()); }
 
   void adopt(const SafetensorsReader& file) {
     CheckpointInfo saved = detail::checkpoint_info(file);

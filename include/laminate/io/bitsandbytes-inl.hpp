@@ -14,14 +14,22 @@ LAMINATE_INLINE bool Nf4Tensor::is_in(const WeightFiles& files, const std::strin
 }
 
 LAMINATE_INLINE Nf4Tensor::Nf4Tensor(const WeightFiles& files, std::string name, const std::vector<Index>& shape)
-    : files_(files), name_(std::move(name)), size_(static_cast<Index>(element_count(shape))) {
+    : files_(files), name_(std::move(name)), shape_(shape) {
   const std::string source = message(files.name(), ": ", tensors_.emplace_back(name_ + nf4_state_suffix));
   require(owner(nf4_state_suffix).entry(tensors_.back()).bytes <= most_json_bytes, source, " is too large");
   const std::vector<std::uint8_t> text = bytes(nf4_state_suffix);
   const Json json = parse_object(std::string(text.begin(), text.end()), source);
   const Fields state(json, source);
   require(state.get<std::string>("quant_type") == "nf4", source, ": \"quant_type\" must be nf4");
-  require(state.at("shape") == Json(shape), files.name(), ": ", name_, " is ", excerpt(state.at("shape")),
+  if (shape.empty()) {
+    const auto is_extent = [](const Json& own) { return own.is_number_integer() && own > 0 && own <= INT32_MAX; };
+    const Json& given = state.at("shape");
+    require(given.is_array() && given.size() == 2 && is_extent(given[0]) && is_extent(given[1]), source,
+            ": \"shape\" must be that of a matrix");
+    given.get_to(shape_);
+  }
+  size_ = static_cast<Index>(element_count(shape_));
+  require(state.at("shape") == Json(shape_), files.name(), ": ", name_, " is ", excerpt(state.at("shape")),
           " in the file, but the model expects ", shape_text(shape));
   block_ = state.get<Index>("blocksize");
   require(block_ > 0 && block_ <= INT32_MAX && block_ % nf4_block == 0, source, ": \"blocksize\" is ", block_,

@@ -11,10 +11,11 @@ public:
   /// Whether the files hold this weight in NF4. It throws if they hold it in FP4.
   LAMINATE_INLINE static bool is_in(const WeightFiles& files, const std::string& name);
 
-  /// Throws unless all its tensors are there, and fit a matrix of this shape.
+  /// Throws unless all its tensors are there, and fit a matrix of this shape, or if it is empty of any.
   LAMINATE_INLINE Nf4Tensor(const WeightFiles& files, std::string name, const std::vector<Index>& shape);
 
   const std::vector<std::string>& tensors() const { return tensors_; }
+  const std::vector<Index>& shape() const { return shape_; }
 
   /// With a scale in fp32 for each 64 elements, whatever the file's blocks and scales are.
   LAMINATE_INLINE Nf4Matrix read() const;
@@ -30,7 +31,8 @@ private:
   const WeightFiles& files_;
   std::string name_;
   std::vector<std::string> tensors_;
-  Index size_;
+  std::vector<Index> shape_;
+  Index size_ = 0;
   Index block_ = 0;
   Index nested_block_ = 0;  // 0 unless the scales are quantised too
   float nested_offset_ = 0;

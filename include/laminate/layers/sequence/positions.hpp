@@ -32,8 +32,8 @@ struct LearnedPositions : LayerBase<Width, Width> {
 
   explicit LearnedPositions(const Options& options)
       : LayerBase<Width, Width>(options.width, options.width),
-        weight(Parameter::matrix(checked_extent("the number of positions", Count, options.count), options.width,
-                                 options.init)) {}
+        weight(Parameter::table(checked_extent("the number of positions", Count, options.count), options.width,
+                                options.init)) {}
 
   void parameters(ParameterVisitor& visitor) { visitor.add("weight", weight); }
 
@@ -51,14 +51,15 @@ struct LearnedPositions : LayerBase<Width, Width> {
     }
     auto y = ctx.overwrite(x);
     ctx.map("positions", x.rows(), x.cols(),
-            detail::LookUp<T, RangeCheck::Of::position>{ctx.weight(weight), positions, ctx.range_check()},
+            detail::LookUp<T, RangeCheck::Of::position>{ctx.table(weight), positions, ctx.range_check()},
             StoreSum<T>(y.view(), x));
+    ctx.add_adapted_rows(weight, positions, y.view());
     return Forward{std::move(y), std::move(positions)};
   }
 
   template <LayerContext C>
   TensorOf<C> backward(C& ctx, Tensor<Token> positions, TensorOf<C> dy) const {
-    ctx.sink().add_rows(weight, positions, dy);
+    ctx.table_gradient(weight, positions, dy, {});
     return dy;
   }
 };

@@ -202,6 +202,10 @@ LAMINATE_INLINE HubConfig model_named(const std::string& name) {
   require(path.extension() != ".safetensors", "--model ", name, " is a file of tensors, but must be a model's folder");
   require(fs::exists(path / "config.json") || !fs::exists(path / "model" / "config.json"), "--model ", name,
           " has no config.json; for the model that was trained there, give ", (path / "model").string());
+  for (const fs::path& adapter : {path, path / "adapter"}) {
+    require(fs::exists(path / "config.json") || !fs::exists(adapter / "adapter_config.json"), "--model ", name,
+            " has only an adapter; give its base as --model, and --adapter ", adapter.string());
+  }
   return read_hub_config(path);
 }
 

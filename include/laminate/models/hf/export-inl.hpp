@@ -141,6 +141,8 @@ inline void copy_companions(const HubConfig& origin, const fs::path& to) {
 LAMINATE_INLINE void write_hub_folder(const fs::path& folder, const HubConfig& origin, bool replace,
                                       FunctionRef<void(const fs::path&)> add_weights) {
   const std::string config = exported_config(origin);
+  require(!fs::exists(folder / "adapter_config.json"), folder.string(),
+          " holds an adapter, which transformers would apply to a model written there; choose another folder");
   write_folder_atomically(folder, replace, holds_weights, [&](const fs::path& partial) {
     write_text(partial / "config.json", config);
     copy_companions(origin, partial);

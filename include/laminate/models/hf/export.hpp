@@ -30,9 +30,17 @@ public:
   explicit HubWeights(const HubConfig& origin)
       : layout_(exported_layout(origin)), shards_(default_shard_bytes, origin.dtype) {
     if (!layout_.exports_passed_over) return;
-    for (const auto& [name, file] : source_.emplace(open_source(origin.folder)).owners()) {
-      if (layout_.passes_over(name))
+    const WeightFiles& source = source_.emplace(open_source(origin.folder));
+    std::set<std::string> quantised;  // a matrix's name sorts before those of its scales
+    for (const auto& [name, file] : source.owners()) {
+      if (!layout_.passes_over(name) || quantised.contains(name)) continue;
+      if (Nf4Tensor::is_in(source, name)) {
+        const Nf4Tensor matrix(source, name, {});
+        quantised.insert(matrix.tensors().begin(), matrix.tensors().end());
+        shards_.add(name, matrix.shape(), [matrix] { return matrix.read().values<float>(); });
+      } else {
         shards_.add(name, file->entry(name).shape, [name = name, file = file] { return file->read<float>(name); });
+      }
     }
   }
 

@@ -45,6 +45,8 @@ inline PeftConfig read_peft_config(const fs::path& folder) {
   if (const Json* init = fields.find("init_lora_weights");
       init != nullptr && !init->is_boolean() && *init != "gaussian" && *init != "eva" && *init != "orthogonal")
     refuse_setting(fields, "init_lora_weights", "such an adapter belongs to a base that was altered");
+  if (const Json* experts = fields.find("target_parameters"); experts != nullptr && !experts->empty())
+    refuse_setting(fields, "target_parameters", "experts take no adapter, so name the attention's projections");
   for (const auto& [key, value] : json.items()) {
     const bool is_off = value.is_null() || value == false || (value.is_structured() && value.empty());
     if (!is_off && std::ranges::count(known_peft_keys, key) == 0) refuse_setting(fields, key, "only plain LoRA is");
@@ -77,9 +79,8 @@ inline fs::path peft_tensors(const fs::path& folder) {
 /// "q_proj.weight" becomes "q_proj.base_layer.weight".
 inline std::string as_base_layer(std::string name) { return name.insert(name.rfind('.') + 1, "base_layer."); }
 
-/// peft's rule for an entry of `target_modules`.
-inline bool names_module(const std::string& entry, const std::string& path) {
-  return path == entry || path.ends_with('.' + entry);
+inline bool is_zero(const std::vector<double>& values) {
+  return std::ranges::all_of(values, [](double value) { return value == 0; });
 }
 
 LAMINATE_INLINE bool PeftConfig::trains(const std::string& tensor) const {
@@ -127,8 +128,14 @@ LAMINATE_INLINE PeftContents::PeftContents(const PeftFolder& folder, const Param
     if (has_a) adapted.insert(weight.name);
   }
   for (const auto& entry : file.entries()) {
-    require(known.contains(entry.first), file.name(), " has the tensor ", printable(entry.first),
-            ", which belongs to no weight of the model");
+    const std::string& name = entry.first;
+    if (known.contains(name)) continue;
+    require(layout.passes_over(name.substr(std::min(name.size(), PeftFolder::prefix.size()))), file.name(),
+            " has the tensor ", printable(name), ", which belongs to no weight of the model");
+    // Training on text leaves a vision tower's adapters as they began, with a B of zeros.
+    require(name.ends_with(".lora_A.weight") || (name.ends_with(".lora_B.weight") && is_zero(file.read<double>(name))),
+            file.name(), " has trained ", printable(name),
+            ", but only the text model is loaded, so that would be lost");
   }
   require(!adapted.empty(), file.name(), " has no adapter");
 
@@ -210,6 +217,8 @@ inline Json base_model_name(const fs::path& folder) {
 
 LAMINATE_INLINE void PeftExport::write(const fs::path& folder, const HubConfig* origin, bool replace,
                                        const SafetensorsWriter& values) const {
+  require(!fs::exists(folder / "config.json"), folder.string(),
+          " holds a model, to which transformers would apply an adapter written there; choose another folder");
   const double alpha = config.options.alpha_or_rank();
   Json json{{"peft_type", "LORA"},
             {"task_type", origin != nullptr ? Json("CAUSAL_LM") : Json()},
@@ -255,7 +264,7 @@ LAMINATE_INLINE void fit_to_adapter(HubConfig& config, const std::filesystem::pa
 
 LAMINATE_INLINE Selector hub_module(const HubConfig& config, const std::string& name) {
   return {name, [name, &layout = detail::exported_layout(config)](const WeightInfo& weight) {
-            return detail::names_module(name, detail::module_of(layout.in_transformers(weight.name).name));
+            return ('.' + layout.in_transformers(weight.name).name).find('.' + name + '.') != std::string::npos;
           }};
 }
 

@@ -10,8 +10,8 @@ namespace laminate {
 /// embedding or a head that is no longer tied.
 LAMINATE_INLINE void fit_to_adapter(HubConfig& config, const std::filesystem::path& folder);
 
-/// Picks the weights of the modules that peft would for one entry of `target_modules`: those whose path in transformers
-/// is `name`, or ends with a dot and `name`.
+/// Picks the weights within the modules that peft would for an entry of `target_modules` or `modules_to_save`: those
+/// whose path in transformers is `name`, or ends with a dot and `name`.
 LAMINATE_INLINE Selector hub_module(const HubConfig& config, const std::string& name);
 
 /// The projections of a decoder's blocks, but not those of its experts.
