@@ -26,12 +26,13 @@ set(of_networks train/networks_test.cpp train/optimizers_test.cpp train/model_te
 set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp models/flash_decoder_test.cpp
                 models/generate_test.cpp)
 set(of_adapters train/adapters_test.cpp)
+set(of_fields layers/encodings_test.cpp train/tables_test.cpp)
 set(of_experts layers/routing_test.cpp paging/experts_test.cpp)
 
 laminate_join(training.cpp ${of_steps} ${of_plans} ${of_precisions} ${of_networks} train/ranks_test.cpp
               train/real_time_test.cpp memory/arena_test.cpp memory/host_test.cpp)
-laminate_join(layers.cpp ${of_decoders} ${of_experts} ${of_adapters} layers/layers_test.cpp layers/loop_test.cpp layers/any_layer_test.cpp
-              models/decoder_test.cpp)
+laminate_join(layers.cpp ${of_decoders} ${of_experts} ${of_adapters} ${of_fields} layers/layers_test.cpp layers/loop_test.cpp
+              layers/any_layer_test.cpp models/decoder_test.cpp)
 add_test_program(cpu_tests laminate::compiled training.cpp layers.cpp)
 
 # Its own copy of the readers is built with the sanitizers, and takes the place of the library's.
@@ -47,7 +48,7 @@ if(LAMINATE_HAS_CUDA)
   add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu runtime.cu)
   option(LAMINATE_SHARED_TESTS_ON_GPU "Compile the tests that both back ends share for the GPU too" ON)
   if(LAMINATE_SHARED_TESTS_ON_GPU)
-    foreach(unit IN ITEMS steps plans precisions networks decoders adapters experts)
+    foreach(unit IN ITEMS steps plans precisions networks decoders adapters fields experts)
       laminate_join(${unit}.cu ${of_${unit}})
       target_sources(cuda_tests PRIVATE ${unit}.cu)
     endforeach()

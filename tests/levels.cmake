@@ -10,7 +10,7 @@ set(levels
     cpu
     cuda/arch cuda/runtime cuda/cudnn cuda/elementwise cuda/reduce cuda/gemm cuda/attention cuda/scan cuda/megakernel cuda
     params optim
-    layers layers/basic layers/combinators layers/losses layers/sequence layers/image
+    layers layers/basic layers/combinators layers/losses layers/sequence layers/image layers/encodings
     layers/transformer layers/recurrent layers/moe layers/host
     distributed train io paging
     models models/families models/hf

@@ -1,12 +1,15 @@
 #pragma once
-/// laminate.hpp, and the layers, losses and rules of encoders and image models. They have a header of their own since a
-/// program may well have its own Tanh or Dropout, which ours would make ambiguous after `using namespace laminate`.
+/// laminate.hpp, and the layers, losses and rules of encoders, image models and fields. They have a header of their own
+/// since a program may well have its own Tanh or Dropout, which ours would make ambiguous after `using namespace
+/// laminate`.
 
 #include <laminate/laminate.hpp>
 #include <laminate/layers/basic/constant_scale.hpp>
 #include <laminate/layers/basic/dropout.hpp>
 #include <laminate/layers/basic/more_activations.hpp>
 #include <laminate/layers/combinators/add.hpp>
+#include <laminate/layers/encodings/fourier_features.hpp>
+#include <laminate/layers/encodings/hash_grid.hpp>
 #include <laminate/layers/image/conv.hpp>
 #include <laminate/layers/image/norms.hpp>
 #include <laminate/layers/image/pool.hpp>
@@ -20,3 +23,4 @@
 #include <laminate/layers/sequence/positions.hpp>
 #include <laminate/layers/transformer/glu.hpp>
 #include <laminate/optim/muon.hpp>
+#include <laminate/optim/sparse_adam.hpp>

@@ -75,8 +75,10 @@ LAMINATE_HD R divide(R x, R y) {
 }
 
 using std::abs;
+using std::cos;
 using std::erf;
 using std::log;
+using std::sin;
 using std::tanh;
 
 template <std::totally_ordered T>

@@ -47,7 +47,7 @@ std::optional<std::uint64_t> base_checksum(const ModelCore<D, P>& model) {
       model.device().synchronize();
     };
     std::uint64_t hash = hash_bytes(0, std::as_bytes(std::span(weight.name)));
-    if (parameter.is_vector()) {
+    if (parameter.is_vector() || weight.fold > 1) {
       const auto values = converted<bf16>(model.get(weight.name));
       sum += hash_bytes(hash, std::as_bytes(std::span(values)));
       continue;

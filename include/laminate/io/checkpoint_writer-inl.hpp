@@ -81,8 +81,9 @@ inline void for_each_row(const TrainerState::Piece& piece, const std::byte* valu
     return checked(0, row);
   }
   for (Index row = 0; row < tensor.shape[0]; ++row) {
-    if (const Index at = stored(row) - piece.first_row; at >= 0 && at < piece.rows)
-      checked(row, {values + at * piece.row_bytes + tensor.offset, tensor.shape[1] * unit});
+    const std::size_t bytes = tensor.shape[1] * unit;
+    if (const Index at = stored(row) / tensor.fold - piece.first_row; at >= 0 && at < piece.rows)
+      checked(row, {values + at * piece.row_bytes + tensor.offset + row % tensor.fold * bytes, bytes});
   }
 }
 

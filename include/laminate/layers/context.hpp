@@ -31,7 +31,7 @@ Tensor<T> add(C& ctx, Tensor<T> a, Tensor<T> b) {
   if (!a || !b) return a ? std::move(a) : std::move(b);
   if constexpr (Floating<T>) {
     require_addable(a, b);
-    auto sum = a.unique() ? a : ctx.overwrite(b);
+    auto sum = a.unique() ? a : b.unique() ? b : ctx.template allocate<T>(a.rows(), a.cols());
     ctx.map("add", a.rows(), a.cols(), Read<T>{a}, StoreSum<T>(sum.view(), b));
     return sum;
   } else {

@@ -77,6 +77,7 @@ public:
   void end() {
     state_.router.catch_up();
     state_.tables.clear();
+    state_.unfolded.clear();
   }
 
   /// Of the Checkpoints with Recompute::if_needed, the first `blocks` recompute. `recomputable` counts them all.

@@ -79,8 +79,16 @@ public:
     return operand;
   }
 
-  /// For an embedding: its table without any adapter, and then what that adds to the rows `y` and learns from them.
-  View<const T> table(const Parameter& weight) { return handle(weight).dense.compute.view(); }
+  /// A table that takes no adapter. If it is folded, its rows are not whole cells.
+  View<const T> plain_table(const Parameter& weight) {
+    require_dense(weight);
+    return table(weight);
+  }
+
+  /// For an embedding: the same without any adapter, and then what that adds to the rows `y` and learns from them.
+  View<const T> table(const Parameter& weight) {
+    return in_own_shape(handle(weight).dense.compute.view(), weight.rows(), weight.cols());
+  }
 
   void add_adapted_rows(const Parameter& weight, View<const Token> ids, View<T> y) {
     if (const auto* own = adapter_of(weight)) own->add_rows(ops_, state_, ids, y);
@@ -274,7 +282,7 @@ private:
   /// The weight's own values. Those in NF4 are dequantised into the arena.
   [[gnu::noinline]] Tensor<T> matrix(const Parameter& weight) {
     const WeightHandle<P>& own = handle(weight);
-    return own.nf4 ? own.nf4->template dequantise<T>(ops_) : own.dense.compute;
+    return own.nf4 ? own.nf4->template dequantise<T>(ops_) : in_cells(weight, own.dense).compute;
   }
 
   Tensor<T> unadapted_matrix(const Parameter& weight) {
@@ -283,8 +291,28 @@ private:
     return matrix(weight);
   }
 
+  /// `stored`, or of a folded table a padded copy, which lasts for the micro-batch.
+  const DenseWeight<P>& in_cells(const Parameter& weight, const DenseWeight<P>& stored) {
+    if (stored.master.cols() == weight.cols()) return stored;
+    DenseWeight<P>& copy = state_.unfolded[weight.slot()];
+    if (copy.master) return copy;
+    const auto muting = ops_.mute(false);  // the next to ask may be on the side of a branch that runs
+    const auto unfold = [&]<Floating Own>(const Tensor<Own>& from) {
+      auto to = ops_.template allocate<Own>(weight.rows(), weight.cols());
+      ops_.each("unfold", to.rows(), to.cols(),
+                Unfold<Own>{in_own_shape(from.view(), to.rows(), to.cols()), to.view()});
+      return to;
+    };
+    return copy = {unfold(stored.master), unfold(stored.compute)};
+  }
+
   [[gnu::noinline]] const DenseWeight<P>& dense_values(const Parameter& parameter) {
-    if (dense(parameter)) return handle(parameter).dense;
+    require_dense(parameter);
+    return in_cells(parameter, handle(parameter).dense);
+  }
+
+  void require_dense(const Parameter& parameter) const {
+    if (dense(parameter)) return;
     throw Error(message(adapted(parameter) ? adapter_of(parameter)->weights.front() + " has an adapter"
                                            : state_.weights[parameter.slot()].name + " is in NF4",
                         ", but its layer reads it as a plain matrix; only ctx.linear takes a weight in any form"));

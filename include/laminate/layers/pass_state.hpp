@@ -37,6 +37,7 @@ struct PassState {
   Carried<Real> carried{};
   KvCache<typename P::Compute>* kv_cache = nullptr;
   std::map<std::string, Tensor<Real>> tables{};  ///< that the layers of this micro-batch share
+  std::map<int, DenseWeight<P>> unfolded{};      ///< by slot, its padded copies of folded tables
   std::set<const void*> awaited{};               ///< the pools whose weights the stream has waited for
   UpdatesInFlight updates{};
   Pass pass{};

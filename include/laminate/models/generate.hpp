@@ -35,8 +35,7 @@ std::vector<std::vector<Token>> generate_each(M& model, std::vector<std::vector<
   }
   detail::check_generation(prompts, options);
   const auto net = [&](Ctx& ctx, Tensor<Token> tokens, Ending<Ctx> ending) {
-    using T = typename M::Element;
-    return detail::flatten<T>(ctx.forward(model.net(), std::move(tokens), std::move(ending)).output).front();
+    return detail::flatten(ctx, ctx.forward(model.net(), std::move(tokens), std::move(ending)).output).front();
   };
   const Index given = std::ssize(*std::ranges::max_element(prompts, {}, std::ranges::size));
   const Index longest = given + std::min(options.tokens, options.context_length - given);

@@ -26,6 +26,17 @@ struct ScatteredRows {
   }
 };
 
+/// One element of those rows, or if `first` is empty of `sums` themselves.
+template <std::floating_point R>
+struct ScatteredElement {
+  ScatteredRows<R> rows;
+
+  LAMINATE_HD R operator()(Index row, Index col) const {
+    const Index own = rows.first ? rows.first(row, 0) : row;
+    return own < 0 ? 0 : rows.sums.parts(own, col);
+  }
+};
+
 /// For `each` over cells: adds only the rows that were looked up.
 template <std::floating_point R, Epilogue Sum>
 struct AddScatteredRows {

@@ -38,13 +38,15 @@ public:
         coded_kinds_(static_cast<std::size_t>(weights.size())),
         tensors_(static_cast<std::size_t>(weights.size())) {}
 
-  /// The kind of each of a slot's moments if they are in 8 bits, and otherwise empty. A vector's never are.
+  /// The kind of each of a slot's moments if they are in 8 bits, and otherwise empty. Those of a vector or a folded
+  /// table never are.
   const std::vector<MomentKind>& coded_kinds(int slot) const { return coded_kinds_[static_cast<std::size_t>(slot)]; }
   bool coded(int slot) const { return !coded_kinds(slot).empty(); }
 
   /// Only for a slot that has no moments yet.
   void set_coded_kinds(int slot, const std::vector<MomentKind>& kinds) {
-    if (!weights_[slot].parameter.is_vector()) coded_kinds_[static_cast<std::size_t>(slot)] = kinds;
+    const Parameter& parameter = weights_[slot].parameter;
+    if (!parameter.is_vector() && parameter.fold() == 1) coded_kinds_[static_cast<std::size_t>(slot)] = kinds;
   }
 
   Shard shard(int slot) const { return {weights_[slot].parameter.rows(), rank_, ranks_}; }

@@ -82,7 +82,8 @@ struct MatrixStep<Muon> {
                                                View<typename P::Moment> momentum, const WeightStep<Muon>* step,
                                                int slot) {
     using T = typename P::Compute;
-    require(!weight.parameter.is_vector(), "Muon takes only matrices, so give ", weight.name, " to another rule");
+    require(!weight.parameter.is_vector() && weight.parameter.fold() == 1,
+            "Muon takes only matrices, and no narrow tables, so give ", weight.name, " to another rule");
     const auto update = ops.template allocate<T>(gradient.rows, gradient.cols);
     const auto key = static_cast<std::uint32_t>(RandomKey(slot).fork(0).bits());
     gradient.template into<Fp8Policy<P>>(ops, gradient.pairs.empty() ? "momentum" : "weight gradient + momentum",

@@ -24,6 +24,7 @@ enum class MomentKind : std::uint8_t {
 ///   lr         its learning rate
 ///   at(step)   runs once a step for each tensor, on the device, and returns the functor that updates one weight:
 ///              `update(weight&, gradient, moments[])`, in float (double for a double model)
+/// With `sparse = true`, it promises to change nothing where the gradient is 0, and such cells are then not even read.
 /// For EightBit it also has `moment_kinds`, an array with the MomentKind of each moment.
 template <class R>
 concept UpdateRule =

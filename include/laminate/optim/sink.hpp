@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/optim/router.hpp>
+#include <laminate/params/folded.hpp>
 #include <optional>
 
 namespace laminate {
@@ -26,7 +27,7 @@ public:
     check_shape(weight, dy.view().rows, x.view().rows);
     Gradient gradient{.rows = weight.rows(), .cols = weight.cols(), .fp8 = products};
     gradient.pairs.push_back({{}, {}, std::move(dy), std::move(x)});
-    router_.receive(weight.slot(), std::move(gradient));
+    hand_over(weight, std::move(gradient));
   }
 
   /// The same for each group of `dispatch`, and that group's block of the weight's rows.
@@ -34,6 +35,17 @@ public:
 
   /// dW += values.
   void add_dense(const Parameter& weight, Tensor<R> values);
+
+  /// dW(row, col) += element(row, col).
+  template <detail::ElementFunction<R> F>
+  void add_elements(const Parameter& weight, const F& element) {
+    if (frozen(weight)) return;
+    const Parameter& stored = weights_[weight.slot()].parameter;
+    Gradient gradient{stored.rows(), stored.cols(), {}, ops_.template allocate<R>(stored.rows(), stored.cols())};
+    ops_.each("gradient", stored.rows(), stored.cols(),
+              detail::Fold<R, F>{element, weight.rows(), static_cast<int>(weight.cols()), gradient.dense.view()});
+    router_.receive(weight.slot(), std::move(gradient));
+  }
 
   /// dW[i] += values[picks[i]].
   void add_picked_rows(const Parameter& weight, detail::PartialSums<R> values, Tensor<Token> picks) {
@@ -64,6 +76,8 @@ public:
 private:
   bool frozen(const Parameter& weight) const { return !weights_[weight.slot()].learns(); }
 
+  void hand_over(const Parameter& weight, Gradient gradient);
+
   void check_shape(const Parameter& weight, Index rows, Index cols) const {
     require(rows == weight.rows() && cols == weight.cols(), weights_[weight.slot()].name, " is [", weight.rows(), ", ",
             weight.cols(), "], but was given a gradient of [", rows, ", ", cols, "]");
@@ -75,12 +89,23 @@ private:
 };
 
 template <Operations Ops, Floating T>
+void GradientSink<Ops, T>::hand_over(const Parameter& weight, Gradient gradient) {
+  if (weights_[weight.slot()].parameter.cols() == weight.cols())
+    return router_.receive(weight.slot(), std::move(gradient));
+  if (!gradient.first) {
+    gradient.sums = {ops_.template allocate<R>(weight.rows(), weight.cols())};
+    gradient.add_to(ops_, gradient.sums.parts.view(), /*replace=*/true);
+  }
+  add_elements(weight, detail::ScatteredElement<R>{gradient.scattered()});
+}
+
+template <Operations Ops, Floating T>
 void GradientSink<Ops, T>::add_product(const Parameter& weight, Tensor<T> dy, Tensor<T> x) {
   if (frozen(weight)) return;
   check_shape(weight, dy.cols(), x.cols());
   Gradient gradient{.rows = weight.rows(), .cols = weight.cols()};
   gradient.pairs.push_back({std::move(dy), std::move(x)});
-  router_.receive(weight.slot(), std::move(gradient));
+  hand_over(weight, std::move(gradient));
 }
 
 template <Operations Ops, Floating T>
@@ -96,14 +121,14 @@ void GradientSink<Ops, T>::add_grouped_product(const Parameter& weight, Tensor<T
     for (const auto& pair : own.grouped) terms.push_back({{pair.dy, pair.x}, pair.dispatch.groups()});
     static_cast<Ops&>(ops).template grouped_gradient<T>("grouped gradient", terms, total, !replace);
   };
-  router_.receive(weight.slot(), std::move(gradient));
+  hand_over(weight, std::move(gradient));
 }
 
 template <Operations Ops, Floating T>
 void GradientSink<Ops, T>::add_dense(const Parameter& weight, Tensor<R> values) {
   if (frozen(weight)) return;
   check_shape(weight, values.rows(), values.cols());
-  router_.receive(weight.slot(), Gradient{.rows = weight.rows(), .cols = weight.cols(), .dense = std::move(values)});
+  hand_over(weight, Gradient{.rows = weight.rows(), .cols = weight.cols(), .dense = std::move(values)});
 }
 
 template <Operations Ops, Floating T>
@@ -117,7 +142,7 @@ void GradientSink<Ops, T>::add_rows(const Parameter& weight, const Tensor<Token>
                     .sums = {ops_.template allocate<R>(dy.rows(), dy.cols())}};
   ops_.template sum_by_id<T>(ids, dy, gradient.first.view(), gradient.sums.parts.view());
   if (except) ops_.each("drop padding", 1, 1, detail::Assign<Token>{&gradient.first.view()(*except, 0), -1});
-  router_.receive(weight.slot(), std::move(gradient));
+  hand_over(weight, std::move(gradient));
 }
 
 }  // namespace laminate

@@ -141,6 +141,9 @@ void TypedRuleSet<D, P, Rule>::apply(Ops& ops, int slot, const Gradient& gradien
         MatrixStep<Rule>::template direction<P>(ops, weights_[slot], gradient, momentum, device_steps() + slot, slot);
     ops.map("update", gradient.rows, gradient.cols, Read<typename P::Compute>{direction},
             epilogue_for<Update>(slot, gradient.rows, 0, {}));
+  } else if constexpr (SparseRule<Rule> && !is_eight_bit<Rule>) {
+    const WhereNonzero<Update> update{{}, epilogue_for<Update>(slot, gradient.rows, moments, staged)};
+    gradient.template into<Fp8Policy<P>>(ops, name, update);
   } else if constexpr (!is_eight_bit<Rule>) {
     gradient.template into<Fp8Policy<P>>(ops, name, epilogue_for<Update>(slot, gradient.rows, moments, staged));
   } else if (moments_.coded(slot)) {

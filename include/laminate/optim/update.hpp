@@ -162,6 +162,25 @@ private:
   Moment* moments_[slots]{};
 };
 
+template <class Rule>
+concept SparseRule = UpdateRule<Rule> && Rule::sparse;
+
+/// Epilogue: runs an update only on the cells that have a gradient.
+template <Epilogue Update>
+struct WhereNonzero : EpilogueBase<typename Update::Element> {
+  Update update;
+
+  LAMINATE_HD bool begin() { return update.begin(); }
+
+  template <int W>
+  LAMINATE_HD void finish(Cell<W> at, const Pack<typename Update::R, W>& gradient, Nothing /*fetched*/) const {
+    bool any = false;
+    LAMINATE_UNROLL
+    for (int i = 0; i < W; ++i) any = any || gradient[i] != 0;
+    if (any) update.finish(at, gradient, update.fetch(at));
+  }
+};
+
 template <UpdateRule Rule, PrecisionPolicy P>
 inline constexpr int rounded_cost<UpdateEpilogue<Rule, P>> = 15 + 10 * Rule::moments;
 

@@ -49,7 +49,8 @@ public:
     return result;
   }
 
-  /// A matrix whose rows are looked up, as an embedding's are. That decides the shape of its adapter.
+  /// A matrix whose rows are looked up, as an embedding's are. That decides the shape of its adapter, and lets a narrow
+  /// one be folded.
   static Parameter table(Index rows, Index cols, Init init) {
     Parameter result = matrix(rows, cols, init);
     result.is_table_ = true;
@@ -75,6 +76,7 @@ public:
   bool is_vector() const { return is_vector_; }
   bool is_statistic() const { return is_statistic_; }
   bool is_table() const { return is_table_; }
+  Index fold() const { return fold_; }  ///< above 1 only in the model's own copy: see folded.hpp
   const std::vector<Index>& file_shape() const { return file_shape_; }
   Init init() const { return init_; }
   const std::vector<Part>& parts() const { return parts_; }
@@ -97,8 +99,20 @@ private:
     require(rows > 0 && cols > 0, "a parameter cannot be [", rows, ", ", cols, "]");
   }
 
+  /// As the model stores it.
+  Parameter stored() const {
+    Parameter result = *this;
+    if (is_table_ && cols_ < row_padding && rows_ >= 1024 && init_.kind != Init::Kind::identity) {
+      result.fold_ = 64;
+      result.rows_ = ceil_div(rows_, result.fold_);
+      result.cols_ *= result.fold_;
+    }
+    return result;
+  }
+
   Index rows_ = 0;
   Index cols_ = 0;
+  Index fold_ = 1;
   bool is_vector_ = false;
   bool is_statistic_ = false;
   bool is_table_ = false;

@@ -41,6 +41,7 @@ template <std::invocable<std::size_t, std::size_t> Visit>
 void for_each_element(const WeightInfo& weight, Index stride, const Visit& visit) {
   const bool vector = weight.shape.size() == 1;
   const Index run = vector ? 1 : weight.shape[1];
+  if (weight.fold > 1) stride = run;
   for (Index outer = 0; outer < weight.shape[0]; ++outer) {
     const Index stored = (weight.place ? weight.place(outer) : outer) * (vector ? 1 : stride);
     for (Index i = 0; i < run; ++i)

@@ -19,7 +19,7 @@ LAMINATE_INLINE void ParameterVisitor::add(const std::string& name, Parameter& p
   declarations_.push_back(parameter);
   if (const auto tie = ties_.extract(&parameter)) return add_alias(joined(name), parameter, *tie.mapped());
   parameter.slot_ = static_cast<int>(parameters_.size());
-  parameters_.push_back(parameter);
+  parameters_.push_back(parameter.stored());
   if (parameter.parts().empty()) {
     add_weight(joined(name), parameter, parameter.is_vector() ? parameter.cols() : parameter.rows(), {});
   }
@@ -40,7 +40,7 @@ LAMINATE_INLINE void ParameterVisitor::add_weight(const std::string& name, const
   if (!parameter.is_vector()) shape.push_back(parameter.cols());
   weights_.push_back({name, shape, "", parameter.slot_, std::move(place),
                       parameter.file_shape().empty() ? shape : parameter.file_shape(), parameter.is_statistic(),
-                      parameter.declaration_});
+                      parameter.declaration_, parameters_[static_cast<std::size_t>(parameter.slot_)].fold()});
 }
 
 LAMINATE_INLINE void ParameterVisitor::add_alias(const std::string& name, Parameter& alias, const Parameter& owner) {
@@ -48,9 +48,12 @@ LAMINATE_INLINE void ParameterVisitor::add_alias(const std::string& name, Parame
           "], so it cannot be tied to a weight of [", owner.rows(), ", ", owner.cols(), "]");
   require(owner.parts().empty() && alias.parts().empty(), name, " cannot be tied: a parameter with parts is involved");
   alias.slot_ = owner.slot();
+  if (Parameter& stored = parameters_[static_cast<std::size_t>(alias.slot_)]; stored.fold() > 1) stored = owner;
   std::string owner_name;
-  for (const WeightInfo& weight : weights_) {
-    if (weight.slot == alias.slot_ && weight.tied_to.empty()) owner_name = weight.name;
+  for (WeightInfo& weight : weights_) {
+    if (weight.slot != alias.slot_) continue;
+    weight.fold = 1;  // a head's GEMMs need whole cells
+    if (weight.tied_to.empty()) owner_name = weight.name;
   }
   add_weight(name, alias, alias.is_vector() ? alias.cols() : alias.rows(), {});
   weights_.back().tied_to = owner_name;

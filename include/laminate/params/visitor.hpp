@@ -17,6 +17,7 @@ struct WeightInfo {
   std::vector<Index> file_shape{};    ///< in weight files: `shape`, or for a Parameter::tensor its own
   bool statistic = false;             ///< its layer updates it, and no optimizer does
   int declaration = 0;                ///< as in Parameter
+  Index fold = 1;                     ///< how many of its rows lie in each that is stored
 
   Index size() const { return shape.size() == 1 ? shape[0] : shape[0] * shape[1]; }
 };

@@ -10,26 +10,28 @@
 
 namespace laminate::detail {
 
-/// A Buffer to read. Floating-point elements are converted to T, and integers to tokens unless `Floats`.
+/// A Buffer to read. Its elements are converted to `To`: by default floating-point ones to T, and integers to tokens.
 template <Operations Ops, Floating T>
 class InputBuffer {
 public:
-  template <Scalar From, bool Floats = Floating<From>>
-  explicit InputBuffer(Buffer<const From> from, std::bool_constant<Floats> /*floats*/ = {})
+  template <Scalar From, Scalar To = std::conditional_t<Floating<From>, T, Token>>
+  explicit InputBuffer(Buffer<const From> from, std::type_identity<To> /*to*/ = {})
       : data(from.data),
         rows(from.rows),
         cols(from.cols),
-        floating(Floats),
+        floating(Floating<To>),
+        wide(Floating<To> && !std::same_as<To, T>),
         row_stride_(from.row_stride),
         col_stride_(from.col_stride),
-        copy_(copy_from<From, std::conditional_t<Floats, T, Token>>) {}
+        copy_(copy_from<From, To>) {}
 
-  /// `to` holds T if the buffer is `floating`, and otherwise tokens. Its rows are `stride` elements apart.
+  /// `to` holds elements of that type, and its rows are `stride` elements apart.
   void copy_to(Ops& ops, void* to, Index stride) const { copy_(ops, *this, to, stride); }
 
   const void* data;
   Index rows, cols;
   bool floating;
+  bool wide;  ///< it becomes RealOf<T>, and that is not T
 
 private:
   template <Scalar From, Scalar To>
@@ -95,6 +97,16 @@ using ElementOf = std::remove_cv_t<std::remove_pointer_t<decltype(buffer(std::de
 template <Matrix M, bool Pixels = false>
 inline constexpr bool holds_floating = Floating<ElementOf<M>> || (Pixels && std::same_as<ElementOf<M>, std::uint8_t>);
 
+/// How an input is read: the type of its floating-point values, and whether those of uint8 are among them.
+template <Floating T, bool Pixels>
+struct ReadAs {
+  template <Matrix M>
+  using Element = std::conditional_t<holds_floating<M, Pixels>, T, Token>;
+};
+
+template <class R>
+concept Reading = Scalar<typename R::template Element<Buffer<const float>>>;
+
 /// References to the matrices, in one flat tuple.
 template <Matrices M>
 auto flattened(M& matrices) {
@@ -106,12 +118,12 @@ auto flattened(M& matrices) {
 }
 
 /// The buffers of the matrices, in an array, so that nothing is allocated.
-template <LayerContext C, bool Pixels, Matrices M>
+template <LayerContext C, Reading As, Matrices M>
 auto input_array(const M& matrices) {
   return std::apply(
       []<Matrix... Own>(const Own&... own) {
-        return std::array<typename InputBuffers<C>::value_type, sizeof...(Own)>{
-            typename InputBuffers<C>::value_type(read_only(own), std::bool_constant<holds_floating<Own, Pixels>>{})...};
+        return std::array<typename InputBuffers<C>::value_type, sizeof...(Own)>{typename InputBuffers<C>::value_type(
+            read_only(own), std::type_identity<typename As::template Element<Own>>{})...};
       },
       flattened(matrices));
 }
@@ -123,9 +135,9 @@ auto output_array(M& matrices) {
                     flattened(matrices));
 }
 
-template <LayerContext C, bool Pixels = false, Matrices M>
+template <LayerContext C, Reading As = ReadAs<typename C::Element, false>, Matrices M>
 InputBuffers<C> input_buffers(const M& matrices) {
-  const auto all = input_array<C, Pixels>(matrices);
+  const auto all = input_array<C, As>(matrices);
   return {all.begin(), all.end()};
 }
 
@@ -159,29 +171,44 @@ void add_targets(TargetBuffers<C>& all, [[maybe_unused]] const T& target) {
 }
 
 /// `Wanted` is the Target of the loss.
-template <LayerContext C, TargetKind Wanted = Nothing, bool Pixels = false, Matrices M, Targets T>
+template <LayerContext C, TargetKind Wanted = Nothing, Reading As = ReadAs<typename C::Element, false>, Matrices M,
+          Targets T>
 BatchBuffers<C> batch_buffers(const M& input, const T& target, const BatchOptions& options) {
   static_assert(std::same_as<typename KindOf<T>::type, Wanted>,
                 "the target does not suit the loss, which takes integer labels, floating-point values, nothing, or a "
                 "tuple with one of those for each term");
-  BatchBuffers<C> batch{input_buffers<C, Pixels>(input), {}, options};
+  BatchBuffers<C> batch{input_buffers<C, As>(input), {}, options};
   add_targets<C>(batch.targets, target);
   return batch;
 }
 
-/// What a net receives for these matrices: a tensor of T or of tokens for each, in a tuple of the same shape.
-template <Floating T, Matrices M, bool Pixels>
-struct NetInput : std::type_identity<Tensor<std::conditional_t<holds_floating<M, Pixels>, T, Token>>> {};
+/// What a net receives for these matrices: a tensor for each, in a tuple of the same shape.
+template <Reading As, Matrices M>
+struct NetInput : std::type_identity<Tensor<typename As::template Element<M>>> {};
 
-template <Floating T, bool Pixels, Matrices... Items>
-struct NetInput<T, std::tuple<Items...>, Pixels>
-    : std::type_identity<std::tuple<typename NetInput<T, std::remove_cvref_t<Items>, Pixels>::type...>> {};
+template <Reading As, Matrices... Items>
+struct NetInput<As, std::tuple<Items...>>
+    : std::type_identity<std::tuple<typename NetInput<As, std::remove_cvref_t<Items>>::type...>> {};
 
-/// Matrices of uint8 are tokens if the net takes them so, and otherwise values from 0 to 255.
+/// The first that the net takes: uint8 as tokens; uint8 as values from 0 to 255; or, for coordinates that bf16 would
+/// blur, all values as reals.
 template <LayerContext C, Layer Net, Matrices M>
-inline constexpr bool takes_pixels = !Takes<Net, C, typename NetInput<typename C::Element, M, false>::type>;
+constexpr auto reading_for() {
+  using Plain = ReadAs<typename C::Element, false>;
+  using Pixels = ReadAs<typename C::Element, true>;
+  if constexpr (Takes<Net, C, typename NetInput<Plain, M>::type>) {
+    return Plain{};
+  } else if constexpr (Takes<Net, C, typename NetInput<Pixels, M>::type>) {
+    return Pixels{};
+  } else {
+    return ReadAs<typename C::Real, true>{};
+  }
+}
 
 template <LayerContext C, Layer Net, Matrices M>
-using InputOf = typename NetInput<typename C::Element, M, takes_pixels<C, Net, M>>::type;
+using ReadingOf = decltype(reading_for<C, Net, M>());
+
+template <LayerContext C, Layer Net, Matrices M>
+using InputOf = typename NetInput<ReadingOf<C, Net, M>, M>::type;
 
 }  // namespace laminate::detail

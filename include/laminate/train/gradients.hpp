@@ -17,11 +17,11 @@ struct TypedOpenPass {
     using Result = ForwardOf<Net, C, X>;
     Result result = ctx.forward(net, take<X>(batch.inputs));
     const auto trace = std::make_shared<typename Result::Saved>(std::move(result.saved));
-    return {flatten<typename C::Element>(result.output), [&own = net, trace](C& later, Tensors<C> given) {
+    return {flatten(ctx, result.output), [&own = net, trace](C& later, Tensors<C> given) {
               typename Result::Output dy;
               auto next = given.begin();
               for_each_tensor(dy, [&](TensorOf<C>& tensor) { tensor = std::move(*next++); });
-              return flatten<typename C::Element>(later.backward(own, std::move(*trace), std::move(dy)));
+              return flatten(later, later.backward(own, std::move(*trace), std::move(dy)));
             }};
   }
 };

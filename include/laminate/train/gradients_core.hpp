@@ -115,7 +115,7 @@ private:
   /// Opens the sink so that backward accumulates into `sums_`. With `to_inputs`, backward computes input gradients too.
   void open(Run& run, Staged& batch, bool to_inputs) {
     model_.seed_pass(run);
-    for (auto& input : batch.inputs) input.values.track(to_inputs);
+    for (auto& input : batch.inputs) input.track(to_inputs);
     run.router().open([this, &run](int slot, const Gradient<typename P::Compute>& gradient) {
       gradient.add_to(run.ops(), sum_of(slot).view(), false);
       if (!run.ops().dry_run()) reached_.insert(slot);
@@ -256,7 +256,11 @@ void GradientsCore<D, P>::for_each(Visit visit) {
   for (int slot = 0; slot < weights().size(); ++slot) {
     if (!weights()[slot].learns()) continue;
     if (weights()[slot].parameter.parts().empty()) {
-      visit(weights()[slot].name, weights().master(slot), sum_of(slot).view());
+      const auto own = [&](auto stored) {
+        const WeightInfo& weight = weights().find(weights()[slot].name);
+        return weight.fold > 1 ? in_own_shape(stored, weight.shape[0], weight.shape[1]) : stored;
+      };
+      visit(weights()[slot].name, own(weights().master(slot)), own(sum_of(slot).view()));
     } else {
       visit_parts(slot, visit);
     }

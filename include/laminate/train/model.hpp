@@ -38,7 +38,7 @@ namespace detail {
 template <AnyModel M, TargetKind Wanted = Nothing, Matrices Input, Targets Target>
 auto buffers(const Input& input, const Target& target, const BatchOptions& options) {
   using C = typename M::Ctx;
-  return batch_buffers<C, Wanted, takes_pixels<C, typename M::NetType, Input>>(input, target, options);
+  return batch_buffers<C, Wanted, ReadingOf<C, typename M::NetType, Input>>(input, target, options);
 }
 
 template <Matrices Input, AnyModel M, Loss L>

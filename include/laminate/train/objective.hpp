@@ -72,7 +72,7 @@ public:
     const Scored<L, Target> scored(loss_, take<Target>(part.targets), part.rows, prediction_budget_);
     const auto whole = appended<C, X>(net_, scored);
     auto result = ctx.forward(whole, take<X>(part.inputs));
-    return flatten<typename C::Element>(ctx.backward(whole, std::move(result.saved), std::move(result.output)));
+    return flatten(ctx, ctx.backward(whole, std::move(result.saved), std::move(result.output)));
   }
 
 private:
@@ -124,7 +124,7 @@ struct TypedInference {
   const Net& net;
 
   Tensors<C> operator()(C& ctx, BatchOf<C>& batch) const {
-    return flatten<typename C::Element>(ctx.forward(net, take<X>(batch.inputs)).output);
+    return flatten(ctx, ctx.forward(net, take<X>(batch.inputs)).output);
   }
 };
 

@@ -109,7 +109,7 @@ public:
   template <Matrices Input, Matrices Output>
   void predict(const Input& input, Output&& output, const BatchOptions& options = {}) {
     if constexpr (M::DeviceType::uses_host_memory) {
-      const auto inputs = detail::input_array<Ctx, detail::takes_pixels<Ctx, typename M::NetType, Input>>(input);
+      const auto inputs = detail::input_array<Ctx, detail::ReadingOf<Ctx, typename M::NetType, Input>>(input);
       for (const auto& pass : real_time_) {
         if (pass->takes(inputs, options))
           return pass->run(detail::engine_of(model_.get()), inputs, detail::output_array<Ctx>(output));

@@ -64,7 +64,8 @@ private:
                   std::make_shared<Arena>(model.device().memory().allocate("a real-time prediction", bytes), bytes),
                   model.weights(), &note_) {
       BatchOf<Ctx> batch = stage_batch(driver_.ops(), model.weights(), buffers);
-      for (const auto& input : batch.inputs) places_.push_back({input.values.view(), input.tokens.view().data});
+      for (const auto& input : batch.inputs)
+        places_.push_back(input.values ? Place(input.values) : input.reals ? Place(input.reals) : Place(input.tokens));
       const auto recording = driver_.ops().record(tape_);
       outputs_ = views_of(model.infer(driver_, net, batch));
     }
@@ -73,9 +74,8 @@ private:
       check_outputs<typename D::Operations, T>(outputs_, outputs, "the output", false);
       for (auto place = places_.begin(); const Input& input : inputs) {
         require(input.data != nullptr, "the input is a null pointer");
-        const auto [values, tokens] = *place++;
-        input.floating ? input.copy_to(driver_.ops(), values.data, values.stride)
-                       : input.copy_to(driver_.ops(), tokens, input.cols);
+        const auto [data, stride] = *place++;
+        input.copy_to(driver_.ops(), data, input.floating ? stride : input.cols);
       }
       tape_.replay();
       for (auto from = outputs_.begin(); const Output& output : outputs) output.copy_from(driver_.ops(), *from++);
@@ -87,8 +87,11 @@ private:
   private:
     /// Where an input goes in the arena.
     struct Place {
-      View<T> values;
-      Token* tokens;
+      void* data;
+      Index stride;
+
+      template <Scalar Own>
+      explicit Place(const Tensor<Own>& tensor) : data(tensor.view().data), stride(tensor.view().stride) {}
     };
 
     FaultNote note_{};

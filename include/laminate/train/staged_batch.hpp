@@ -6,13 +6,20 @@
 
 namespace laminate::detail {
 
-/// Floating-point values of T, or a column of tokens. The other tensor is empty.
+/// Floating-point values of T, or a column of tokens, or for a layer that needs more than a narrow T, reals. The other
+/// tensors are empty.
 template <Floating T>
 struct StagedTensor {
   Tensor<T> values{};
   Tensor<Token> tokens{};
+  Tensor<RealOf<T>> reals{};
 
-  Index rows() const { return values ? values.rows() : tokens.rows(); }
+  Index rows() const { return values.rows() + tokens.rows() + reals.rows(); }
+
+  void track(bool tracked) {
+    values.track(tracked);
+    reals.track(tracked);
+  }
 };
 
 /// Moves staged tensors out, as a tensor or a tuple.
@@ -23,8 +30,10 @@ V take(std::vector<StagedTensor<T>>& staged) {
   for_each_tensor(value, [&]<Scalar Own>(Tensor<Own>& tensor) {
     if constexpr (std::same_as<Own, Token>) {
       tensor = std::move(next++->tokens);
-    } else {
+    } else if constexpr (std::same_as<Own, T>) {
       tensor = std::move(next++->values);
+    } else {
+      tensor = std::move(next++->reals);
     }
   });
   return value;
@@ -60,7 +69,7 @@ struct Batch {
       return tensor ? tensor.slice_rows(first / unit() * each, result.rows / unit() * each) : tensor;
     };
     const auto cut = [&](auto&... tensors) { ((tensors = own(tensors)), ...); };
-    for (StagedTensor<T>& input : result.inputs) cut(input.values, input.tokens);
+    for (StagedTensor<T>& input : result.inputs) cut(input.values, input.tokens, input.reals);
     for (StagedTensor<R>& target : result.targets) cut(target.values, target.tokens);
     cut(result.sequences.positions, result.sequences.starts, result.sequences.lengths);
     cut(result.carried.initial, result.carried.final);
@@ -68,12 +77,18 @@ struct Batch {
   }
 };
 
-/// The floating-point tensors of a value, in order.
-template <Floating T, Value V>
-std::vector<Tensor<T>> flatten(const V& value) {
+/// The floating-point tensors of a value, in order and in the context's type.
+template <LayerContext C, Value V>
+std::vector<TensorOf<C>> flatten(C& ctx, const V& value) {
+  using T = typename C::Element;
   std::vector<Tensor<T>> tensors;
   for_each_tensor(value, [&]<Scalar Own>(const Tensor<Own>& tensor) {
-    if constexpr (std::same_as<Own, T>) tensors.push_back(tensor);
+    if constexpr (std::same_as<Own, T>) {
+      tensors.push_back(tensor);
+    } else if constexpr (Floating<Own>) {
+      const auto& own = tensors.emplace_back(tensor ? ctx.tensor(tensor.rows(), tensor.cols()) : Tensor<T>{});
+      if (own) ctx.map("narrow", own.rows(), own.cols(), Read<Own>{tensor}, Store(own.view()));
+    }
   });
   return tensors;
 }

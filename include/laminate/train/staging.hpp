@@ -13,7 +13,10 @@ StagedTensor<T> stage(Ops& ops, const InputBuffer<Ops, T>& from, const char* wha
   require(from.rows > 0 && from.cols > 0, what, " is [", from.rows, ", ", from.cols, "], but must not be empty");
   require(from.data != nullptr || ops.dry_run(), what, " is a null pointer");
   StagedTensor<T> staged;
-  if (from.floating) {
+  if (from.wide) {
+    staged.reals = ops.template allocate<RealOf<T>>(from.rows, from.cols);
+    from.copy_to(ops, staged.reals.view().data, staged.reals.view().stride);
+  } else if (from.floating) {
     staged.values = ops.template allocate<T>(from.rows, from.cols);
     from.copy_to(ops, staged.values.view().data, staged.values.view().stride);
   } else {
@@ -180,7 +183,7 @@ Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTabl
   for (const auto& input : from.inputs) {
     auto& staged = batch.inputs.emplace_back(stage(ops, input, "the input"));
     batch.rows = std::max(batch.rows, staged.rows());
-    staged.values.track(false);
+    staged.track(false);
   }
   require(batch.rows <= INT32_MAX, "a batch can have at most ", INT32_MAX, " rows, but has ", batch.rows);
   const Index length = batch.sequences.length = sequence_length(from);
@@ -191,6 +194,7 @@ Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTabl
     require(input.rows() == sequences, "the inputs have ", batch.rows, " and ", input.rows(), " rows");
     input.values.set_grid({1, 1});
     input.tokens.set_grid({1, 1});
+    input.reals.set_grid({1, 1});
   }
   for (const auto& target : from.targets)
     batch.targets.push_back(target ? stage_target(ops, *target, sequences, length) : StagedTensor<typename C::Real>{});

@@ -18,7 +18,8 @@ struct LookUp {
   LAMINATE_HD Pack<RealOf<T>, W> operator()(Cell<W> at) const {
     const Token id = ids(at.row, 0);
     if (!in_range(Kind, id, table.rows)) return {};
-    return load(table, Cell<W>{id, at.col});
+    const Cell<W> own{id, at.col};
+    return table.stride % row_padding == 0 ? load(table, own) : load_unpadded(table, own);
   }
 };
 

@@ -29,6 +29,21 @@ private:
   }
 };
 
+/// sin(frequency × x). SIREN (Sitzmann et al.) takes a frequency of 30.
+struct SineFunction {
+  double frequency = 1;
+
+  template <std::floating_point R>
+  LAMINATE_HD R operator()(R x) const {
+    return math::sin(static_cast<R>(frequency) * x);
+  }
+
+  template <std::floating_point R>
+  LAMINATE_HD R derivative(R x) const {
+    return static_cast<R>(frequency) * math::cos(static_cast<R>(frequency) * x);
+  }
+};
+
 /// cap × tanh(x / cap), which keeps values within ±cap.
 struct SoftCapFunction {
   double cap = 30;
@@ -87,6 +102,7 @@ struct SigmoidFunction {
 
 using GeluTanh = Pointwise<GeluTanhFunction>;
 using LeakyRelu = Pointwise<LeakyReluFunction>;
+using Sine = Pointwise<SineFunction>;
 using SoftCap = Pointwise<SoftCapFunction>;
 using Tanh = Pointwise<TanhFunction>;
 using Sigmoid = Pointwise<SigmoidFunction>;
