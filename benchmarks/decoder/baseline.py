@@ -26,7 +26,6 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.common.models import PRESETS, PUBLISHED, Shape, hub_config
 from benchmarks.common.timing import main, report, update_during_backward
 
-
 ADAPTING = ("lora", "lora_dropout", "qlora")
 TRAINING = ("adamw", "adamw8", "fp8", "clip", "muon", "offload", *ADAPTING)
 IN_TRANSFORMERS = ("transformers", "liger", "compiled")

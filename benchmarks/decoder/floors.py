@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.common.timing import graphed, main, report
 from benchmarks.common.models import PRESETS
+from benchmarks.common.timing import graphed, main, report
 
 CASES = rf"({'|'.join(PRESETS)})/[1-9]\d*"
 MOST_GRAM_TOKENS = 2048

@@ -138,10 +138,12 @@ private:
                                   "nested_offset": 0.5})";
     const auto levels = detail::nf4_levels();
     SafetensorsWriter writer;
-    writer.add("weight.quant_state.bitsandbytes__nf4", {std::ssize(state)}, [&] { return std::vector<std::uint8_t>(state.begin(), state.end()); });
+    writer.add("weight.quant_state.bitsandbytes__nf4", {std::ssize(state)},
+               [&] { return std::vector<std::uint8_t>(state.begin(), state.end()); });
     writer.add("weight", {8, 1}, [] { return std::vector<std::uint8_t>(8, 0x5a); });
     writer.add("weight.absmax", {1}, [] { return std::vector<std::uint8_t>{3}; });
-    writer.add("weight.quant_map", {16}, [&] { return std::vector(std::begin(levels.values), std::end(levels.values)); });
+    writer.add("weight.quant_map", {16},
+               [&] { return std::vector(std::begin(levels.values), std::end(levels.values)); });
     writer.add("weight.nested_absmax", {1}, [] { return std::vector{1.0F}; });
     writer.add("weight.nested_quant_map", {256}, [] { return std::vector(256, 0.25F); });
     add(&Readers::read_nf4, "nf4.safetensors", written(writer));

@@ -34,7 +34,8 @@ std::string damaged(std::string input, RandomKey key) {
 }
 
 using DamagedFiles = testing::TestWithParam<std::string>;
-INSTANTIATE_TEST_SUITE_P(Sanitized, DamagedFiles, testing::Values("safetensors", "tokens", "config", "adapter", "checkpoint"),
+INSTANTIATE_TEST_SUITE_P(Sanitized, DamagedFiles,
+                         testing::Values("safetensors", "tokens", "config", "adapter", "checkpoint"),
                          [](const auto& kind) { return kind.param; });
 
 TEST_P(DamagedFiles, AreReadRightlyOrRefusedByName) {

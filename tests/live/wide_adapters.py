@@ -1,5 +1,5 @@
-"""On an H100: three steps of adapters on two layers at real widths, from a nonzero start. Our losses, and our changes to
-A and B, must be about as close to an fp32 run of peft as its own run in bf16 is.
+"""On an H100: three steps of adapters on two layers at real widths, from a nonzero start. Our losses, and our changes
+to A and B, must be about as close to an fp32 run of peft as its own run in bf16 is.
 
 usage: wide_adapters.py LAMINATE
 """

@@ -65,7 +65,7 @@ TEST_P(FlashDecoder, HeadNormsInTheEpiloguesAgreeWithThoseInFp32) {
                                                    .qk_norm = QueryKeyNorm{.offset = head_dim == 256}}));
     for (const char* name : {"q_norm.weight", "k_norm.weight"}) {
       auto values = random_matrix(1, head_dim, name[0]).values;
-      for (float& value : values) value = (head_dim == 256 ? 0 : 1) + value / 4;
+      for (float& value : values) value = (head_dim == 256 ? 0.0F : 1.0F) + value / 4;
       exact.set(name, values);
     }
     Gradients expected(exact);

@@ -111,7 +111,7 @@ def quantised_matrices():
 
 
 def write_tower(root, source, data):
-    """Gemma with its vision tower quantised too, and adapters on all of it, of which only the text model's have moved."""
+    """Gemma with its vision tower quantised and adapted too. Only the text model's adapters have moved."""
     torch.manual_seed(0)
     base, adapter = root / "tower" / "base", root / "tower" / "adapter"
     write_quantised(source, base, False)

@@ -108,11 +108,9 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
     const auto exact = gradients_of(float{}, false);
     ASSERT_EQ(exact.size(), 1 + 2 * (2 * 7 + 2));
     for (const bool fp8 : {false, true}) {
+      const double bound = fp8 ? 0.2 : 0.03;
       for (const auto& [name, values] : gradients_of(Fp8<Mixed>{}, fp8))
-        EXPECT_LT(relative_error(values, exact.at(name)), name == "loss" ? 2e-3
-                                                          : fp8          ? 0.2
-                                                                         : 0.03)
-            << name << rank << fp8;
+        EXPECT_LT(relative_error(values, exact.at(name)), name == "loss" ? 2e-3 : bound) << name << rank << fp8;
     }
   }
 }

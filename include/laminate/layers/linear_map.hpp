@@ -282,7 +282,7 @@ private:
   /// The weight's own values. Those in NF4 are dequantised into the arena.
   [[gnu::noinline]] Tensor<T> matrix(const Parameter& weight) {
     const WeightHandle<P>& own = handle(weight);
-    return own.nf4 ? own.nf4->template dequantise<T>(ops_) : in_cells(weight, own.dense).compute;
+    return own.nf4 ? own.nf4->template dequantise<T>(ops_) : in_cells(weight).compute;
   }
 
   Tensor<T> unadapted_matrix(const Parameter& weight) {
@@ -291,8 +291,9 @@ private:
     return matrix(weight);
   }
 
-  /// `stored`, or of a folded table a padded copy, which lasts for the micro-batch.
-  const DenseWeight<P>& in_cells(const Parameter& weight, const DenseWeight<P>& stored) {
+  /// A dense weight, or of a folded table a padded copy, which lasts for the micro-batch.
+  const DenseWeight<P>& in_cells(const Parameter& weight) {
+    const DenseWeight<P>& stored = state_.weights.handle(weight.slot()).dense;
     if (stored.master.cols() == weight.cols()) return stored;
     DenseWeight<P>& copy = state_.unfolded[weight.slot()];
     if (copy.master) return copy;
@@ -308,7 +309,8 @@ private:
 
   [[gnu::noinline]] const DenseWeight<P>& dense_values(const Parameter& parameter) {
     require_dense(parameter);
-    return in_cells(parameter, handle(parameter).dense);
+    handle(parameter);
+    return in_cells(parameter);
   }
 
   void require_dense(const Parameter& parameter) const {

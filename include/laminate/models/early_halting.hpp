@@ -44,7 +44,7 @@ HaltedText generate_halting(M& model, std::vector<Token> prompt, const GenerateO
       break;
     }
   };
-  const detail::Logits<R> summarised(model.device(), 1, logits.cols);
+  detail::Logits<R> summarised(model.device(), 1, logits.cols);
   const auto next_logits = [&](const detail::Contexts& contexts) {
     engine.run_once(detail::batch_buffers<Ctx>(detail::as_sequence(contexts.front()), Nothing{}, {}), think);
     summarised.set_row(0, logits.values.data(), options.temperature);

@@ -136,7 +136,7 @@ void run_decoding(CudaQueue& queue, const CachedHeads<T>& heads, View<const T> q
   const Index tasks = qkv.rows * heads.shape.heads;
   // Each block takes whole rounds of its loop, and there are up to four blocks for each multiprocessor.
   const Index round = Decoding<T>::at_once * threads / team;
-  const Index most_splits = ceil_div<Index>(4 * queue.multiprocessors(), tasks);
+  const auto most_splits = ceil_div<Index>(4 * queue.multiprocessors(), tasks);
   const Index split_slots = round_up(ceil_div(heads.slots, most_splits), round);
   const Index splits = ceil_div(heads.slots, split_slots);
   const Allocation partials =

@@ -116,7 +116,7 @@ void few_rows_gemm(CudaQueue& queue, std::string_view name, const Gemm<Form::abt
   const auto groups = static_cast<unsigned>(ceil_div<Index>(gemm.rows(), FewRows::rows));
   const auto blocks = static_cast<unsigned>(ceil_div<Index>(gemm.cols(), FewRows::weight_rows)) * groups;
   const auto early = std::min<unsigned>(blocks, FewRows::resident_blocks * queue.multiprocessors());
-  const Index row_bytes =
+  const auto row_bytes =
       round_up<Index>(ceil_div<Index>(prefetched * groups, Index{early} * FewRows::weight_rows), 128);
   FewRows problem{
       {}, groups, early, static_cast<int>(std::min<Index>(row_bytes, gemm.terms[0].b.cols * Index{sizeof(bf16)}))};

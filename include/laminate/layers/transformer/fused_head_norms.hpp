@@ -23,7 +23,7 @@ struct NormedHeads {
   LAMINATE_HD bool is_value(Index col) const { return col >= rotate.rotated; }
 
   LAMINATE_HD float mean(const Values& own) const {
-    return math::divide(head_sum(sum_of_lanes(own), head_dim() / row_padding), static_cast<float>(head_dim()));
+    return math::divide(head_sum(sum_of_lanes(own), head_dim() / int{row_padding}), static_cast<float>(head_dim()));
   }
 
   LAMINATE_HD float inverse_rms(const Values& x) const { return math::rsqrt(eps + mean(times(x, x))); }
