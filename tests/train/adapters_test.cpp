@@ -73,6 +73,17 @@ TEST_P(Adapters, ARealTimePredictorTakesBothForms) {
 }
 #endif
 
+void expect_fused_adapters(const Plan& plan, Path path, bool fp8) {
+  for (const char* name : {"linear + rotary", "linear + swiglu"}) {
+    if (path == Path::portable) continue;
+    EXPECT_TRUE(runs_on(path, plan.launches, message(fp8 ? "fp8 " : "", name)));
+  }
+  const bool is_thin = std::ranges::any_of(plan.launches, [&](const Launch& own) {
+    return own.name == "adapter output gradient + gradient of B" && own.path == path;
+  });
+  EXPECT_EQ(is_thin, path != Path::portable);
+}
+
 /// In bf16 and in FP8, over many tiles, against the same model in fp32.
 TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
   const bool large = !TestDevice::uses_host_memory;
@@ -88,14 +99,7 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
       if constexpr (Fp8Policy<T>) {
         fp8 ? model.use_fp8("*_proj.weight") : model.use_bf16("*");
         const Plan plan = Trainer(model, CrossEntropy{}, AdamW{}).plan(tokens, labels);
-        for (const char* name : {"linear + rotary", "linear + swiglu"}) {
-          if (GetParam() == "Portable") continue;
-          EXPECT_TRUE(runs_on(tuned_path(), plan.launches, message(fp8 ? "fp8 " : "", name)));
-        }
-        const bool is_thin = std::ranges::any_of(plan.launches, [&](const Launch& own) {
-          return own.name == "adapter output gradient + gradient of B" && own.path == tuned_path();
-        });
-        EXPECT_EQ(is_thin, GetParam() != "Portable");
+        expect_fused_adapters(plan, tuned_path(), fp8);
       }
       Gradients gradients(model);
       gradients.add(CrossEntropy{}, tokens, labels);
