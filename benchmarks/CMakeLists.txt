@@ -24,12 +24,10 @@ add_scenario(mixers mixers/on_cpu.cpp)
 add_scenario(paged_experts)
 
 # nvcc's time grows with the square of a unit's size, so these nets stay out of the other scenarios' unit.
-add_executable(networks networks/main.cpp)
-target_link_libraries(networks PRIVATE laminate_program laminate::compiled benchmark::benchmark)
 block()
   set(LAMINATE_JOIN_UNITS OFF)
-  laminate_add_cuda_part(networks common/gpu.cu)
-  laminate_add_cuda_part(networks networks/on_gpu.cu benchmark::benchmark $<TARGET_NAME_IF_EXISTS:laminate::cudnn>)
+  add_scenario(networks)
+  add_scenario(small_nets)
 endblock()
 
 laminate_compile_quickly(decoder/main.cpp mixers/main.cpp)

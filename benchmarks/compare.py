@@ -72,6 +72,10 @@ ROWS = [
     Row("attention/cuda/1x1024x32:8x96/both", ("cudnn", "flash")),
     Row("attention/cuda/2x4096x8:2x256/both", ("cudnn", "flash")),
     Row("attention/cuda/32x512x12:12x64-encoder/both", ("cudnn", "flash")),
+    *(
+        Row(f"small_nets/cuda/{case}", ("graphed", "eager"))
+        for case in ("32-64x2/16384", "32-64x2/262144", "64-64x5/262144", "128-128x5/262144", "grid/262144")
+    ),
     Row("capture/cuda/4x8x16", ("graphed", "compiled", "eager")),
     Row("capture/cuda/32x128x64", ("graphed", "compiled", "eager")),
     *(

@@ -3,7 +3,7 @@
 #include <laminate/compiled/cuda.cuh>
 #include <laminate/cuda/attention/runner-inl.cuh>
 #include <laminate/cuda/gemm/blas-inl.cuh>
-#include <laminate/cuda/megakernel/recorder-inl.cuh>
+#include <laminate/cuda/megakernel/layout-inl.cuh>
 #include <laminate/cuda/reduce/dispatch-inl.cuh>
 #include <laminate/cuda/runtime/device-inl.cuh>
 #include <laminate/cuda/runtime/queue-inl.cuh>

@@ -6,7 +6,7 @@ string(REGEX REPLACE "-O[1-3]" "-Og" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_
 string(REPLACE "-O3" "-O0" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 
 laminate_join(support.cpp support/reference.cpp support/layer_cases.cpp support/attention_cases.cpp
-              support/mixer_cases.cpp)
+              support/mixer_cases.cpp support/small_nets.cpp)
 add_library(test_support STATIC support.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_support PUBLIC LAMINATE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -45,7 +45,7 @@ if(LAMINATE_HAS_CUDA)
   laminate_join(layers.cu cuda/layers_test.cu)
   laminate_join(kernels.cu cuda/gemm_test.cu cuda/update_test.cu cuda/attention_test.cu)
   laminate_join(runtime.cu cuda/host_test.cu cuda/capture_test.cu cuda/nccl_test.cu cuda/large_test.cu)
-  add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu runtime.cu)
+  add_test_program(cuda_tests laminate::compiled_cuda layers.cu kernels.cu runtime.cu cuda/megakernel_test.cu)
   option(LAMINATE_SHARED_TESTS_ON_GPU "Compile the tests that both back ends share for the GPU too" ON)
   if(LAMINATE_SHARED_TESTS_ON_GPU)
     foreach(unit IN ITEMS steps plans precisions networks decoders adapters fields experts)

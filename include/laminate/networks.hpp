@@ -24,3 +24,4 @@
 #include <laminate/layers/transformer/glu.hpp>
 #include <laminate/optim/muon.hpp>
 #include <laminate/optim/sparse_adam.hpp>
+#include <laminate/train/device_net.hpp>

@@ -87,11 +87,9 @@ FAULTS = {
     ("scan/sm90_gates.cuh", "*Mixers*.Wide*/Hopper"): [
         ("tail", "row < width && 8 * unit < width;", "row < width - FAULT && 8 * unit < width;"),
     ],
-    ("megakernel/kernel.cuh", "*Megakernel*"): [
-        ("tail", "block_rows, program.rows),", "block_rows, program.rows - (FAULT && program.rows > 1000)),"),
-    ],
-    ("megakernel/warp_gemm.cuh", "*Megakernel*"): [
-        ("swapped", "mma_k16<T>(as[step], bs[step], acc)", "mma_k16<T>(as[step], FAULT && step == Steps - 1 ? bs[0] : bs[step], acc)"),
+    ("megakernel/row_warp.cuh", "*Megakernel*"): [
+        ("tail", "return row(half) < arguments.rows;", "return row(half) < arguments.rows - FAULT;"),
+        ("overwritten", "} else if (first_tile) {", "} else if (first_tile || FAULT) {"),
     ],
 }  # fmt: skip
 

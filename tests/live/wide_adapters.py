@@ -16,9 +16,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from wide_gradients import LENGTH, MODELS, ROWS, SIZES
 
-STEPS, LR = 3, 16.0  # The rate moves the weights by far more than bf16 rounds them.
+STEPS = 3
 TENSORS = "adapter_model.safetensors"
-RANKS = {"7b": 16, "odd": 5, "qwen3": 64}
+
+# The rank and the learning rate, which moves the weights by far more than bf16 rounds them. A step's effect also grows
+# with (alpha / rank)^2, and one that is too large makes training chaotic, so that no two runs in bf16 agree.
+SETTINGS = {"7b": (16, 16.0), "odd": (5, 2.0), "qwen3": (64, 16.0)}
 
 # The command's options, and how many times peft's error ours may be. Rounding stochastically has sqrt(2) times the
 # error of rounding to the nearest, and FP8 has four bits less than bf16.
@@ -30,10 +33,10 @@ WAYS = {
 }
 
 
-def in_peft(folder, dtype, ids):
+def in_peft(folder, dtype, ids, lr):
     base = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=dtype).cuda()
     model = PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True, autocast_adapter_dtype=False)
-    optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=LR), []
+    optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=lr), []
     for rows in ids.cuda().split(ROWS):
         optimizer.zero_grad()
         loss = model(rows, labels=rows).loss
@@ -46,11 +49,12 @@ def in_peft(folder, dtype, ids):
 def check(program, name, folder):
     torch.manual_seed(0)
     family, sizes, settings = MODELS[name]
+    rank, lr = SETTINGS[name]
     config = AutoConfig.for_model(family, num_hidden_layers=2, **dict(zip(SIZES, sizes, strict=True)), **settings)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(folder / "model")
-        lora = LoraConfig(r=RANKS[name], lora_alpha=24, target_modules="all-linear")
+        lora = LoraConfig(r=rank, lora_alpha=24, target_modules="all-linear")
         get_peft_model(model, lora, autocast_adapter_dtype=False).save_pretrained(folder / "adapter")
     start = {key: torch.randn_like(value) * 0.002 for key, value in load_file(folder / "adapter" / TENSORS).items()}
     save_file(start, folder / "adapter" / TENSORS)
@@ -66,7 +70,7 @@ def check(program, name, folder):
         "--data",
         folder / "data.safetensors",
     ]
-    common += ["--optimizer", "sgd", "--lr", LR, "--schedule", "constant", "--no-shuffle"]
+    common += ["--optimizer", "sgd", "--lr", lr, "--schedule", "constant", "--no-shuffle"]
     runs = {}
     for way, (options, _) in WAYS.items():
         words = [
@@ -79,8 +83,8 @@ def check(program, name, folder):
             folder / way,
         ]
         runs[way] = subprocess.Popen(list(map(str, words)), stderr=subprocess.PIPE, text=True)
-    exact_losses, exact = in_peft(folder, torch.float32, ids)
-    their_losses, theirs = in_peft(folder, torch.bfloat16, ids)
+    exact_losses, exact = in_peft(folder, torch.float32, ids, lr)
+    their_losses, theirs = in_peft(folder, torch.bfloat16, ids, lr)
 
     def error(weights, factor):
         keys = [key for key in exact if factor in key]
@@ -107,7 +111,7 @@ def check(program, name, folder):
 
 if __name__ == "__main__":
     verdicts = []
-    for chosen in RANKS:
+    for chosen in SETTINGS:
         with tempfile.TemporaryDirectory() as temporary:
             verdicts.append(check(sys.argv[1], chosen, Path(temporary)))
     sys.exit(0 if all(verdicts) else 1)

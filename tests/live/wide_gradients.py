@@ -47,6 +47,17 @@ def tile_norms(matrix):
     return F.avg_pool2d(matrix.double().square()[None], 128, ceil_mode=True).sqrt()
 
 
+def settle_routing(model):
+    """Has each token's embedding choose its experts by a wide margin. Near a tie, rounding alone sends a token to
+    another expert, and those few tokens would outweigh every other error."""
+    experts, chosen = model.config.num_experts, model.config.num_experts_per_tok
+    table = model.model.embed_tokens.weight.data
+    popularity = torch.arange(1.0, 1 + experts, device=table.device).expand(len(table), -1)
+    table.scatter_(1, torch.multinomial(popularity, chosen), 4.0)
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.data[:, :experts] = torch.eye(experts, device=table.device)
+
+
 def check(program, name, scratch):
     torch.manual_seed(0)
     family, sizes, settings = MODELS[name]
@@ -54,6 +65,8 @@ def check(program, name, scratch):
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config)
         inputs, labels = torch.randint(config.vocab_size, (2, ROWS, LENGTH))
+    if "num_experts" in settings:
+        settle_routing(model)
     for weight in model.parameters():  # not the rotary frequencies, which a loaded model keeps in fp32
         weight.data = weight.data.bfloat16()
     model.save_pretrained(scratch / "model", max_shard_size="500MB")

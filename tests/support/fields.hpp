@@ -19,7 +19,8 @@ inline HostMatrix<float> patterned(Index height, Index width, float scale = 1) {
 
 template <class Types = float, class First>
 auto model(TestDevice& device, const First& first) {
-  auto made = make_model<Types>(device, Stack(first, linear(first.out(), 9), Sine({.frequency = 3}), linear(9, 3)));
+  const Linear<First::static_out, 9> second({.in = first.out()});
+  auto made = make_model<Types>(device, Stack(first, second, Sine({.frequency = 3}), Linear<9, 3>()));
   for (const WeightInfo& weight : made.weights())
     made.set(weight.name, patterned(1, weight.size(), weight.name == "0.weight" ? 1 : 0.25).values);
   return made;
@@ -31,6 +32,8 @@ void expect_steps(const std::string& name, M& model, const HostMatrix<T>& inputs
                   Index micro_batches = 1) {
   Trainer trainer(model, MeanSquaredError{}, AdamW{.lr = 0.01}, options);
   if (model.weights().front().name == "0.weight") trainer.add_group("0.weight", for_tables);
+  const Plan plan = trainer.plan(rows_of(inputs, 0, rows), patterned(rows, 3), {.micro_batches = micro_batches});
+  EXPECT_EQ(plan.megakernel, !TestDevice::uses_host_memory && Floating<T> && micro_batches == 1);
   for (Index step = 0; step < 3; ++step) {
     trainer.step(rows_of(inputs, step * rows, rows), patterned(rows, 3), {.micro_batches = micro_batches});
     EXPECT_NEAR(trainer.loss(), tensor(name + "/losses")(0, step), 1e-5) << name;

@@ -90,9 +90,10 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
   const auto tokens = random_tokens(large ? 5 : 1, large ? 333 : 150, 104, 1);
   const auto labels = random_tokens(tokens.rows, tokens.cols, 104, 2);
   for (const auto& [rank, dropout, nf4] :
-       {std::tuple{16, 0.0, false}, {5, 0.1, true}, {24, 0.0, true}, {64, 0.0, false}}) {
+       {std::tuple{16, 0.0, false}, {5, 0.1, true}, {24, 0.0, true}, {64, 0.0, false}, {3, 0.0, false}}) {
     const auto gradients_of = [&, rank = rank, dropout = dropout, nf4 = nf4]<class T>(T /*precision*/, bool fp8) {
-      auto model = make_model<T>(device(), small_decoder(large ? 512 : 64, large ? 1104 : 144, 1), {},
+      const Index hidden = (large ? 1104 : 144) + (rank == 3 ? 3 : 0);
+      auto model = make_model<T>(device(), small_decoder(large ? 512 : 64, hidden, 1), {},
                                  nf4 ? std::optional(Nf4Weights("*_proj.weight")) : std::nullopt);
       model.adapt("*", {.rank = rank, .dropout = dropout});
       shake_adapters(model, 0.03125);

@@ -11,7 +11,8 @@
 #include <laminate/cuda/gemm/grouped.cuh>
 #include <laminate/cuda/gemm/runner.cuh>
 #include <laminate/cuda/gemm/sm90_thin.cuh>
-#include <laminate/cuda/megakernel/recorder.cuh>
+#include <laminate/cuda/megakernel/embedded.cuh>
+#include <laminate/cuda/megakernel/update.cuh>
 #include <laminate/cuda/reduce/add_up.cuh>
 #include <laminate/cuda/reduce/columns.cuh>
 #include <laminate/cuda/reduce/dots.cuh>
@@ -25,7 +26,7 @@ namespace laminate {
 /// The operations on CUDA. ops/operations.hpp has their contracts.
 class CudaOperations : public detail::gpu::CudaQueue {
 public:
-  /// Whether there are begin_megakernel, end_megakernel and reduce.
+  /// Whether there are megakernel, find_squares, update_all and EmbeddedNet.
   static constexpr bool has_megakernel = true;
 
   using CudaQueue::CudaQueue;
@@ -37,7 +38,6 @@ public:
 
   template <Source S, Epilogue E>
   void map(std::string_view name, Index rows, Index cols, const S& source, const E& epilogue) {
-    if (join_megakernel(name, rows, detail::MapStep<S, E>{cols, source, epilogue})) return;
     launch(name, [&](cudaStream_t stream) { detail::gpu::map(stream, rows, cols, source, epilogue); });
   }
 
@@ -57,19 +57,11 @@ public:
 
   template <RowFunctor F>
   void rows(std::string_view name, Index rows, Index cols, const F& functor) {
-    if (join_megakernel(name, rows, detail::RowsStep<F>{cols, functor})) return;
-    if (join_megakernel(name, rows, detail::TallyStep<F>{cols, functor, {}})) return;
     launch(name, [&](cudaStream_t stream) { detail::gpu::rows(stream, rows, cols, functor); });
   }
 
   template <RowFunctor F>
   Tensor<float> tallied_rows(std::string_view name, Index rows, Index cols, const F& functor) {
-    if (megakernel_) {
-      const auto partial = allocate<float>(megakernel_->blocks(), cols);
-      require(join_megakernel(name, rows, detail::TallyStep<F>{cols, functor, partial.view()}), name,
-              " cannot join the megakernel");
-      return megakernel_->promise_sums<float>(partial);
-    }
     const auto sums = allocate<float>(detail::gpu::tally_blocks<typename F::Element>(rows, cols), cols);
     launch(name, [&](cudaStream_t stream) { detail::gpu::tallied_rows(stream, rows, functor, sums.view()); });
     return sums.rows() == 1 ? sums : column_sums(name, sums.rows(), cols, Read<float>{sums});
@@ -78,20 +70,12 @@ public:
   template <Source S>
   void sum(std::string_view name, Index row_count, Index cols, const S& source, double* total) {
     const auto row_sums = allocate<float>(1, row_count);
-    const detail::SumEachRow<S> each_row{source, row_sums.view().data};
-    const bool done = join_megakernel(name, row_count, detail::RowsStep<detail::SumEachRow<S>>{cols, each_row});
-    const auto finish = [=, this] {
-      if (!done) rows(name, row_count, cols, each_row);
-      launch(name, [&](cudaStream_t stream) { detail::gpu::add_up(stream, each_row.sums, row_count, total); });
-    };
-    megakernel_ ? megakernel_->postpone(finish) : finish();
+    rows(name, row_count, cols, detail::gpu::SumEachRow<S>{source, row_sums.view().data});
+    launch(name, [&](cudaStream_t stream) { detail::gpu::add_up(stream, row_sums.view().data, row_count, total); });
   }
 
   template <Source S>
   Tensor<float> column_sums(std::string_view name, Index rows, Index cols, const S& source) {
-    if constexpr (std::same_as<S, Read<typename S::Element>>) {
-      if (megakernel_) return megakernel_->promise_sums(source.in);
-    }
     auto sums = partial_sums(name, rows, cols, source);
     while (sums.rows() > 1) sums = partial_sums(name, sums.rows(), sums.cols(), Read<float>{sums});
     return sums;
@@ -100,7 +84,7 @@ public:
   template <Source S, Floating T>
   Tensor<float> store_and_sum(std::string_view name, const S& source, View<T> out) {
     // A small result stays in L2, and its sums can then run beside other work.
-    if (!megakernel_ && out.rows * out.cols >= Index{1} << 22)
+    if (out.rows * out.cols >= Index{1} << 22)
       return partial_sums(message(name, " + sums"), out.rows, out.cols, detail::gpu::StoredOnTheWay<S, T>{source, out});
     map(name, out.rows, out.cols, source, Store(out));
     return {};
@@ -116,10 +100,6 @@ public:
     const detail::Gemm<F, T> problem{terms};
     problem.check();
     log().count_gemm(problem.rows(), problem.cols(), problem.k());
-    if (megakernel_ && terms.size() == 1) {
-      if (join_megakernel(name, problem.rows(), detail::GemmStep<F, T, E>{terms[0], epilogue})) return;
-      if (join_megakernel(name, problem.rows(), detail::GemmStep<F, T, AddBias<E>>{terms[0], {{}, epilogue}})) return;
-    }
     detail::gpu::run_gemm(*this, name, problem, epilogue);
   }
 
@@ -141,7 +121,7 @@ public:
 
   template <Floating T>
   bool fuses_epilogue(Index cols, Index k) const {
-    return !megakernel_ && detail::gpu::suits_sm90_gemm<T>(device(), 1, cols, k);
+    return detail::gpu::suits_sm90_gemm<T>(device(), 1, cols, k);
   }
 
   template <Form F, Floating T, detail::SummingEpilogue E>
@@ -278,37 +258,36 @@ public:
     });
   }
 
-  /// Starts recording: operations over all `rows` rows whose types are in `steps` go into one megakernel launch.
-  /// Tensors allocated from now on stay alive until `reduce`. column_sums and tallied_rows return placeholders, which
-  /// must all be passed to `reduce`.
-  template <Functor... Steps>
-  void begin_megakernel(detail::TypeSet<Steps...> steps, Index rows) {
-    megakernel_ = std::make_unique<detail::gpu::MegakernelRecorder>(*this, steps, rows, !device().options().tf32);
-    streams().pin_into(&megakernel_->pins);
+  bool on_device(const void* data) const {
+    cudaPointerAttributes attributes{};
+    detail::check(cudaPointerGetAttributes(&attributes, data), "looking at a buffer");
+    const bool found = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
+    require(found || !device().capturing(), "inside a graph capture, every buffer must be in device memory");
+    return found;
   }
 
-  /// Launches the recorded megakernel, and then the final reductions that `sum` postponed.
-  void end_megakernel() { megakernel_->finish(); }
-
-  /// Forms each gradient and passes it to its epilogue, in one kernel. `names` label them.
-  template <Floating T, Epilogue E>
-  void reduce(std::vector<detail::Reduction<T, E>> jobs, std::vector<std::string> names) {
-    megakernel_->reduce(std::move(jobs), std::move(names));
-    streams().pin_into(nullptr);
-    megakernel_.reset();
+  /// Runs a batch of `In` columns through a net's steps and then `end`, and if that is a loss back again.
+  template <Floating T, int In, detail::RunnableStep Net, Functor End>
+  detail::MegakernelSums megakernel(const Net& net, const End& end, const detail::MegakernelBatch& batch) {
+    return detail::gpu::run_megakernel<T, In>(*this, net, end, batch);
   }
 
-protected:
-  void before_launch() override {
-    if (megakernel_) megakernel_->flush();
+  /// Fills in the squares of `sums`, and returns their memory.
+  template <std::same_as<detail::MegakernelSums> Sums>
+  Tensor<float> find_squares(Sums& sums) {
+    return detail::gpu::find_squares<Nothing>(*this, sums);
   }
+
+  template <detail::JointUpdate U>
+  void update_all(const detail::MegakernelSums& sums, const U& update, bool reports,
+                  detail::FunctionRef<std::optional<typename U::Weight>(int slot)> weight_of) {
+    detail::gpu::run_updates(*this, sums, update, reports, weight_of);
+  }
+
+  template <Floating T, int In, int Out, detail::RunnableStep Net>
+  using EmbeddedNet = detail::gpu::EmbeddedNet<T, In, Out, Net>;
 
 private:
-  template <Functor Step>
-  bool join_megakernel(std::string_view name, Index rows, const Step& step) {
-    return megakernel_ && megakernel_->add(name, rows, step);
-  }
-
   template <Source S>
   Tensor<float> partial_sums(std::string_view name, Index rows, Index cols, const S& source) {
     const detail::gpu::ColumnGrid<typename S::Element> shape(rows, cols);
@@ -318,16 +297,6 @@ private:
     });
     return sums;
   }
-
-  bool on_device(const void* data) const {
-    cudaPointerAttributes attributes{};
-    detail::check(cudaPointerGetAttributes(&attributes, data), "looking at a buffer");
-    const bool found = attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
-    require(found || !device().capturing(), "inside a graph capture, every buffer must be in device memory");
-    return found;
-  }
-
-  std::unique_ptr<detail::gpu::MegakernelRecorder> megakernel_;
 };
 
 }  // namespace laminate

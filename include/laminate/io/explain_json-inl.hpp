@@ -51,7 +51,8 @@ LAMINATE_INLINE std::string to_json(const Explanation& explanation) {
                       {"unlisted_launches", explanation.unlisted_launches},
                       {"slow_paths", explanation.slow_paths},
                       {"not_fp8", not_fp8},
-                      {"without_gradient", explanation.without_gradient}}
+                      {"without_gradient", explanation.without_gradient},
+                      {"why_not_megakernel", explanation.why_not_megakernel}}
       .dump();
 }
 

@@ -6,7 +6,8 @@
 
 namespace laminate::detail {
 
-/// Whether an epilogue calls head_sum. Its result's rows must be whole heads.
+/// Whether an epilogue calls head_sum. Its result's rows must be whole heads. One that follows a GEMM has `cells()` in
+/// a head, and also takes the head's sum of squares as a last argument of `finish`, for a kernel that finds it sooner.
 template <class>
 inline constexpr bool sums_heads = false;
 template <Epilogue Next>
@@ -18,17 +19,24 @@ inline constexpr bool sums_heads<AddBias<Next>> = sums_heads<Next>;
 template <class E>
 concept TallyingEpilogue = sums_heads<E> && (E::rows_in_strip > 0);
 
-/// The sum of `value` over a head's cells, whose number is a power of two up to 32.
+/// The sums of each of `values` over a head's cells, whose number is a power of two up to 32. For a whole warp.
+template <int Count>
+LAMINATE_HD Pack<float, Count> head_sums(Pack<float, Count> values, [[maybe_unused]] int cells) {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+  for (int i = 0; i < 5 * Count; ++i) {
+    const float other = __shfl_xor_sync(0xffffffffU, values[i % Count], 1 << i / Count);
+    if (1 << i / Count < cells) values[i % Count] += other;
+  }
+#endif
+  return values;
+}
+
+/// The same for one value, in any heads of a warp.
 LAMINATE_HD inline float head_sum(float value, [[maybe_unused]] int cells) {
 #ifdef __CUDA_ARCH__
-  if (__activemask() == 0xffffffffU) {  // a shuffle among only some lanes is several times as slow
-#pragma unroll
-    for (int apart = 16; apart > 0; apart /= 2) {
-      const float other = __shfl_xor_sync(0xffffffffU, value, apart);
-      if (apart < cells) value += other;
-    }
-    return value;
-  }
+  // A shuffle among only some lanes is several times as slow.
+  if (__activemask() == 0xffffffffU) return head_sums(Pack<float, 1>{value}, cells)[0];
   unsigned lane = 0;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
   const unsigned members = 0xffffffffU >> (32 - cells) << (lane & -cells);

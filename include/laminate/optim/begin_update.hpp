@@ -6,8 +6,55 @@
 
 namespace laminate::detail {
 
-/// For `each` over some slots: decides whether the step is taken, and prepares each weight's constants. The threads
-/// decide alike from the totals, so none reads what another writes. The first also writes the report.
+/// Whether a step is taken, and what follows from that. Every thread finds the same from the totals, so none reads what
+/// another writes.
+class Verdict {
+public:
+  LAMINATE_HD Verdict(const UpdateStart& start, const Totals& totals)
+      : start_(start),
+        totals_(totals),
+        // A sum of Gram terms that should be zero may round to just below it.
+        norm_(std::sqrt(totals.squared_norm < 0 && math::is_finite(totals.squared_norm) ? 0 : totals.squared_norm)),
+        step_(totals.step + 1),
+        factor_(start.schedule.factor(step_)) {}
+
+  LAMINATE_HD int made() const { return outcome() == Outcome::updated ? 1 : 0; }
+
+  /// From the default group's learning rate, and the updates before this step.
+  LAMINATE_HD StepReport report(double lr, std::int64_t updates) const {
+    return {static_cast<float>(totals_.loss),
+            static_cast<float>(norm_),
+            lr * factor_,
+            static_cast<std::int64_t>(totals_.targets[0].rows),
+            step_,
+            updates + made(),
+            outcome()};
+  }
+
+  /// For a weight whose `count` of updates includes this one.
+  template <UpdateRule Rule>
+  LAMINATE_HD WeightStep<Rule> constants(const Rule& rule, std::int64_t count) const {
+    return {rule.at({math::max<std::int64_t>(count, 1), rule.lr * factor_}),
+            static_cast<float>(start_.clip > 0 ? math::min(1.0, start_.clip / (norm_ + 1e-6)) : 1),
+            static_cast<std::uint32_t>(start_.key.fork(step_).bits()), made() == 0};
+  }
+
+private:
+  LAMINATE_HD Outcome outcome() const {
+    if (totals_.faulted != 0) return Outcome::bad_input;
+    if (!math::is_finite(static_cast<float>(totals_.loss)) || !math::is_finite(static_cast<float>(norm_)))
+      return Outcome::non_finite;
+    return totals_.targets[0].rows < 1 ? Outcome::no_targets : Outcome::updated;
+  }
+
+  const UpdateStart& start_;
+  const Totals& totals_;
+  double norm_;
+  std::int64_t step_;
+  double factor_;
+};
+
+/// For `each` over some slots: prepares each weight's constants. The first thread also writes the report.
 template <UpdateRule Rule>
 struct BeginUpdate {
   static constexpr int most_slots = 512;
@@ -19,38 +66,12 @@ struct BeginUpdate {
   std::uint8_t groups[most_slots];
 
   LAMINATE_HD void operator()(Index /*row*/, Index index) const {
-    const Totals& totals = *start.totals;
-    // A sum of Gram terms that should be zero may round to just below it.
-    const double norm =
-        std::sqrt(totals.squared_norm < 0 && math::is_finite(totals.squared_norm) ? 0 : totals.squared_norm);
-    const std::int64_t step = totals.step + 1;
-    const double factor = start.schedule.factor(step);
-    const Outcome result = outcome(totals, norm);
-    const int made = result == Outcome::updated ? 1 : 0;
-    if (index == 0 && start.progress != nullptr) {
-      StepReport& report = start.progress->report;
-      report = {static_cast<float>(totals.loss),
-                static_cast<float>(norm),
-                rules[0].lr * factor,
-                static_cast<std::int64_t>(totals.targets[0].rows),
-                step,
-                report.updates + made,
-                result};
-      start.progress->totals = totals;
-    }
+    const Verdict verdict(start, *start.totals);
+    if (index == 0 && start.progress != nullptr)
+      *start.progress = {verdict.report(rules[0].lr, start.progress->report.updates), *start.totals};
     if (groups[index] == no_group) return;
-    const Rule& rule = rules[groups[index]];
-    const std::int64_t count = start.counts[first_slot + index] += made;
-    steps[first_slot + index] = {rule.at({math::max<std::int64_t>(count, 1), rule.lr * factor}),
-                                 static_cast<float>(start.clip > 0 ? math::min(1.0, start.clip / (norm + 1e-6)) : 1),
-                                 static_cast<std::uint32_t>(start.key.fork(step).bits()), made == 0};
-  }
-
-  LAMINATE_HD static Outcome outcome(const Totals& totals, double norm) {
-    if (totals.faulted != 0) return Outcome::bad_input;
-    if (!math::is_finite(static_cast<float>(totals.loss)) || !math::is_finite(static_cast<float>(norm)))
-      return Outcome::non_finite;
-    return totals.targets[0].rows < 1 ? Outcome::no_targets : Outcome::updated;
+    steps[first_slot + index] =
+        verdict.constants(rules[groups[index]], start.counts[first_slot + index] += verdict.made());
   }
 };
 

@@ -72,7 +72,11 @@ public:
     for (const auto& set : sets_) set->send_rules(ops);
   }
 
-  bool has_one_type_of_rule() const { return sets_.size() == 1; }
+  /// Whether `update_all` can apply every rule.
+  bool has_plain_rules() const {
+    return std::ranges::all_of(
+        sets_, [](const auto& set) { return set->traits().coded_kinds.empty() && !set->traits().whole_matrices; });
+  }
 
   /// Of a weight's rule.
   const typename RuleSet<D, P>::Traits& traits(int slot) const { return set_of(slot).traits(); }
@@ -83,17 +87,22 @@ public:
   void begin(Ops& ops, const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed,
              const std::vector<Route>& routes) const {
     const auto muting = ops.mute(false);
-    UpdateStart start{
-        device_progress(), device_counts(), totals, schedule, clip, stream_of(seed, RandomStream::rounding)};
-    for (const auto& set : sets_) {
-      std::vector<std::uint8_t> groups(slots_.size(), no_group);
-      for (int slot = 0; slot < weights_.size(); ++slot) {
-        if (routes[static_cast<std::size_t>(slot)].uses > 0 && &set_of(slot) == set.get())
-          groups[static_cast<std::size_t>(slot)] = static_cast<std::uint8_t>(group_of(slot));
-      }
-      set->begin(ops, start, groups);
-      start.progress = nullptr;
-    }
+    for_each_set(start_of(totals, schedule, clip, seed), routes,
+                 [&](const auto& set, const auto& start, const auto& groups) { set.begin(ops, start, groups); });
+  }
+
+  /// After the megakernel, which has copied `state`: that and every update, in a launch for each type of rule.
+  void update_all(Ops& ops, const MegakernelSums& sums, const Schedule& schedule, double clip, std::uint64_t seed,
+                  const std::vector<Route>& routes) const {
+    for_each_set(
+        start_of(nullptr, schedule, clip, seed), routes,
+        [&](const auto& set, const auto& start, const auto& groups) { set.update_all(ops, start, groups, sums); });
+  }
+
+  /// The Progress and the counts, in device memory.
+  std::span<const std::int64_t> state() const {
+    return {reinterpret_cast<const std::int64_t*>(device_progress()),
+            sizeof(Progress) / sizeof(std::int64_t) + slots_.size()};
   }
 
   /// Until the next `begin`, updates do nothing. One graph can therefore start with lagged updates, due or not.
@@ -203,6 +212,25 @@ private:
     for (const int slot : slots) {
       require(moments_[slot].empty() || traits(slot).type == type, weights_[slot].name,
               " already has the moments of another type of rule: add its group before any step or checkpoint");
+    }
+  }
+
+  UpdateStart start_of(const Totals* totals, const Schedule& schedule, double clip, std::uint64_t seed) const {
+    return {device_progress(), device_counts(), totals, schedule, clip, stream_of(seed, RandomStream::rounding)};
+  }
+
+  /// Gives each set the groups of its weights that have a gradient. Only the first gets the Progress to write.
+  void for_each_set(
+      UpdateStart start, const std::vector<Route>& routes,
+      FunctionRef<void(const RuleSet<D, P>&, const UpdateStart&, std::span<const std::uint8_t>)> visit) const {
+    for (const auto& set : sets_) {
+      std::vector<std::uint8_t> groups(slots_.size(), no_group);
+      for (int slot = 0; slot < weights_.size(); ++slot) {
+        if (routes[static_cast<std::size_t>(slot)].uses > 0 && &set_of(slot) == set.get())
+          groups[static_cast<std::size_t>(slot)] = static_cast<std::uint8_t>(group_of(slot));
+      }
+      visit(*set, start, groups);
+      start.progress = nullptr;
     }
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/core/random.hpp>
+#include <laminate/ops/megakernel.hpp>
 #include <laminate/optim/gradient.hpp>
 #include <laminate/optim/moments.hpp>
 #include <laminate/optim/report.hpp>
@@ -76,6 +77,10 @@ public:
   /// The update uses the first `moments` of the weight's moments.
   virtual void apply(Ops& ops, int slot, const Gradient<typename P::Compute>& gradient, std::size_t moments,
                      StagedMoments staged) const = 0;
+
+  /// After the megakernel, in place of `begin` and `apply`.
+  virtual void update_all(Ops& ops, const UpdateStart& start, std::span<const std::uint8_t> groups,
+                          const MegakernelSums& sums) const = 0;
 
 protected:
   std::byte* state() const { return allocated() ? state_.get() : placeholder_address(); }

@@ -1,18 +1,13 @@
 #pragma once
 
 #include <laminate/core/type_list.hpp>
-#include <laminate/ops/megakernel.hpp>
-#include <laminate/optim/begin_update.hpp>
 #include <laminate/optim/coded_update.hpp>
 #include <laminate/optim/eight_bit.hpp>
+#include <laminate/optim/joint_update.hpp>
 #include <laminate/params/weights.hpp>
 #include <map>
 
 namespace laminate::detail {
-
-/// Whether the megakernel's second launch can apply a rule.
-template <UpdateRule Rule, PrecisionPolicy P>
-inline constexpr bool fits_megakernel = !is_eight_bit<Rule> && !MatrixStep<Rule>::enabled && !Fp8Policy<P>;
 
 /// The settings of the groups that have this type of rule, and the kernels that apply them. Its state on the device is
 /// a WeightStep for each slot, and then a Rule for each group.
@@ -39,9 +34,9 @@ public:
 
   void apply(Ops& ops, int slot, const Gradient& gradient, std::size_t moments, StagedMoments staged) const override;
 
-  /// After the megakernel: forms every gradient and updates from it, in one launch. Only CUDA has that kernel.
-  void update_all([[maybe_unused]] Ops& ops, [[maybe_unused]] const std::map<int, Gradient>& gradients,
-                  [[maybe_unused]] FunctionRef<std::size_t(int slot)> moments) const;
+  void update_all([[maybe_unused]] Ops& ops, [[maybe_unused]] const UpdateStart& start,
+                  [[maybe_unused]] std::span<const std::uint8_t> groups,
+                  [[maybe_unused]] const MegakernelSums& sums) const override;
 
 private:
   using Update = UpdateEpilogue<Rule, P>;
@@ -116,18 +111,29 @@ void TypedRuleSet<D, P, Rule>::end(Ops& ops) const {
 }
 
 template <Device D, PrecisionPolicy P, UpdateRule Rule>
-void TypedRuleSet<D, P, Rule>::update_all([[maybe_unused]] Ops& ops,
-                                          [[maybe_unused]] const std::map<int, Gradient>& gradients,
-                                          [[maybe_unused]] FunctionRef<std::size_t(int)> moments) const {
-  if constexpr (Ops::has_megakernel && fits_megakernel<Rule, P>) {
-    std::vector<Reduction<typename P::Compute, Update>> jobs;
-    std::vector<std::string> names;
-    for (const auto& [slot, gradient] : gradients) {
-      jobs.push_back({{}, gradient.dense, epilogue_for<Update>(slot, gradient.rows, moments(slot), {})});
-      if (!gradient.dense) jobs.back().term = {gradient.pairs.front().dy, gradient.pairs.front().x};
-      names.push_back(weights_[slot].name);
-    }
-    ops.reduce(std::move(jobs), std::move(names));
+void TypedRuleSet<D, P, Rule>::update_all([[maybe_unused]] Ops& ops, [[maybe_unused]] const UpdateStart& start,
+                                          [[maybe_unused]] std::span<const std::uint8_t> groups,
+                                          [[maybe_unused]] const MegakernelSums& sums) const {
+  if constexpr (Ops::has_megakernel && !is_eight_bit<Rule> && !MatrixStep<Rule>::enabled && !Fp8Policy<P>) {
+    using All = UpdateAll<Rule, P>;
+    const All all{start, reinterpret_cast<const Progress*>(sums.state), device_rules()};
+    ops.update_all(sums, all, start.progress != nullptr, [&](int slot) -> std::optional<typename All::Weight> {
+      const int group = groups[static_cast<std::size_t>(slot)];
+      if (group == no_group) return std::nullopt;
+      const auto& dense = weights_.handle(slot).dense;
+      const auto values = dense.master.view();
+      typename All::Weight weight{values.data,
+                                  dense.compute.view().data,
+                                  {},
+                                  static_cast<int>(values.rows),
+                                  static_cast<int>(values.cols),
+                                  static_cast<int>(values.stride),
+                                  slot,
+                                  group};
+      for (std::size_t k = 0; k < std::min(moments_[slot].size(), moments_used(group)); ++k)
+        weight.moments[k] = reinterpret_cast<std::byte*>(moments_[slot][k].view().data);
+      return weight;
+    });
   }
 }
 

@@ -26,8 +26,8 @@ public:
 
   /// `weight` is the shard that starts at row `first_row`, and `copy` is null unless the precision keeps one.
   /// `identity` seeds this weight's stochastic rounding.
-  WeightUpdate(View<Element> weight, typename P::Compute* copy, const WeightStep<Rule>* step, int identity,
-               Index first_row)
+  LAMINATE_HD WeightUpdate(View<Element> weight, typename P::Compute* copy, const WeightStep<Rule>* step, int identity,
+                           Index first_row)
       : weight_(weight),
         copy_(copy),
         source_(step),
@@ -102,7 +102,7 @@ public:
   };
 
   /// Unused moments are null.
-  UpdateEpilogue(const WeightUpdate<Rule, P>& update, std::byte* const (&moments)[slots])
+  LAMINATE_HD UpdateEpilogue(const WeightUpdate<Rule, P>& update, std::byte* const (&moments)[slots])
       : WeightUpdate<Rule, P>(update) {
     for (int k = 0; k < slots; ++k) moments_[k] = reinterpret_cast<Moment*>(moments[k]);
   }

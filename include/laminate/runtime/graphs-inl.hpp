@@ -50,7 +50,8 @@ LAMINATE_INLINE void ReplayCursor::resume(bool decision) { decisions_.push_back(
 
 LAMINATE_INLINE void GraphRunner::run(Recording& recording, FunctionRef<void()> body) {
   if (dry_run_ || maker_.inside_foreign_graph()) return body();
-  ReplayCursor cursor(recording, maker_);
+  GraphMaker none;
+  ReplayCursor cursor(recording, recording.eager ? none : maker_);
   if (cursor.replay_whole()) return;
   const Override following(cursor_, &cursor);
   body();
@@ -59,9 +60,10 @@ LAMINATE_INLINE void GraphRunner::run(Recording& recording, FunctionRef<void()> 
 
 LAMINATE_INLINE void GraphRunner::capture(Recording& recording, FunctionRef<void()> body) {
   if (!maker_.makes_graphs()) return;
-  ReplayCursor cursor(recording, maker_);
+  GraphMaker none;
+  ReplayCursor cursor(recording, recording.eager ? none : maker_);
   const Override following(cursor_, &cursor);
-  body();
+  recording.eager ? void(cursor.wants_launch()) : body();
   cursor.end_segment(false);
 }
 

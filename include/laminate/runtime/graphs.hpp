@@ -60,6 +60,11 @@ struct Recording {
   std::map<std::vector<bool>, Segment> segments{};
   std::size_t breaks = 0;  ///< the most graph breaks in any run so far
   std::shared_ptr<CaptureCounts> counts = std::make_shared<CaptureCounts>();
+  bool eager = false;  ///< the work is counted as if it had graphs, but always runs
+
+  void set_eager(bool wanted) {
+    if (std::exchange(eager, wanted) != wanted) segments.clear();
+  }
 
   /// The work's shapes or addresses have changed, so each graph must be updated before its next launch.
   void outdate() {

@@ -69,9 +69,6 @@ public:
     if (current_ != Stream::main && memory) pins_->push_back(memory);
   }
 
-  /// Unless it is null, `pins` gets a handle to each fresh tensor from now on.
-  void pin_into(std::vector<Allocation>* pins) { pins_ = pins; }
-
   /// The queue calls this for each allocation, which is pinned if pins are being collected.
   void allocated(const Allocation& memory) {
     if (pins_ != nullptr) pins_->push_back(memory);

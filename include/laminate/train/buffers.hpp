@@ -4,6 +4,7 @@
 
 #include <array>
 #include <laminate/layers/losses/loss.hpp>
+#include <laminate/ops/megakernel.hpp>
 #include <laminate/train/batch.hpp>
 #include <optional>
 #include <vector>
@@ -21,6 +22,7 @@ public:
         cols(from.cols),
         floating(Floating<To>),
         wide(Floating<To> && !std::same_as<To, T>),
+        lendable(lend<To>(from)),
         row_stride_(from.row_stride),
         col_stride_(from.col_stride),
         copy_(copy_from<From, To>) {}
@@ -31,9 +33,19 @@ public:
   const void* data;
   Index rows, cols;
   bool floating;
-  bool wide;  ///< it becomes RealOf<T>, and that is not T
+  bool wide;           ///< it becomes RealOf<T>, and that is not T
+  BatchRows lendable;  ///< without data, unless the megakernel can read its type and strides
 
 private:
+  template <Scalar To, Scalar From>
+  static BatchRows lend(Buffer<const From> from) {
+    constexpr bool narrow = std::same_as<From, bf16>;
+    if (!std::same_as<From, To> && !std::same_as<From, float>) return {};
+    if (from.cols == 1) return {from.data, from.row_stride, narrow};
+    if (from.col_stride != 1 || (!Floating<To> && from.row_stride != from.cols)) return {};
+    return {from.data, Floating<To> ? from.row_stride : 1, narrow};
+  }
+
   template <Scalar From, Scalar To>
   static void copy_from(Ops& ops, const InputBuffer& own, void* to, Index stride) {
     ops.copy_in(

@@ -210,7 +210,8 @@ template <Device D, PrecisionPolicy P>
 auto StepEngine<D, P>::run(const Plan& plan, const BatchBuffers<Ctx>& buffers, Compute compute, Recording* recording,
                            FunctionRef<void(Run&)> deliver) -> std::unique_ptr<Run> {
   auto run = start(plan);
-  Staged batch = stage_batch(run->ops(), weights_, buffers);
+  Staged batch = stage_batch(run->ops(), weights_, buffers, plan.megakernel);
+  if (recording != nullptr) recording->set_eager(plan.megakernel);
   const Tensor<typename P::Real> final_state = batch.carried.final;
   const auto body = [&] { compute(*run, batch); };
   recording != nullptr ? run->ops().graphs().run(*recording, body) : body();
@@ -224,7 +225,8 @@ template <Device D, PrecisionPolicy P>
 void StepEngine<D, P>::capture(const Plan& plan, const BatchBuffers<Ctx>& buffers, Compute compute,
                                Recording& recording) {
   const auto run = start(plan);
-  Staged batch = stage_batch(run->ops(), weights_, buffers);
+  Staged batch = stage_batch(run->ops(), weights_, buffers, plan.megakernel);
+  recording.set_eager(plan.megakernel);
   run->ops().graphs().capture(recording, [&] { compute(*run, batch); });
 }
 

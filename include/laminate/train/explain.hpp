@@ -23,6 +23,7 @@ struct Explanation {
   std::vector<std::string> slow_paths;        ///< as in Plan
   std::vector<Fp8Plan> fp8;                   ///< as in Plan
   std::vector<std::string> without_gradient;  ///< as in Plan
+  std::string why_not_megakernel;             ///< as in Plan
 
   /// The launches from `first` on are the step's; those before it copy the batch in.
   Explanation(const Plan& plan, std::size_t first, const CaptureCounts& so_far)
@@ -31,7 +32,8 @@ struct Explanation {
         unlisted_launches(plan.unlisted_launches),
         slow_paths(plan.slow_paths),
         fp8(plan.fp8),
-        without_gradient(plan.without_gradient) {
+        without_gradient(plan.without_gradient),
+        why_not_megakernel(plan.why_not_megakernel) {
     for (const Launch& launch : std::span(plan.launches).subspan(first)) {
       if (launch.path == Path::host) {
         segments.back().host_work = launch;
@@ -82,6 +84,7 @@ struct Explanation {
       if (!weight.runs()) out << "not in FP8: " << weight.name << ", since " << weight.why_not << '\n';
     }
     for (const std::string& name : own.without_gradient) out << "no gradient: " << name << '\n';
+    if (!own.why_not_megakernel.empty()) out << "no megakernel, since " << own.why_not_megakernel << '\n';
     return out;
   }
 };

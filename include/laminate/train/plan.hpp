@@ -56,6 +56,10 @@ struct Plan {
   /// The weights that are not frozen, and yet get no gradient. That is usually a mistake in a layer.
   std::vector<std::string> without_gradient{};
 
+  /// Whether the net runs as one kernel, and on a GPU otherwise why not.
+  bool megakernel = false;
+  std::string why_not_megakernel{};
+
   bool lags() const { return std::ranges::any_of(weights, &WeightPlan::lags); }
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
 };

@@ -33,7 +33,6 @@ public:
       step_.sums_shards() ? step_.engine.forward_backward(run, Mode::train, objective, batch, 0)
                           : step_.engine.forward_backward(run, Mode::train, objective, batch);
       details.rows = std::max(batch.part_rows(0), run.most_rows());
-      details.megakernel = objective.identity() == 0 && suits_megakernel(uses, batch.rows);
     });
     require(step_.options.ranks == nullptr || !uses.any_conditional(),
             "ranks cannot train weights behind a host's branch, since each might take another side");
@@ -47,10 +46,13 @@ public:
       std::erase_if(order.moments, [&](const MomentUse& use) { return !step_.may_offload(use.slot); });
       return Trial{program_.plan.working_bytes, program_.plan.flops, order.flops_before, order.moments};
     };
-    // The megakernel holds every activation and gradient at once, so it may not fit where the layers' own kernels do.
+    std::string why_not = step_.megakernel ? why_not_megakernel(objective, buffers, uses) : "";
+    details.megakernel = step_.megakernel && why_not.empty();
     if (details.megakernel &&
-        step_.held_with(dry_run({}).working_bytes, {}) > step_.engine.device().memory().capacity())
+        step_.held_with(dry_run({}).working_bytes, {}) > step_.engine.device().memory().capacity()) {
       details.megakernel = false;
+      why_not = "the memory has no room for each block's sums of the gradients";
+    }
     const Index wanted = step_.options.recompute.value_or(0);
     require(wanted <= first.recomputable || weights().loops() || objective.identity() != 0, "recompute is ", wanted,
             ", but only ", first.recomputable, " blocks leave it to the plan");
@@ -62,6 +64,7 @@ public:
     details.strategy = std::move(chosen);
     if (may_lag(uses)) add_lag(order, [&] { dry_run(details.strategy); });
     describe();
+    program_.plan.why_not_megakernel = std::move(why_not);
   }
 
 private:
@@ -136,14 +139,22 @@ private:
     return narrows ? Index{1} << 20 : INT64_MAX;
   }
 
-  /// Every block of the megakernel reads all the weights, so they must stay in cache. And with many rows, the layers'
-  /// own GEMMs are faster.
-  bool suits_megakernel(const UseCounts& uses, Index rows) const {
+  std::string why_not_megakernel(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers,
+                                 const UseCounts& uses) const {
     const TrainerOptions& options = step_.options;
-    return step_.megakernel.begin != nullptr && options.whole_stack && !step_.clips() &&
-           options.sink == SinkMode::automatic && options.ranks == nullptr && options.offload.value_or(0) == 0 &&
-           step_.optimizer.moments().offloaded().empty() && step_.optimizer.has_one_type_of_rule() &&
-           uses.all_single() && weights().all_dense() && weights().bytes() <= std::size_t{1} << 20U && rows <= 8192;
+    if (!options.whole_stack) return "whole_stack is off";
+    if (objective.identity() != 0) return "the step updates from Gradients";
+    std::string of_net;
+    step_.engine.plan(
+        buffers, [&](Driver<D, P>& run, BatchOf<Ctx>& batch) { of_net = step_.megakernel(run, batch, {}).why_not; });
+    if (!of_net.empty()) return of_net;
+    if (options.ranks != nullptr) return "the trainer has ranks";
+    if (buffers.options.micro_batches > 1) return "the batch has micro-batches";
+    if (!uses.all_single()) return "a weight is used twice";
+    if (options.sink != SinkMode::automatic || options.backward_passes == 2) return "sink or backward_passes is set";
+    if (options.offload.value_or(0) > 0 || !step_.optimizer.moments().offloaded().empty())
+      return "moments are offloaded";
+    return step_.optimizer.has_plain_rules() ? "" : "a rule is Muon or has 8-bit moments";
   }
 
   MemoryStrategy choose_strategy(const UseCounts& uses, Index rows, Index recomputable,
@@ -180,6 +191,7 @@ private:
     Plan& plan = program_.plan;
     plan.backward_passes = strategy.backward_passes;
     plan.frugal = strategy.frugal;
+    plan.megakernel = program_.details.megakernel;
     plan.recomputed = strategy.recomputed;
     plan.offload = strategy.offload;
     plan.optimizer_bytes = step_.optimizer.bytes(strategy.offloaded);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/train/explain.hpp>
+#include <laminate/train/megakernel_pass.hpp>
 #include <laminate/train/model.hpp>
 #include <laminate/train/programs.hpp>
 #include <laminate/train/real_time.hpp>
@@ -15,7 +16,8 @@ class PredictorCore {
 public:
   using Ctx = Context<D, P>;
 
-  PredictorCore(ModelCore<D, P>& model, const CaptureOptions& options) : model_(model), programs_(options) {}
+  PredictorCore(ModelCore<D, P>& model, const CaptureOptions& options, MegakernelCall<D, P> megakernel)
+      : model_(model), programs_(options), megakernel_(std::move(megakernel)) {}
 
   void predict(const BatchBuffers<Ctx>& buffers, Inference<Ctx> net, const OutputBuffers<Ctx>& outputs);
 
@@ -39,11 +41,31 @@ private:
         program.first_launch = run.ops().log().launches().size();
         program.details = views_of(model_.infer(run, net, batch));
       });
+      if (megakernel_) try_megakernel(buffers, program);
     });
+  }
+
+  void try_megakernel(const BatchBuffers<Ctx>& buffers, Program& program) const {
+    std::string why_not;
+    Plan fused = model_.plan(
+        buffers, [&](Driver<D, P>& run, BatchOf<Ctx>& batch) { why_not = run_megakernel(run, batch, program); });
+    fused.megakernel = true;
+    if (why_not.empty()) program.plan = std::move(fused);
+    program.plan.why_not_megakernel = std::move(why_not);
+  }
+
+  /// Returns why it could not, if so.
+  std::string run_megakernel(Driver<D, P>& run, const BatchOf<Ctx>& batch, Program& program) const {
+    if (program.details.size() != 1) return "the net has several outputs";
+    auto& output = program.details.front();
+    const auto tensor = run.context().tensor(output.rows, output.cols);
+    output = tensor;
+    return megakernel_(run, batch, {.output = tensor.view()}).why_not;
   }
 
   ModelCore<D, P>& model_;
   Cache programs_;
+  MegakernelCall<D, P> megakernel_;
 };
 
 template <Device D, PrecisionPolicy P>
@@ -56,7 +78,10 @@ void PredictorCore<D, P>::predict(const BatchBuffers<Ctx>& buffers, Inference<Ct
   // Nothing is allocated after the net has run, so its outputs stay where it left them.
   model_.run(
       program.plan, buffers,
-      [&](Driver<D, P>& run, BatchOf<Ctx>& batch) { program.details = views_of(model_.infer(run, net, batch)); },
+      [&](Driver<D, P>& run, BatchOf<Ctx>& batch) {
+        program.plan.megakernel ? void(run_megakernel(run, batch, program))
+                                : void(program.details = views_of(model_.infer(run, net, batch)));
+      },
       &recording, [&](Driver<D, P>& run) { deliver(run.ops(), program.details, outputs, "the output"); });
 }
 
@@ -86,7 +111,9 @@ template <AnyModel M>
 class Predictor {
 public:
   explicit Predictor(M& model, const CaptureOptions& options = {})
-      : model_(model), core_(detail::engine_of(model), options) {}
+      : model_(model),
+        core_(detail::engine_of(model), options,
+              detail::megakernel_prediction<typename M::DeviceType>(detail::engine_of(model).weights(), model.net())) {}
 
   /// On the CPU: from now on, `predict(input, output)` on this shape allocates nothing, takes no lock, and runs on the
   /// calling thread alone, for up to `threads` callers at once. It sees the weights' values as they are at each call,

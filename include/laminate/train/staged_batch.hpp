@@ -2,6 +2,7 @@
 
 #include <laminate/layers/layer.hpp>
 #include <laminate/layers/sequences.hpp>
+#include <laminate/ops/megakernel.hpp>
 #include <vector>
 
 namespace laminate::detail {
@@ -13,6 +14,14 @@ struct StagedTensor {
   Tensor<T> values{};
   Tensor<Token> tokens{};
   Tensor<RealOf<T>> reals{};
+  BatchRows lent{};  ///< the application's own buffer, if the megakernel reads that and nothing has been copied
+
+  BatchRows in_place() const {
+    if (lent.data != nullptr) return lent;
+    if (tokens) return {tokens.view().data, 1};
+    if (reals) return {reals.view().data, reals.view().stride};
+    return {values.view().data, values.view().stride, ElementTraits<T>::is_narrow};
+  }
 
   Index rows() const { return values.rows() + tokens.rows() + reals.rows(); }
 

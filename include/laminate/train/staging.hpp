@@ -7,21 +7,29 @@
 
 namespace laminate::detail {
 
-/// Copies a buffer into the arena. An integer buffer is flattened to one column of tokens.
+/// Copies a buffer into the arena, unless the application `lends` one that the megakernel can read in place. An integer
+/// buffer is flattened to one column of tokens.
 template <Operations Ops, Floating T>
-StagedTensor<T> stage(Ops& ops, const InputBuffer<Ops, T>& from, const char* what) {
+StagedTensor<T> stage(Ops& ops, const InputBuffer<Ops, T>& from, const char* what,
+                      [[maybe_unused]] bool lends = false) {
   require(from.rows > 0 && from.cols > 0, what, " is [", from.rows, ", ", from.cols, "], but must not be empty");
   require(from.data != nullptr || ops.dry_run(), what, " is a null pointer");
   StagedTensor<T> staged;
+  if constexpr (Ops::has_megakernel) {
+    if (lends && from.lendable.data != nullptr && ops.on_device(from.data)) staged.lent = from.lendable;
+  }
+  const auto copy = [&](void* to, Index stride) {
+    if (staged.lent.data == nullptr) from.copy_to(ops, to, stride);
+  };
   if (from.wide) {
     staged.reals = ops.template allocate<RealOf<T>>(from.rows, from.cols);
-    from.copy_to(ops, staged.reals.view().data, staged.reals.view().stride);
+    copy(staged.reals.view().data, staged.reals.view().stride);
   } else if (from.floating) {
     staged.values = ops.template allocate<T>(from.rows, from.cols);
-    from.copy_to(ops, staged.values.view().data, staged.values.view().stride);
+    copy(staged.values.view().data, staged.values.view().stride);
   } else {
     staged.tokens = ops.template allocate<Token>(from.rows * from.cols, 1);
-    from.copy_to(ops, staged.tokens.view().data, from.cols);
+    copy(staged.tokens.view().data, from.cols);
   }
   return staged;
 }
@@ -145,8 +153,8 @@ std::vector<Index> shape_key(const BatchBuffers<C>& batch) {
 /// A target must have a whole number of rows for each sequence. Whether that is as many as the net returns is found
 /// when it is scored.
 template <Operations Ops, std::floating_point R>
-StagedTensor<R> stage_target(Ops& ops, const InputBuffer<Ops, R>& from, Index sequences, Index length) {
-  StagedTensor<R> target = stage(ops, from, "the target");
+StagedTensor<R> stage_target(Ops& ops, const InputBuffer<Ops, R>& from, Index sequences, Index length, bool lends) {
+  StagedTensor<R> target = stage(ops, from, "the target", lends);
   require(target.rows() % sequences == 0, "there are ", target.rows(), " targets for ", sequences,
           length > 0 ? " sequences" : " rows", " of input");
   require(from.floating || length == 0 || from.rows == sequences || from.cols == 1 || from.rows == 1,
@@ -177,11 +185,12 @@ void stage_boundaries(Ops& ops, const BatchOptions& options, Index count, Sequen
 
 /// Checks a batch and copies it into the arena. The inputs start untracked, as with requires_grad=False.
 template <LayerContext C>
-Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTable& model, const BatchBuffers<C>& from) {
+Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTable& model, const BatchBuffers<C>& from,
+                                       bool lends = false) {
   const BatchOptions& options = from.options;
   Batch<typename C::Element> batch{.rows = 1, .micro_batches = options.micro_batches};
   for (const auto& input : from.inputs) {
-    auto& staged = batch.inputs.emplace_back(stage(ops, input, "the input"));
+    auto& staged = batch.inputs.emplace_back(stage(ops, input, "the input", lends));
     batch.rows = std::max(batch.rows, staged.rows());
     staged.track(false);
   }
@@ -197,7 +206,8 @@ Batch<typename C::Element> stage_batch(typename C::Ops& ops, const ParameterTabl
     input.reals.set_grid({1, 1});
   }
   for (const auto& target : from.targets)
-    batch.targets.push_back(target ? stage_target(ops, *target, sequences, length) : StagedTensor<typename C::Real>{});
+    batch.targets.push_back(target ? stage_target(ops, *target, sequences, length, lends)
+                                   : StagedTensor<typename C::Real>{});
   for (const auto& target : batch.targets) {
     // A Loop's passes lie one below another, so targets for each could not be cut into micro-batches by sequence.
     require(!model.loops() || target.rows() <= batch.rows, "there are ", target.rows(), " targets for ", batch.rows,

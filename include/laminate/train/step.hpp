@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/train/megakernel_pass.hpp>
 #include <laminate/train/memory_planner.hpp>
 #include <laminate/train/trainer_options.hpp>
 #include <laminate/train/updater.hpp>
@@ -13,17 +14,6 @@ struct StepDetails {
   MemoryStrategy strategy;
   LagPlan lag;
   Index rows = 0;  ///< the most that a layer has in a micro-batch; an image has one for each pixel
-};
-
-/// The two calls of a megakernel step that depend on the net and the optimizer rule. Both are null if the megakernel
-/// cannot run the net.
-template <Device D, PrecisionPolicy P>
-struct MegakernelCalls {
-  using Ops = typename D::Operations;
-  using Gradients = std::map<int, Gradient<typename P::Compute>>;
-
-  void (*begin)(Ops& ops, Index rows) = nullptr;
-  void (*update_all)(const Optimizer<D, P>& optimizer, Ops& ops, const Gradients& by_slot) = nullptr;
 };
 
 /// For `each`: zeroes what is not finite. Otherwise one bad batch would spoil a carried state for good, and every later
@@ -57,7 +47,7 @@ struct TrainingStep {
   StepEngine<D, P>& engine;
   Optimizer<D, P>& optimizer;
   TrainerOptions options;
-  MegakernelCalls<D, P> megakernel;
+  MegakernelCall<D, P> megakernel;
   std::uint64_t seed;  ///< of stochastic rounding, and of the layers' random keys
 
   bool clips() const { return options.clip > 0; }
@@ -79,15 +69,13 @@ struct TrainingStep {
   }
 
   UpdateOrder run(Run& run, const Objective<Ctx>& objective, BatchOf<Ctx> batch, const StepDetails& details) const {
+    if (details.megakernel) {
+      run_megakernel(run, batch, details);
+      return {};
+    }
     if (options.ranks != nullptr) batch.sequences.share /= options.ranks->size();
     run.seed(stream_of(seed, RandomStream::layers).fork(rank()), optimizer.steps());
     engine.count_targets(run, objective, batch);
-    if constexpr (D::Operations::has_megakernel) {
-      if (details.megakernel) {
-        run_megakernel(run, objective, batch, details);
-        return {};
-      }
-    }
     try {
       return run_layers(run, objective, batch, details);
     } catch (...) {
@@ -177,18 +165,13 @@ private:
     return order;
   }
 
-  /// Runs the layers' usual code, but records their operations into one megakernel launch. A second launch computes all
-  /// weight gradients and applies the updates.
-  void run_megakernel(Run& run, const Objective<Ctx>& objective, const BatchOf<Ctx>& batch,
-                      const StepDetails& details) const {
-    std::map<int, Gradient> gradients;
-    run.router().open([&](int slot, const Gradient& gradient) { gradients[slot] = gradient; }, details.routes);
-    megakernel.begin(run.ops(), batch.rows);
-    engine.forward_backward(run, Mode::train, objective, batch);
-    run.router().release();
-    run.ops().end_megakernel();
-    begin_update(run, details);
-    megakernel.update_all(optimizer, run.ops(), gradients);
+  void run_megakernel(Run& run, const BatchOf<Ctx>& batch, const StepDetails& details) const {
+    MegakernelSums sums = megakernel(run, batch, {.state = optimizer.state()});
+    Tensor<float> squares;
+    if constexpr (D::Operations::has_megakernel) {
+      if (clips()) squares = run.ops().find_squares(sums);
+    }
+    optimizer.update_all(run.ops(), sums, options.schedule, options.clip, seed, details.routes);
   }
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <laminate/train/gradients.hpp>
-#include <laminate/train/megakernel_steps.hpp>
 #include <laminate/train/model.hpp>
 #include <laminate/train/trainer_core.hpp>
 
@@ -34,7 +33,9 @@ public:
         loss_(std::move(loss)),
         optimizer_(detail::engine_of(model).weights(), rule, options.ranks != nullptr ? options.ranks->rank() : 0,
                    options.ranks != nullptr ? options.ranks->size() : 1),
-        core_(detail::engine_of(model), optimizer_, options, megakernel(), model.options().seed) {}
+        core_(detail::engine_of(model), optimizer_, options,
+              detail::megakernel_training<D>(detail::engine_of(model).weights(), model.net(), loss_),
+              model.options().seed) {}
 
   Trainer(M& model, const Rule& rule, const TrainerOptions& options = {})
     requires std::same_as<L, NoLoss>
@@ -160,22 +161,6 @@ private:
   template <Matrices Input, Targets Target>
   static auto buffers(const Input& input, const Target& target, const BatchOptions& options) {
     return detail::buffers<M, typename L::Target>(input, target, options);
-  }
-
-  /// The megakernel is compiled only for a net and a loss that it can run, and only for their kinds of step.
-  static detail::MegakernelCalls<D, P> megakernel() {
-    using Steps = decltype(detail::megakernel_steps<typename M::Ctx, typename M::NetType, L>());
-    if constexpr (detail::AllSupported<Steps> && detail::fits_megakernel<Rule, P>) {
-      using Calls = detail::MegakernelCalls<D, P>;
-      return {
-          [](typename Calls::Ops& ops, Index rows) { ops.begin_megakernel(Steps{}, rows); },
-          [](const detail::Optimizer<D, P>& optimizer, typename Calls::Ops& ops, const typename Calls::Gradients& all) {
-            optimizer.template rules<Rule>(0).update_all(ops, all,
-                                                         [&](int slot) { return optimizer.moments_needed(slot); });
-          }};
-    } else {
-      return {};
-    }
   }
 
   detail::ModelRef<M> model_;

@@ -15,7 +15,7 @@ public:
   using Ctx = Context<D, P>;
 
   TrainerCore(ModelCore<D, P>& model, Optimizer<D, P>& optimizer, const TrainerOptions& options,
-              MegakernelCalls<D, P> megakernel, std::uint64_t seed);
+              MegakernelCall<D, P> megakernel, std::uint64_t seed);
   TrainerCore(const TrainerCore&) = delete;
   TrainerCore& operator=(const TrainerCore&) = delete;
   ~TrainerCore();
@@ -124,8 +124,8 @@ private:
 
 template <Device D, PrecisionPolicy P>
 TrainerCore<D, P>::TrainerCore(ModelCore<D, P>& model, Optimizer<D, P>& optimizer, const TrainerOptions& options,
-                               MegakernelCalls<D, P> megakernel, std::uint64_t seed)
-    : model_(model), step_{model, optimizer, options, megakernel, seed}, programs_(options.capture) {
+                               MegakernelCall<D, P> megakernel, std::uint64_t seed)
+    : model_(model), step_{model, optimizer, options, std::move(megakernel), seed}, programs_(options.capture) {
   options.check();
   const ExchangeOptions& exchange = options.exchange;
   require(!exchange.narrow || ElementTraits<typename P::Compute>::is_narrow,

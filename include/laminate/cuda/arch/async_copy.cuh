@@ -5,9 +5,14 @@
 
 namespace laminate::detail::gpu {
 
-/// Starts copying 16 bytes to shared memory. Unless `present`, it reads nothing and writes zeros.
+/// Starts filling 16 bytes of shared memory: with the first `bytes` at `from`, and then with zeros.
+__device__ inline void copy_some_async(std::uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+/// Copies all 16, or unless `present` none.
 __device__ inline void copy_async(std::uint32_t to, const void* from, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+  copy_some_async(to, from, present ? 16 : 0);
 }
 
 /// Commits the copies that this thread has started since its previous commit, as one group.

@@ -36,4 +36,10 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// The inverse of shared_address. The compiler cancels this conversion against those in loads, stores and cuda::ptx.
+template <class T = void>
+__device__ T* shared_pointer(std::uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 }  // namespace laminate::detail::gpu

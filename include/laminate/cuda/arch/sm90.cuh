@@ -16,6 +16,7 @@ using gpu::box_cols;
 using gpu::box_row_bytes;
 using gpu::box_rows;
 using gpu::shared_address;
+using gpu::shared_pointer;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 inline constexpr bool built_for_hopper = true;
@@ -25,12 +26,5 @@ inline constexpr bool built_for_hopper = false;
 
 inline constexpr int warpgroup_size = 128;
 inline constexpr int most_shared_bytes = 227 * 1024;
-
-/// The inverse of shared_address, for cuda::ptx, which takes generic pointers. The compiler cancels this conversion
-/// against the one in cuda::ptx.
-template <class T = void>
-__device__ T* shared_pointer(std::uint32_t address) {
-  return static_cast<T*>(__cvta_shared_to_generic(address));
-}
 
 }  // namespace laminate::detail::sm90

@@ -12,10 +12,17 @@ namespace laminate::detail::sm90 {
 /// Which index of an operand is contiguous in memory: K, or the other one (M of A, N of B).
 enum class Major : std::uint8_t { k, mn };
 
+template <class Operand>
+concept SharedOperand = requires(const Operand operand) {
+  { Operand::major } -> std::convertible_to<Major>;
+  { operand.descriptor(0) } -> std::same_as<std::uint64_t>;
+};
+
 /// An operand in shared memory, as TMA leaves it: a box of `Rows` rows for each 128 bytes of its width. wgmma takes an
 /// MN-major operand only if MmaTraits::mma_transposes says so.
 template <Major Layout, int Rows = box_rows>
 struct SharedTile {
+  static constexpr Major major = Layout;
   std::uint32_t address;
 
   /// wgmma's matrix descriptor for the `step`-th 32 bytes of K.
@@ -83,17 +90,16 @@ __device__ void fence_operand(std::uint32_t (&pairs)[Count]) {
   "{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned." instruction "; }"
 #define LAMINATE_BOTH_SHARED \
   "l"(a.descriptor(step)), "l"(b.descriptor(step)), "r"(static_cast<int>(accumulate)), \
-  "n"(AMajor == Major::k ? 0 : 1), "n"(BMajor == Major::k ? 0 : 1)
+  "n"(A::major == Major::k ? 0 : 1), "n"(B::major == Major::k ? 0 : 1)
 #define LAMINATE_A_IN_REGISTERS \
   "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]), "r"(a[4 * step + 3]), "l"(b.descriptor(step)), \
-  "r"(static_cast<int>(accumulate)), "n"(BMajor == Major::k ? 0 : 1)
+  "r"(static_cast<int>(accumulate)), "n"(B::major == Major::k ? 0 : 1)
 
 /// Issues the instruction for the `step`-th 32 bytes of K. Unless `accumulate`, it overwrites `acc`.
-template <Floating T, int Count, Major AMajor, int ARows, Major BMajor, int BRows>
+template <Floating T, int Count, SharedOperand A, SharedOperand B>
   requires(Count == 64 || (((Count % 8 == 0 && Count <= 32) || Count == 128) && gpu::MmaTraits<T>::mma_k == 16)) &&
-          (gpu::MmaTraits<T>::mma_transposes || (AMajor == Major::k && BMajor == Major::k))
-__device__ void wgmma(float (&acc)[Count], SharedTile<AMajor, ARows> a, SharedTile<BMajor, BRows> b,
-                      int step, bool accumulate) {
+          (gpu::MmaTraits<T>::mma_transposes || (A::major == Major::k && B::major == Major::k))
+__device__ void wgmma(float (&acc)[Count], A a, B b, int step, bool accumulate) {
   if constexpr (Count == 8) {
     asm volatile(LAMINATE_WGMMA("%10", "m64n16k16.f32.bf16.bf16 {" LAMINATE_NAMES_8 "}, %8, %9, add, 1, 1, %11, %12")
                  : LAMINATE_ACC_4(0), LAMINATE_ACC_4(4) : LAMINATE_BOTH_SHARED);
@@ -132,11 +138,16 @@ __device__ void wgmma_fp8(float (&acc)[Count], SharedTile<Major::k> a, SharedTil
 }
 
 /// The same with A in registers, as gpu::to_operand leaves it.
-template <std::same_as<bf16> T, int Count, int Pairs, Major BMajor, int BRows>
-  requires(Count == 32 || Count == 64 || Count == 128)
-__device__ void wgmma(float (&acc)[Count], const std::uint32_t (&a)[Pairs], SharedTile<BMajor, BRows> b,
-                      int step, bool accumulate) {
-  if constexpr (Count == 32) {
+template <std::same_as<bf16> T, int Count, int Pairs, SharedOperand B>
+  requires(Count == 8 || Count == 16 || Count == 32 || Count == 64 || Count == 128)
+__device__ void wgmma(float (&acc)[Count], const std::uint32_t (&a)[Pairs], B b, int step, bool accumulate) {
+  if constexpr (Count == 8) {
+    asm volatile(LAMINATE_WGMMA("%13", "m64n16k16.f32.bf16.bf16 {" LAMINATE_NAMES_8 "}, {%8,%9,%10,%11}, %12, add, 1, 1, %14")
+                 : LAMINATE_ACC_4(0), LAMINATE_ACC_4(4) : LAMINATE_A_IN_REGISTERS);
+  } else if constexpr (Count == 16) {
+    asm volatile(LAMINATE_WGMMA("%21", "m64n32k16.f32.bf16.bf16 {" LAMINATE_NAMES_16 "}, {%16,%17,%18,%19}, %20, add, 1, 1, %22")
+                 : LAMINATE_ACC_16(0) : LAMINATE_A_IN_REGISTERS);
+  } else if constexpr (Count == 32) {
     asm volatile(LAMINATE_WGMMA("%37", "m64n64k16.f32.bf16.bf16 {" LAMINATE_NAMES_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, %38")
                  : LAMINATE_ACC_32(0) : LAMINATE_A_IN_REGISTERS);
   } else if constexpr (Count == 128) {

@@ -15,6 +15,7 @@
 #include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/arch/warpgroup.cuh>
 #include <laminate/cuda/gemm/sm90_shared_epilogue.cuh>
+#include <laminate/ops/whole_heads.hpp>
 
 namespace laminate::detail::sm90 {
 
@@ -172,11 +173,22 @@ private:
                                                                        gpu::swizzled_in<band_rows>(first + i, lane));
       }
       fetch(first + batch);
+      // The rows' shuffles overlap here, where inside `finish` each would wait for the one before.
+      [[maybe_unused]] Pack<float, batch> squares;
+      if constexpr (sums_heads<E>) {
+        squares = head_sums(lanes<batch>([&](int i) {
+                              const auto values = plus(widen(cells[i]), widen(bias));
+                              return sum_of_lanes(times(values, values));
+                            }),
+                            epilogue.next.cells());
+      }
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const At at{top + first + i, col};
         const int inside = first + i < rows ? elements : 0;
-        if constexpr (adds_bias<E>) {
+        if constexpr (sums_heads<E>) {
+          if (inside > 0) epilogue.next.finish(at, plus(widen(cells[i]), widen(bias)), ready[i], squares[i]);
+        } else if constexpr (adds_bias<E>) {
           finish_cell(epilogue.next, at, inside, plus(widen(cells[i]), widen(bias)), ready[i], sum);
         } else {
           finish_cell(epilogue, at, inside, widen(cells[i]), ready[i], sum);

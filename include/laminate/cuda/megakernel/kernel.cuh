@@ -1,159 +1,119 @@
 #pragma once
-/// The megakernel: a small net's forward pass, loss and backward pass in one launch.
+/// The megakernel: a small net's forward pass, loss and backward pass in one persistent kernel. A block takes tiles of
+/// up to 128 rows in turn.
 ///
-/// Each block takes up to 16 rows of the batch through every step, with a __syncthreads between steps and no
-/// communication between blocks. Its warps, at most eight, divide a GEMM step by 16 × 16 tiles of the result
-/// (warp_gemm.cuh), and any other step by rows. Activations stay in global memory.
+///   registers       the values of the running layer, 16 rows for each warp
+///   shared memory   the weights, what backward needs, and the gradients' sums over the block's tiles
+///   L2              whatever of those three does not fit
 ///
-/// The kernel is compiled for the kinds of step that a net's type expands into. Their order and arguments are a kernel
-/// parameter, the StepProgram.
+/// At the end, each block leaves its sums and its share of the loss for update.cuh. A prediction is the forward pass
+/// alone.
 
-#include <algorithm>
-#include <cstring>
-#include <laminate/core/functor.hpp>
-#include <laminate/cuda/arch/sizes.cuh>
-#include <laminate/cuda/megakernel/warp_gemm.cuh>
-#include <laminate/cuda/reduce/rows.cuh>
-#include <laminate/ops/megakernel.hpp>
-#include <utility>
+#include <laminate/cuda/arch/dependent_launch.cuh>
+#include <laminate/cuda/megakernel/losses.cuh>
+#include <laminate/cuda/megakernel/steps.cuh>
+#include <laminate/cuda/reduce/warp.cuh>
 
 namespace laminate::detail::gpu {
 
-inline constexpr int most_megakernel_warps = 8;
-
-/// The rows for each block. Few rows, and no more warps than rows, keep each step short. Two blocks fit a
-/// multiprocessor.
-inline int megakernel_block_rows(Index rows) {
-  return static_cast<int>(std::min<Index>(round_up<Index>(ceil_div<Index>(rows, card_threads / 1024), 4), warp_tile));
-}
-
-/// A sequence of steps of any kind. Each is stored as a 16-byte header with its kind and length, followed by its bytes.
-struct StepProgram {
-  static constexpr int capacity = 1024;
-
-  int rows = 0;
-  int block_rows = 0;
-  bool strict = false;
-  int used = 0;
-  uint4 words[capacity];
-
-  /// Returns false if there is no room.
-  template <Functor Step>
-  bool append(int kind, const Step& step) {
-    static_assert(alignof(Step) <= sizeof(uint4));
-    constexpr int length = 1 + ceil_div(sizeof(Step), sizeof(uint4));
-    if (used + length > capacity) return false;
-    words[used] = {static_cast<unsigned>(kind), length, 0, 0};
-    std::memcpy(static_cast<void*>(&words[used + 1]), &step, sizeof step);
-    used += length;
-    return true;
-  }
+template <NetStep Net, Functor End>
+struct MegakernelProblem {
+  MegakernelArguments arguments;
+  End end;
+  BlockScore* scores;
+  const std::int64_t* state;
+  std::int64_t* state_copy;
+  int state_size;
+  Net net;
 };
 
-__device__ inline int block_warps() { return static_cast<int>(blockDim.y); }
-
-/// One block's rows, at most 16, and how it runs each kind of step on them.
-struct MegakernelBlock {
-  int first;
-  int end;
-  bool strict;
-  float* tallies;
-
-  template <Form F, Floating T, Epilogue E>
-  __device__ void run(GemmStep<F, T, E> step) const {
-    static_assert(F != Form::atb, "a step keeps to its rows");
-    if (!step.epilogue.begin()) return;
-    const auto cols = static_cast<int>(F == Form::abt ? step.term.b.rows : step.term.b.cols);
-    for (int left = static_cast<int>(threadIdx.y) * warp_tile; left < cols; left += block_warps() * warp_tile) {
-      const auto inside = [&](Cell<4> at) { return static_cast<int>(at.row) < end && static_cast<int>(at.col) < cols; };
-      decltype(step.epilogue.fetch(Cell<4>{})) fetched[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (const auto at = warp_tile_cell(first, left, half); inside(at)) fetched[half] = step.epilogue.fetch(at);
-      }
-      const TwoByFour acc = term_tile<F>(step.term, end, first, left, 0, static_cast<int>(step.term.a.cols), strict);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (const auto at = warp_tile_cell(first, left, half); inside(at))
-          step.epilogue.finish(at, acc.at[half], fetched[half]);
-      }
-    }
+template <int Width, KernelPolicy P>
+__device__ RowValues<P, Width> read_input(const RowWarp<P>& warp) {
+  using T = typename P::Element;
+  if constexpr (ElementTraits<T>::is_narrow && !P::embedded) {
+    if (warp.arguments.input.narrow) return warp.template read<Width, T>(warp.arguments.input);
   }
-
-  template <Source S, Epilogue E>
-  __device__ void run(MapStep<S, E> step) const {
-    if (!step.epilogue.begin()) return;
-    const auto cols = static_cast<int>(step.cols);
-#pragma unroll 1
-    for (int row = first + static_cast<int>(threadIdx.y); row < end; row += block_warps()) {
-      // Both cells are read before either is written, so that their latencies overlap.
-      const auto each_cell = [&](const auto& visit) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (const int col = (i * warp_size + static_cast<int>(threadIdx.x)) * 4; col < cols)
-            visit(i, Cell<4>{row, col});
-        }
-      };
-      static_assert(widest_in_megakernel <= 2 * warp_size * 4);
-      Pack<float, 4> values[2];
-      each_cell([&](int i, Cell<4> at) { values[i] = step.source(at); });
-      each_cell([&](int i, Cell<4> at) { step.epilogue.finish(at, values[i], step.epilogue.fetch(at)); });
-    }
-  }
-
-  template <RowFunctor F>
-  __device__ void run(RowsStep<F> step) const {
-#pragma unroll 1
-    for (int row = first + static_cast<int>(threadIdx.y); row < end; row += block_warps())
-      step.functor(team_for<F, true>(row, step.cols));
-  }
-
-  template <RowFunctor F>
-  __device__ void run(TallyStep<F> step) const {
-    const View<float> own{tallies, step.sums ? min(block_warps(), end - first) : 0, step.cols, widest_in_megakernel};
-    tally_rows<true>(step.functor, first, end, block_warps(), own, step.sums);
-  }
-};
-
-/// Not inlined: the compiler would hoist the setup code of every kind of step into the kernel's loop, and spill
-/// registers there.
-template <Functor Step>
-__device__ __noinline__ void run_step(MegakernelBlock block, const uint4* words) {
-  __builtin_assume(__isShared(words));
-  __builtin_assume(__isShared(block.tallies));
-  const Step step = *reinterpret_cast<const Step*>(words);
-  __syncthreads();  // wait until the previous step has written all that this one reads
-  block.run(step);
+  return warp.template read<Width, float>(warp.arguments.input);
 }
 
-template <Functor... Steps>
-__global__ void __launch_bounds__(most_megakernel_warps* warp_size, 2)
-    megakernel(const __grid_constant__ StepProgram program) {
-  __shared__ uint4 words[StepProgram::capacity];  // a copy, since the constant cache would miss on every step
-  __shared__ __align__(16) float tallies[most_megakernel_warps * widest_in_megakernel];
-  static_assert(sizeof words + sizeof tallies <= portable_shared_bytes);
-  const uint4* source = program.words;
-  asm("" : "+l"(source));  // hides that it points to a parameter, so that the loads coalesce
-  for (int i = static_cast<int>(threadIdx.y * warp_size + threadIdx.x); i < program.used;
-       i += warp_size * block_warps())
-    words[i] = source[i];
-  const int first = static_cast<int>(blockIdx.x) * program.block_rows;
-  const MegakernelBlock block{first, min(first + program.block_rows, program.rows), program.strict, tallies};
+/// Brings the warp's 16 rows of input from `first` on into L2.
+template <int Width, KernelPolicy P>
+__device__ void prefetch_input(const RowWarp<P>& warp, Index first) {
+  const BatchRows& input = warp.arguments.input;
+  const int bytes = input.narrow ? 2 : 4;
+  const Index row = first + warp.lane % 16;
+  for (int offset = warp.lane / 16 * 128; offset < Width * bytes && row < warp.arguments.rows; offset += 256)
+    prefetch(static_cast<const std::byte*>(input.data) + row * input.stride * bytes + offset);
+}
+
+/// Calls `visit` on each four of the sums in shared memory, with their index.
+template <KernelPolicy P, std::invocable<Pack<float, 4>&, int> Visit>
+__device__ void each_shared_sum(const RowWarp<P>& warp, const Visit& visit) {
+  for (int i = warp.thread; i < warp.layout().shared_sums_count / 4; i += warp.threads)
+    visit(reinterpret_cast<Pack<float, 4>*>(warp.shared_sums())[i], i);
+}
+
+template <KernelPolicy P>
+__device__ void write_score(const RowWarp<P>& warp, BlockScore own, BlockScore* to) {
+  auto* all = shared_pointer<BlockScore>(warp.shared);
+  own = {warp_sum(own.loss), __reduce_add_sync(whole_warp, own.targets), __reduce_add_sync(whole_warp, own.faults)};
+  if (warp.lane == 0) all[warp.index] = own;
   __syncthreads();
-  for (int at = 0; at < program.used;) {
-    const uint4 header = words[at];
-    const uint4* step = &words[at + 1];
-    at += static_cast<int>(header.y);
-    [&]<unsigned... Kinds>(std::integer_sequence<unsigned, Kinds...>) {
-      static_cast<void>(((header.x == Kinds && (run_step<Steps>(block, step), true)) || ...));
-    }(std::make_integer_sequence<unsigned, sizeof...(Steps)>{});
-  }
+  if (warp.thread != 0) return;
+  for (int other = 1; other < warp.warps(); ++other)
+    own = {own.loss + all[other].loss, own.targets + all[other].targets, own.faults + all[other].faults};
+  *to = own;
 }
 
-template <Functor... Steps>
-void run_megakernel(cudaStream_t stream, const StepProgram& program) {
-  megakernel<Steps...><<<ceil_div(program.rows, program.block_rows),
-                         dim3(warp_size, std::min(program.block_rows, most_megakernel_warps)), 0, stream>>>(program);
+template <int In, KernelPolicy P, NetStep Net, Functor End>
+__device__ void train_tile(const RowWarp<P>& warp, const Net& net, const End& loss, float share, BlockScore& own) {
+  constexpr int out = decltype(forward(warp, net, RowValues<P, In>{}))::width;
+  constexpr bool early = P::count(out) <= 8;  // few targets can wait in registers
+  decltype(read_targets<out>(warp, loss)) targets;
+  if constexpr (early) targets = read_targets<out>(warp, loss);
+  const auto y = forward(warp, net, read_input<In>(warp));
+  if constexpr (!early) targets = read_targets<out>(warp, loss);
+  backward<false>(warp, net, score(warp, loss, y, targets, share, own));
+  __syncthreads();
+}
+
+template <KernelPolicy P, int In, NetStep Net, Functor End>
+__global__ void __launch_bounds__(most_megakernel_threads, P::most_blocks)
+    megakernel([[maybe_unused]] const __grid_constant__ MegakernelProblem<Net, End> problem) {
+  if constexpr (P::hopper && !sm90::built_for_hopper) {
+    __trap();
+  } else {
+    const MegakernelLayout& layout = problem.arguments.layout;
+    RowWarp<P> warp(problem.arguments, block_memory(), threadIdx.x, layout.threads);
+    const Index rows = problem.arguments.rows;
+    Index top = Index{blockIdx.x} * layout.tile_rows;
+    each_shared_sum(warp, [](Pack<float, 4>& sums, int /*index*/) { sums = {}; });
+    prefetch_input<In>(warp, top + warp.row_in_tile());
+    await_previous_kernel();
+    let_next_kernel_start();
+    start_weights(warp, problem.net);
+    for (int i = warp.thread; i < problem.state_size && blockIdx.x == 0; i += warp.threads)
+      problem.state_copy[i] = problem.state[i];
+    warp.finish_filling();
+
+    [[maybe_unused]] BlockScore own{};
+#pragma unroll 1
+    for (; top < rows; warp.first_tile = false) {
+      warp.first_row = top + warp.row_in_tile();
+      top += Index{gridDim.x} * layout.tile_rows;
+      prefetch_input<In>(warp, top + warp.row_in_tile());
+      if constexpr (P::trains) {
+        train_tile<In>(warp, problem.net, problem.end, problem.arguments.share, own);
+      } else {
+        write_output(warp, problem.end.out, forward(warp, problem.net, read_input<In>(warp)));
+      }
+    }
+    if constexpr (P::trains) {
+      auto* to = reinterpret_cast<Pack<float, 4>*>(warp.global_sums());
+      each_shared_sum(warp, [&](const Pack<float, 4>& sums, int index) { to[index] = sums; });
+      write_score(warp, own, problem.scores + blockIdx.x);
+    }
+  }
 }
 
 }  // namespace laminate::detail::gpu

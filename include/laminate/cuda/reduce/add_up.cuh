@@ -7,6 +7,20 @@
 
 namespace laminate::detail::gpu {
 
+/// Row functor: the first half of a sum over a matrix.
+template <Source S>
+struct SumEachRow {
+  using Element = typename S::Element;
+  S source;
+  float* sums;
+
+  template <Threads Group>
+  LAMINATE_HD void operator()(const Team<Group, float>& team) const {
+    const float sum = team.sum(source);
+    if (team.leads()) sums[team.row()] = sum;
+  }
+};
+
 template <std::floating_point Total>
 __global__ void __launch_bounds__(widest_team) add_up_kernel(const float* values, Index count, Total* total) {
   Total sum = 0;

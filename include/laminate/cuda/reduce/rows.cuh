@@ -48,12 +48,11 @@ inline constexpr int widest_team = 1024;
 /// Enough threads to keep a large card busy. It is a constant, so that sums are added in the same order on every card.
 inline constexpr Index card_threads = Index{132} * 1024;
 
-/// This thread's team for a row. With `OneWarp`, the team's size is a compile-time constant.
-template <RowFunctor F, bool OneWarp = false>
+/// This thread's team for a row.
+template <RowFunctor F>
 __device__ auto team_for(Index row, Index cols) {
-  using Group = RowThreads<pack_width<typename F::Element>, OneWarp ? 1 : 2>;
-  return Team<Group, float>({static_cast<int>(threadIdx.x), OneWarp ? warp_size : static_cast<int>(blockDim.x)}, row,
-                            cols);
+  using Group = RowThreads<pack_width<typename F::Element>, 2>;
+  return Team<Group, float>({static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)}, row, cols);
 }
 
 template <RowFunctor F>
@@ -81,19 +80,18 @@ void rows(cudaStream_t stream, Index rows, Index cols, const F& functor) {
 /// Runs `functor` on rows below `end`: team y takes row `first` + y, and every `step`-th row after it. Each team
 /// accumulates its column sums in its own row of `tallies`, if there is such a row. Unless `sums` is empty, the block
 /// then writes the total of `tallies` to row blockIdx.x of `sums`.
-template <bool OneWarp, RowFunctor F>
+template <RowFunctor F>
 __device__ void tally_rows(const F& functor, unsigned first, unsigned end, unsigned step, View<float> tallies,
                            View<float> sums) {
   constexpr int width = pack_width<typename F::Element>;
   const Tally<float> tally{tallies.slice_rows(threadIdx.y, threadIdx.y < tallies.rows ? 1 : 0)};
   if (tally.sums)
-    team_for<F, OneWarp>(0, tallies.cols).each([&](Cell<width> at) { store(tally.sums, at, Pack<float, width>{}); });
+    team_for<F>(0, tallies.cols).each([&](Cell<width> at) { store(tally.sums, at, Pack<float, width>{}); });
 #pragma unroll 1
-  for (unsigned row = first + threadIdx.y; row < end; row += step)
-    functor(team_for<F, OneWarp>(row, tallies.cols), tally);
+  for (unsigned row = first + threadIdx.y; row < end; row += step) functor(team_for<F>(row, tallies.cols), tally);
   __syncthreads();
   if (!sums || threadIdx.y != 0) return;
-  team_for<F, OneWarp>(blockIdx.x, sums.cols).each([&](Cell<width> at) {
+  team_for<F>(blockIdx.x, sums.cols).each([&](Cell<width> at) {
     auto sum = load_vector(tallies, at);
     for (int other = 1; other < static_cast<int>(tallies.rows); ++other)
       sum = plus(sum, load(tallies, Cell<width>{other, at.col}));
@@ -108,8 +106,8 @@ __global__ void __launch_bounds__(widest_team)
     tallied_rows_kernel(Index rows, F functor, View<float> sums, bool staged) {
   const View<float> tallies{staged ? reinterpret_cast<float*>(block_memory()) : &sums(blockIdx.x, 0), blockDim.y,
                             sums.cols, sums.stride};
-  tally_rows<false>(functor, blockIdx.x * blockDim.y, static_cast<unsigned>(rows), gridDim.x * blockDim.y, tallies,
-                    staged ? sums : View<float>{});
+  tally_rows(functor, blockIdx.x * blockDim.y, static_cast<unsigned>(rows), gridDim.x * blockDim.y, tallies,
+             staged ? sums : View<float>{});
 }
 
 /// As many blocks as the card holds at once, but so few that each team has about two rows or more.

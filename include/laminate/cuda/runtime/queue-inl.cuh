@@ -21,8 +21,12 @@ LAMINATE_CUDA_INLINE CudaQueue::CudaQueue(Cuda& device, std::shared_ptr<Arena> a
 }
 
 LAMINATE_CUDA_INLINE void CudaQueue::run(std::string_view name, Path path, int kernels, Work work) {
-  before_launch();
-  issue(name, path, kernels, work);
+  submit(name, path, kernels, [&] {
+    const ProfilerRange range(log().label(name));
+    work(cuda().handle(streams().current()));
+    check(cudaGetLastError(), name);
+    ++device_.launched_[static_cast<std::size_t>(path)];
+  });
 }
 
 LAMINATE_CUDA_INLINE void CudaQueue::run_persistent(std::string_view name,
@@ -36,11 +40,6 @@ LAMINATE_CUDA_INLINE void CudaQueue::run_persistent(std::string_view name,
       check(cudaMemsetAsync(counter, 0, sizeof *counter, stream), name);
     work({stream, multiprocessors(), {counter}});
   });
-}
-
-LAMINATE_CUDA_INLINE void CudaQueue::run_fused(std::string_view name, std::vector<std::string> parts, Work work) {
-  issue(name, Path::portable, 1, work);
-  if (dry_run()) log().set_parts(std::move(parts));
 }
 
 LAMINATE_CUDA_INLINE void CudaQueue::run_on_cudnn(std::string_view name, std::size_t bytes,
@@ -63,15 +62,6 @@ LAMINATE_CUDA_INLINE void CudaQueue::upload(cudaStream_t stream, void* to, std::
   const Cuda::Upload& own = uploads.back();
   check(cudaMemcpyAsync(to, own.bytes.data(), own.bytes.size(), cudaMemcpyHostToDevice, stream), "copy in");
   check(cudaEventRecord(own.copied.get(), stream), "copy in");
-}
-
-LAMINATE_CUDA_INLINE void CudaQueue::issue(std::string_view name, Path path, int kernels, Work work) {
-  submit(name, path, kernels, [&] {
-    const ProfilerRange range(log().label(name));
-    work(cuda().handle(streams().current()));
-    check(cudaGetLastError(), name);
-    ++device_.launched_[static_cast<std::size_t>(path)];
-  });
 }
 
 LAMINATE_CUDA_INLINE const CudaBackEnd& CudaQueue::cuda() const { return static_cast<const CudaBackEnd&>(back_end()); }

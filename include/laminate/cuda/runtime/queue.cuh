@@ -15,7 +15,7 @@ public:
   LAMINATE_CUDA_INLINE CudaQueue(Cuda& device, std::shared_ptr<Arena> arena);
   CudaQueue(const CudaQueue&) = delete;
   CudaQueue& operator=(const CudaQueue&) = delete;
-  virtual ~CudaQueue() = default;
+  ~CudaQueue() = default;
 
   const Cuda& device() const { return device_; }
 
@@ -31,9 +31,6 @@ public:
   /// The same for the persistent Hopper kernels, which share one task counter for each stream.
   LAMINATE_CUDA_INLINE void run_persistent(std::string_view name, FunctionRef<void(const PersistentLaunch&)> work,
                                            int kernels = 1);
-
-  /// The same for one kernel that does the work of several layers, which `parts` lists.
-  LAMINATE_CUDA_INLINE void run_fused(std::string_view name, std::vector<std::string> parts, Work work);
 
   LAMINATE_CUDA_INLINE void transfer(std::string_view name, void* to, const void* from, std::size_t bytes);
 
@@ -54,15 +51,11 @@ public:
                                          FunctionRef<void(const Vendor::Call&)> work);
 
 protected:
-  virtual void before_launch() {}
-
   /// Queues a copy to the GPU. CUDA does not promise to have read even pageable memory when that returns, so the device
   /// keeps `bytes` until the copy has run.
   LAMINATE_CUDA_INLINE void upload(cudaStream_t stream, void* to, std::vector<std::byte> bytes);
 
 private:
-  LAMINATE_CUDA_INLINE void issue(std::string_view name, Path path, int kernels, Work work);
-
   LAMINATE_CUDA_INLINE const CudaBackEnd& cuda() const;
 
   Cuda& device_;

@@ -20,6 +20,8 @@ struct ReluFunction {
 
 template <>
 inline constexpr bool detail::has_derivative_of_output<ReluFunction> = true;
+template <>
+inline constexpr bool detail::has_binary_derivative<ReluFunction> = true;
 
 /// x Φ(x), with the exact normal distribution.
 struct GeluFunction {

@@ -38,6 +38,10 @@ inline constexpr int rounded_cost<Activate<F, bf16, Next>> = rounded_cost_before
 template <class F>
 inline constexpr bool has_derivative_of_output = false;
 
+/// Whether f′ is always 0 or 1, so that a bit can hold it.
+template <class F>
+inline constexpr bool has_binary_derivative = false;
+
 /// Source: dy f′(x).
 template <PointwiseFunction F, Floating T>
 struct ThroughDerivative {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/layers/combinators/chain.hpp>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,7 @@ public:
 
   Index in() const { return widths_.in; }
   Index out() const { return widths_.out; }
+  std::span<const Block> blocks() const { return blocks_; }
 
   void parameters(ParameterVisitor& visitor) {
     for (std::size_t i = 0; i < blocks_.size(); ++i) visitor.child(std::to_string(i), blocks_[i]);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/layers/context.hpp>
+#include <laminate/ops/megakernel.hpp>
 #include <numbers>
 
 namespace laminate {
@@ -16,20 +17,37 @@ struct Frequencies {
   LAMINATE_HD Few<R, 2> sine_and_cosine(Index k, R x) const {
     // Whole turns are dropped first, which is exact. A large angle would lose its last bits in the product with 2π.
     const R phase = static_cast<R>(turns[k]) * x;
-    const R angle = 2 * std::numbers::pi_v<R> * (phase - std::rint(phase));
-    return {{math::sin(angle), math::cos(angle)}};
+    const R half_turns = 2 * (phase - std::rint(phase));
+#ifdef __CUDA_ARCH__
+    return {{sinpif(half_turns), cospif(half_turns)}};  // far less code than sin and cos, which take any angle
+#else
+    return {{math::sin(std::numbers::pi_v<R> * half_turns), math::cos(std::numbers::pi_v<R> * half_turns)}};
+#endif
+  }
+};
+
+/// A FeatureMap.
+template <Index In, Index Count>
+struct Waves {
+  static constexpr int in = In;
+  static constexpr int out = 2 * In * Count;
+  Frequencies<Count> frequencies;
+
+  template <std::floating_point R>
+  LAMINATE_HD Few<R, 2> pair(const R* x, int col) const {
+    return frequencies.sine_and_cosine(col / 2 % Count, x[col / 2 / Count]);
   }
 };
 
 /// For `each` over the rows, and each coordinate's frequencies.
-template <Floating T, Index Count>
+template <Floating T, Index In, Index Count>
 struct WriteWaves {
-  Frequencies<Count> frequencies;
+  Waves<In, Count> waves;
   View<const RealOf<T>> x;
   View<T> y;
 
   LAMINATE_HD void operator()(Index row, Index wave) const {
-    const auto both = frequencies.sine_and_cosine(wave % Count, x(row, wave / Count));
+    const auto both = waves.pair(&x(row, 0), 2 * static_cast<int>(wave));
     for (int i = 0; i < 2; ++i) y(row, 2 * wave + i) = convert<T>(both[i]);
   }
 };
@@ -83,7 +101,7 @@ public:
   auto forward(C& ctx, Tensor<typename C::Real> x) const {
     auto y = ctx.tensor(x.rows(), this->out());
     ctx.each("fourier features", x.rows(), In * Count,
-             detail::WriteWaves<typename C::Element, Count>{frequencies_, x, y.view()});
+             detail::WriteWaves<typename C::Element, In, Count>{encoding(), x, y.view()});
     return Forward{std::move(y), std::move(x)};
   }
 
@@ -95,8 +113,13 @@ public:
     return dx;
   }
 
+  detail::Waves<In, Count> encoding() const { return {frequencies_}; }
+
 private:
   detail::Frequencies<Count> frequencies_{};
 };
+
+template <Index In, Index Count>
+inline constexpr bool detail::is_encoding<FourierFeatures<In, Count>> = true;
 
 }  // namespace laminate

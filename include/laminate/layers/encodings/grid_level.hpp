@@ -13,6 +13,13 @@ struct GridLevel {
   std::uint32_t side;   ///< vertices along an axis, or 0 if there are too many for an entry each, so they are hashed
   std::uint32_t first;  ///< of its entries in the table
   std::uint32_t entries;
+  std::uint32_t reciprocal;  ///< ⌊(2³² − 1) / entries⌋
+
+  /// index mod entries, by Barrett's reduction, which a GPU does several times as fast as a division.
+  LAMINATE_HD std::uint32_t wrap(std::uint32_t index) const {
+    const std::uint32_t rest = index - static_cast<std::uint32_t>(std::uint64_t{index} * reciprocal >> 32U) * entries;
+    return math::min(rest, rest - entries);
+  }
 };
 
 /// The cell that a point lies in. Bit `axis` of a corner's number says whether it is the upper one along that axis.
@@ -42,7 +49,7 @@ public:
       const std::uint32_t prime = axis == 0 ? 1 : axis == 1 ? 2654435761U : 805459861U;
       index = level_.side > 0 ? index * level_.side + vertex : index ^ vertex * prime;
     }
-    return level_.first + index % level_.entries;
+    return level_.first + level_.wrap(index);
   }
 
   /// The corner's weight, or given an axis its derivative by that coordinate.

@@ -3,22 +3,41 @@
 #include <laminate/layers/context.hpp>
 #include <laminate/layers/encodings/grid_level.hpp>
 #include <laminate/ops/exact_sums.hpp>
+#include <laminate/ops/megakernel.hpp>
 
 namespace laminate {
 
 namespace detail {
+
+/// A TableLookup, whose two sides lie along the first axis.
+template <int Dims, int Levels, int Features>
+struct GridLookup {
+  static constexpr int in = Dims;
+  static constexpr int out = Levels * Features;
+  static constexpr int features = Features;
+
+  Few<GridLevel, Levels> levels;
+  bool smoothstep;
+
+  template <std::invocable<int, float> Visit>
+  LAMINATE_HD void each_corner(const float* x, int col, int side, const Visit& visit) const {
+    const GridCell<float, Dims> cell(levels[col / Features], x, smoothstep);
+    LAMINATE_UNROLL
+    for (int corner = 0; corner < cell.corners; corner += 2)
+      visit(static_cast<int>(cell.entry(corner | side)), cell.weight(corner | side));
+  }
+};
 
 /// What the functors of a HashGrid share.
 template <Floating T, int Dims, int Levels, int Features>
 struct GridPoints {
   using R = RealOf<T>;
 
-  Few<GridLevel, Levels> levels;
-  bool smoothstep;
+  GridLookup<Dims, Levels, Features> grid;
   View<const R> x;
 
   LAMINATE_HD GridCell<R, Dims> cell(Index row, Index level) const {
-    return {levels[static_cast<int>(level)], &x(row, 0), smoothstep};
+    return {grid.levels[static_cast<int>(level)], &x(row, 0), grid.smoothstep};
   }
 
   /// A level's features at a point, or given an axis their derivatives by that coordinate.
@@ -134,7 +153,8 @@ public:
       require((static_cast<double>(first) + entries) * Features <= most_elements, "a HashGrid may have at most ",
               most_elements, " weights");
       levels_[level] = {scale, vertices <= entries ? static_cast<std::uint32_t>(side) : 0,
-                        static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(entries)};
+                        static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(entries),
+                        UINT32_MAX / static_cast<std::uint32_t>(entries)};
       first += static_cast<Index>(entries);
     }
     weight = Parameter::table(first, Features, options.init);
@@ -175,14 +195,19 @@ public:
     return dx;
   }
 
+  detail::GridLookup<Dims, Levels, Features> encoding() const { return {levels_, smoothstep_}; }
+
 private:
   template <Floating T>
   detail::GridPoints<T, Dims, Levels, Features> points(View<const RealOf<T>> x) const {
-    return {levels_, smoothstep_, x};
+    return {encoding(), x};
   }
 
   Few<detail::GridLevel, Levels> levels_{};
   bool smoothstep_;
 };
+
+template <int Dims, int Levels, int Features>
+inline constexpr bool detail::is_encoding<HashGrid<Dims, Levels, Features>> = true;
 
 }  // namespace laminate

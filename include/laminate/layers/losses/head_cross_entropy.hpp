@@ -122,10 +122,12 @@ struct FinishHeadRows {
     const float exponent = field(Rows::label_logit) - field(Rows::offset);
     const float own = math::exp2(exponent);
     const auto share = share_of<float>(targets);
-    field(Rows::scale) = share / (others + own);
+    // The label's entry is the largest by far, so the scale makes up for its rounding.
+    const T entry = convert<T>(-others);
+    field(Rows::scale) = share / (others + own) * (others > 1e-30F ? -others / convert<float>(entry) : 1);
     field(Rows::loss) =
         share * (others < own ? std::log1p(others / own) : math::log(others + own) - exponent / math::log2_e);
-    if (rows.exponentials) rows.exponentials(row, rows.labels(row, 0)) = convert<T>(-others);
+    if (rows.exponentials) rows.exponentials(row, rows.labels(row, 0)) = entry;
   }
 };
 

@@ -22,11 +22,10 @@ struct NormedHeads {
   LAMINATE_HD int in_head(Index col) const { return static_cast<int>(col) & (head_dim() - 1); }
   LAMINATE_HD bool is_value(Index col) const { return col >= rotate.rotated; }
 
-  LAMINATE_HD float mean(const Values& own) const {
-    return math::divide(head_sum(sum_of_lanes(own), head_dim() / int{row_padding}), static_cast<float>(head_dim()));
-  }
-
-  LAMINATE_HD float inverse_rms(const Values& x) const { return math::rsqrt(eps + mean(times(x, x))); }
+  LAMINATE_HD int cells() const { return head_dim() / int{row_padding}; }
+  LAMINATE_HD float dot(const Values& a, const Values& b) const { return head_sum(sum_of_lanes(times(a, b)), cells()); }
+  LAMINATE_HD float mean(float sum) const { return math::divide(sum, static_cast<float>(head_dim())); }
+  LAMINATE_HD float inverse_rms(float squares) const { return math::rsqrt(eps + mean(squares)); }
 
   LAMINATE_HD Stored<bf16, row_padding> weight(At at) const {
     return read_aligned<Stored<bf16, row_padding>>((at.col < first_key ? weights[0].data : weights[1].data) +
@@ -56,9 +55,14 @@ struct NormHeads : NormedHeads {
   LAMINATE_HD Fetched fetch(At at) const { return {rotate.fetch(at), weight(at)}; }
 
   LAMINATE_HD void finish(At at, const Values& values, const Fetched& fetched) const {
+    finish(at, values, fetched, dot(values, values));
+  }
+
+  LAMINATE_HD void finish(At at, const Values& values, const Fetched& fetched, float squares) const {
     if (is_value(at.col)) return store(rotate.out, at, values);
     if (raw) store(raw, at, values);
-    rotate.finish(at, scaled(weighted(fetched.weight, values), inverse_rms(values)), fetched.turns);
+    store(rotate.out, at,
+          scaled(rotate.turned(at, weighted(fetched.weight, values), fetched.turns), inverse_rms(squares)));
   }
 };
 
@@ -85,11 +89,11 @@ struct NormHeadsGradient : NormedHeads {
       return {};
     }
     const Values x = widen(fetched.raw);
-    const float scale = inverse_rms(x);
+    const float scale = inverse_rms(dot(x, x));
     const Values unit = scaled(x, scale);
     const Values dy = rotate.turned(at, values, fetched.turns);
     const Values g = weighted(fetched.weight, dy);
-    store(rotate.out, at, scaled(plus(g, scaled(unit, -mean(times(g, unit)))), scale));
+    store(rotate.out, at, scaled(plus(g, scaled(unit, -mean(dot(g, unit)))), scale));
     return times(dy, unit);
   }
 
