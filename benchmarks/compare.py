@@ -57,6 +57,7 @@ ROWS = [
     Row("decoder/cuda/qwen3-1.7b/8x2048/clip", ("compiled", "liger")),
     Row("decoder/cuda/gemma3-1b/8x2048/clip", ("compiled", "liger")),
     Row("decoder/cuda/qwen3-30b-a3b-4-layers/4x2048/clip", ("compiled", "liger")),
+    Row("decoder/cuda/qwen3.5-2b/8x2048/clip", ("compiled", "liger")),
     Row("generate/cuda/7b/1x512/token", ("compiled", "eager")),
     Row("decoder/portable/7b/1x1024/adamw", ("transformers",)),
     Row("decoder/portable/135m/16x2048/adamw", ("transformers",)),
@@ -83,6 +84,7 @@ ROWS = [
         for mixer in ("rglru", "samu")
         for shape in ("4x2048x2048", "1x8192x2560", "1x32768x1024", "1x32768x2048")
     ),
+    Row("mixers/cuda/delta/1x8192x16:32x128/both", ("triton",)),
     *(Row(f"paged_experts/cuda/{scale}", ("compiled", "eager")) for scale in ("xs", "s", "m", "full")),
 ]
 

@@ -15,7 +15,7 @@ laminate_add_compiled(compiled laminate_cpu runtime.cpp io.cpp cpu_kernels.cpp c
 set_source_files_properties(${laminate_source_dir}/io.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(TARGET laminate_cuda AND CMAKE_CUDA_COMPILER_LOADED)
-  laminate_add_compiled(compiled_cuda laminate_cuda cuda_kernels.cu cuda_fp32.cu cuda_bf16.cu cuda_fp8.cu)
+  laminate_add_compiled(compiled_cuda laminate_cuda cuda_kernels.cu cuda_delta.cu cuda_fp32.cu cuda_bf16.cu cuda_fp8.cu)
   target_compile_definitions(laminate_compiled_cuda PUBLIC LAMINATE_COMPILED_CUDA)
   target_link_libraries(laminate_compiled_cuda INTERFACE $<LINK_ONLY:laminate_compiled>)
 endif()

@@ -26,7 +26,7 @@ set(of_networks train/networks_test.cpp train/optimizers_test.cpp train/model_te
 set(of_decoders layers/head_test.cpp layers/positions_test.cpp layers/recurrent_test.cpp models/flash_decoder_test.cpp
                 models/generate_test.cpp)
 set(of_adapters train/adapters_test.cpp)
-set(of_fields layers/encodings_test.cpp train/tables_test.cpp)
+set(of_fields layers/encodings_test.cpp train/tables_test.cpp layers/delta_test.cpp)
 set(of_experts layers/routing_test.cpp paging/experts_test.cpp)
 
 laminate_join(training.cpp ${of_steps} ${of_plans} ${of_precisions} ${of_networks} train/ranks_test.cpp

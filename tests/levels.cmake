@@ -8,7 +8,8 @@ cmake_minimum_required(VERSION 3.25)
 set(levels
     core memory runtime ops
     cpu
-    cuda/arch cuda/runtime cuda/cudnn cuda/elementwise cuda/reduce cuda/gemm cuda/attention cuda/scan cuda/megakernel cuda
+    cuda/arch cuda/runtime cuda/cudnn cuda/elementwise cuda/reduce cuda/gemm cuda/attention cuda/scan
+    cuda/delta cuda/megakernel cuda
     params optim
     layers layers/basic layers/combinators layers/losses layers/sequence layers/image layers/encodings
     layers/transformer layers/recurrent layers/moe layers/host

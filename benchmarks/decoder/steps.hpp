@@ -59,7 +59,8 @@ public:
         trainer_(this->model, CrossEntropy{}, AdamW{.lr = adapts(task.work) ? 1e-4 : 1e-5}, options_for(task.work)),
         options_{.micro_batches = task.micro_batches} {
     if constexpr (std::same_as<Rule, AdamW> && !D::uses_host_memory) {
-      if (task.work == Work::muon) trainer_.add_group("*_proj.weight", Muon{.lr = 1e-5, .match_rms_adamw = true});
+      if (task.work == Work::muon)
+        trainer_.add_group(detail::all_projections, Muon{.lr = 1e-5, .match_rms_adamw = true});
     }
   }
 

@@ -1,7 +1,8 @@
-"""PyTorch baselines for the mixers benchmark: RG-LRU and SAMU by themselves, in bf16 with fp32 parameters.
+"""PyTorch baselines for the mixers benchmark: the recurrent mixers by themselves, in bf16 with fp32 parameters.
 
-The cases are mixers/cuda/MIXER/BATCHxLENGTHxWIDTH/PART, where PART is forward or both. The variant:
-  triton    Triton scans, with compiled pointwise work, replayed as a CUDA graph
+The cases are mixers/cuda/MIXER/BATCHxLENGTHxWIDTH/PART, where PART is forward or both. For `delta`, WIDTH is
+KEY_HEADS:VALUE_HEADSxSIZE. The variant:
+  triton    Triton scans with compiled pointwise work, or for `delta` the package fla-core, replayed as a CUDA graph
 """
 
 import math
@@ -14,11 +15,11 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from benchmarks.common.timing import main, report_graph
-from benchmarks.mixers import definitions
+from benchmarks.mixers import definitions, delta
 from benchmarks.mixers.definitions import Parameters
 from benchmarks.mixers.kernels import chain, rglru_kernel, samu_kernel
 
-CASES = r"mixers/cuda/(rglru|samu)/\d+x\d+x\d+/(forward|both)"
+CASES = r"mixers/cuda/((rglru|samu)/\d+x\d+|delta/\d+x\d+x\d+:\d+)x\d+/(forward|both)"
 BLOCKS = 16
 CHUNK, TILE, STAGES = 64, 128, 6  # a warp's steps and channels, and its loads in flight; from a sweep on an H100
 
@@ -127,6 +128,9 @@ MIXERS = {
 
 
 def measure(case: str, variant: str) -> None:
+    if "/delta/" in case:
+        delta.measure(case, variant)
+        return
     mixer, inputs, fresh_parameters, definition = MIXERS[case.split("/")[2]]
     shape = tuple(map(int, re.findall(r"\d+", case)))
     torch.manual_seed(75031)

@@ -25,12 +25,13 @@ inline const char* name_of(Pass pass) {
 struct MixerShape {
   Index batch;
   Index length;
-  Index width;
+  Index width;                         ///< for the delta rule, of a head
   std::string schedule = "automatic";  ///< or serial, or look-back
+  int key_heads = 0, value_heads = 0;  ///< of the delta rule
 };
 
 struct MixerCase {
-  std::string mixer;  ///< rglru or samu
+  std::string mixer;  ///< rglru, samu or delta
   MixerShape shape;
   bool portable = false;
   std::uint64_t seed = 75031;

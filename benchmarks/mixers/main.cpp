@@ -1,4 +1,4 @@
-/// Times RG-LRU and SAMU by themselves. `mixers --help` lists the options.
+/// Times RG-LRU, SAMU and the gated delta rule by themselves. `mixers --help` lists the options.
 
 #include <regex>
 
@@ -19,18 +19,32 @@ std::vector<MixerShape> standard_shapes() {
   return {{4, 2048, 2048}, {1, 8192, 2560}, {1, 32768, 1024}, {1, 32768, 2048}};
 }
 
+void add_passes(const std::string& variant, const std::string& mixer, const MixerShape& shape) {
+  const std::string heads = mixer == "delta" ? message(shape.key_heads, ':', shape.value_heads, 'x') : "";
+  for (const Pass pass : all_passes) {
+    const MixerCase task{mixer, shape, variant == "portable"};
+    const auto name = message("mixers/", variant, '/', mixer, '/', shape.batch, 'x', shape.length, 'x', heads,
+                              shape.width, '/', name_of(pass));
+    add_case(name, variant == "cpu" ? 3 : 30, [=](benchmark::State& state) {
+      (variant == "cpu" ? open_mixer_on_cpu : open_mixer_on_cuda)(task, pass)->measure(state);
+    });
+  }
+}
+
 void add_cases(const std::string& variant, MixerShape shape) {
   if (variant == "serial") shape.schedule = variant;
-  for (const char* mixer : {"rglru", "samu"}) {
-    for (const Pass pass : all_passes) {
-      const MixerCase task{mixer, shape, variant == "portable"};
-      const auto name = message("mixers/", variant, '/', mixer, '/', shape.batch, 'x', shape.length, 'x', shape.width,
-                                '/', name_of(pass));
-      add_case(name, variant == "cpu" ? 3 : 30, [=](benchmark::State& state) {
-        (variant == "cpu" ? open_mixer_on_cpu : open_mixer_on_cuda)(task, pass)->measure(state);
-      });
-    }
-  }
+  for (const char* mixer : {"rglru", "samu"}) add_passes(variant, mixer, shape);
+}
+
+void add_delta_cases() {
+  const auto add = [](const char* variant, Index batch, Index length, int key_heads, int value_heads, Index size) {
+    add_passes(variant, "delta",
+               {.batch = batch, .length = length, .width = size, .key_heads = key_heads, .value_heads = value_heads});
+  };
+  for (const Index length : {8192, 32768, 131072}) add("cuda", 1, length, 16, 32, 128);
+  add("cuda", 8, 2048, 16, 16, 128);
+  add("portable", 1, 8192, 16, 32, 128);
+  add("cpu", 2, 128, 2, 4, 16);
 }
 
 MixerShape parse_case(const std::string& text, bool cpu) {
@@ -60,10 +74,11 @@ int mixers_main(int argc, char** argv) {
   std::vector<std::string> cases;
   std::string device;
   CLI::App app(
-      "Times the forward and backward passes of RG-LRU and SAMU, in bf16 with fp32 parameters.\n"
+      "Times the forward and backward passes of the recurrent mixers, in bf16 with fp32 parameters.\n"
       "Google Benchmark's options apply too, such as --benchmark_filter=REGEX and --benchmark_list_tests.",
       "mixers");
-  auto* paired = app.add_option_group("Paired", "Any of these times the two in alternating order, by the host's clock");
+  auto* paired =
+      app.add_option_group("Paired", "Any of these times RG-LRU and SAMU in alternating order, by the host's clock");
   paired->add_option("--case", cases,
                      "BxLxD[:automatic|serial|look-back], once or more; by default, the standard four");
   paired->add_option("--rounds", options.rounds)->check(CLI::Range(1, 1'000'000))->capture_default_str();
@@ -84,6 +99,7 @@ int mixers_main(int argc, char** argv) {
   }
   for (const Index length : {8192, 65536, 131072}) add_cases("cuda", {1, length, 1024});
   add_cases("cpu", {2, 256, 256});
+  add_delta_cases();
   return run_registered();
 }
 

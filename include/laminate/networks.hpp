@@ -18,6 +18,7 @@
 #include <laminate/layers/losses/more_losses.hpp>
 #include <laminate/layers/losses/weighted.hpp>
 #include <laminate/layers/moe/dropless_experts.hpp>
+#include <laminate/layers/recurrent/gated_delta_net.hpp>
 #include <laminate/layers/sequence/class_token.hpp>
 #include <laminate/layers/sequence/pool.hpp>
 #include <laminate/layers/sequence/positions.hpp>

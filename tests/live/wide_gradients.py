@@ -30,6 +30,7 @@ MODELS = {
     "granite": ("granite", (16384, 2048, 8192, 32, 8, 64), GRANITE),
     "gpt2": ("gpt2", (16384, 768, 3072, 12, 12, 64), dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)),
     "qwen3_moe": ("qwen3_moe", (16384, 2048, 6144, 32, 4, 128), MIXTURE),
+    "qwen3_5": ("qwen3_5_text", (16384, 2048, 6144, 8, 2, 256), {"full_attention_interval": 2}),
 }
 
 

@@ -74,8 +74,9 @@ TEST(StaticDecoder, WithNoConfigExportsOneThatDescribesIt) {
 }
 
 TEST(ExportedConfig, WrittenAfreshDescribesEachFamilysDecoder) {
-  for (const char* variant : {"llama3", "qwen2_yarn", "ministral", "smollm3", "phi3", "qwen3", "qwen3_moe",
-                              "qwen3_moe_balance", "granite", "olmo2", "olmo3", "gemma3_text", "gemma3", "gpt2"}) {
+  for (const char* variant :
+       {"llama3", "qwen2_yarn", "ministral", "smollm3", "phi3", "qwen3", "qwen3_moe", "qwen3_moe_balance", "granite",
+        "olmo2", "olmo3", "gemma3_text", "gemma3", "gpt2", "qwen3_5_text", "qwen3_5"}) {
     const DecoderConfig decoder = read_hub_config(decoders / variant).decoder;
     const std::string json = detail::exported_config({.decoder = decoder, .dtype = "float32"});
     EXPECT_EQ(detail::hub_config_from(json, variant).decoder, decoder) << variant;

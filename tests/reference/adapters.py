@@ -42,6 +42,8 @@ CASES = {
     "gpt2": ("gpt2", {"r": 2, "target_modules": "all-linear", "fan_in_fan_out": True}, None),
     "positions": ("gpt2", {"r": 2, "target_modules": ["wpe", "c_fc"], "fan_in_fan_out": True}, None),
     "qwen3_moe": ("qwen3_moe", {"r": 2, "target_modules": ATTENTION}, None),
+    "qwen3_5": ("qwen3_5", {"r": 2, "target_modules": r".*language_model.*_proj\w*"}, None),
+    "nf4_qwen3_5": ("qwen3_5_text", {"r": 2, "target_modules": "all-linear"}, "plain"),
     "nf4": ("llama_biases", {"r": 2, "target_modules": "all-linear"}, "plain"),
     "nf4_nested": ("qwen2", {"r": 2, "target_modules": ATTENTION}, "nested"),
     "nf4_gpt2": ("gpt2", {"r": 2, "target_modules": ["c_attn"]}, "plain"),

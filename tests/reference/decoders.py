@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 VOCABULARY, ROWS, LENGTH, BATCH, STEPS = 23, 14, 12, 4, 3
@@ -28,6 +28,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 YARN = {"factor": None, "truncate": False, "beta_fast": 5.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.7}
 GEMMA3 = {"head_dim": 8, "query_pre_attn_scalar": 3, "sliding_window": 3}
 MIXTURE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 3}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 3}
 VISION_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "image_size", "patch_size")
 
 # The config.json exactly as it is saved, and the stored type. The float16 one is sharded.
@@ -211,6 +212,29 @@ VARIANTS = {
         {"model_type": "qwen3_moe", **MIXTURE, "output_router_logits": True, "router_aux_loss_coef": 0.3},
         "bfloat16",
     ),
+    "qwen3_5_text": (
+        {"model_type": "qwen3_5_text", **DELTA, "head_dim": 10, "attention_bias": True, "rms_norm_eps": 1e-2}
+        | {"full_attention_interval": 2, "partial_rotary_factor": 0.6, "rope_theta": 30.0},
+        "bfloat16",
+    ),
+    "qwen3_5": (
+        {
+            "model_type": "qwen3_5",
+            "tie_word_embeddings": True,
+            "text_config": COMMON
+            | DELTA
+            | {
+                "head_dim": 16,
+                "linear_conv_kernel_dim": 3,
+                "tie_word_embeddings": True,
+                "layer_types": ["full_attention", "linear_attention"],
+                "rope_parameters": {"rope_type": "default", "rope_theta": 9.0, "mrope_section": [1, 1, 0]},
+            },
+            "vision_config": dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 4)
+            | dict.fromkeys(("depth", "num_heads", "patch_size", "spatial_merge_size", "num_position_embeddings"), 1),
+        },
+        "bfloat16",
+    ),
 }
 
 # The same settings stand in tests/tools/test_transformers.py.
@@ -248,18 +272,28 @@ def loss_of(model, data, rows):
     return total / count + model.router_aux_loss_coef * balance, count
 
 
+def maker_of(config):
+    """AutoModelForCausalLM would leave out Qwen3.5's vision tower."""
+    return AutoModelForImageTextToText if config.model_type == "qwen3_5" else AutoModelForCausalLM
+
+
 def load(folder):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+    return maker_of(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32, **plain)
+
+
+def is_offset(family, name):
+    return "gemma" in family or ("qwen3_5" in family and "linear_attn" not in name)
 
 
 def write_checkpoint(folder, settings, dtype):
-    sizes = {} if settings["model_type"] in ("gemma3", "gpt2") else COMMON
+    sizes = {} if settings["model_type"] in ("gemma3", "gpt2", "qwen3_5") else COMMON
     config = sizes | settings | {"dtype" if "rope_parameters" in settings else "torch_dtype": dtype}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+    parsed = AutoConfig.for_model(**json.loads(json.dumps(config)))
+    model = maker_of(parsed).from_config(parsed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            is_gain = ("norm" in name or "ln_" in name) and "gemma" not in config["model_type"]
+            is_gain = ("norm" in name or "ln_" in name) and not is_offset(config["model_type"], name)
             weight.normal_(1 if is_gain else 0, 0.3)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="2KB" if dtype == "float16" else "1GB")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -42,7 +42,7 @@ class AgainstPeft(Case):
             tokens = self.succeed("generate", ids="5,6,7", tokens=8, temperature=0, **opened(case)).stdout
             self.assertEqual([int(token) for token in tokens.split(",")], expected(case, "greedy")[3:])
 
-        self.assertEqual(len(in_parallel(check, zip(CASES))), 15)
+        self.assertEqual(len(in_parallel(check, zip(CASES))), 17)
 
     def test_three_steps_and_both_exports(self):
         def check(case, way):

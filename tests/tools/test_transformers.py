@@ -19,7 +19,7 @@ class AgainstTransformers(Case):
             score = self.score(model=DECODERS / variant, data=DATA, batch=14 if variant == POOLED else 4)
             self.assert_close([score["loss"], score["tokens"]], expected(variant, "eval"), 1e-5)
 
-        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 20)
+        self.assertEqual(len(in_parallel(check, zip(VARIANTS))), 22)
 
     def test_weights_after_three_steps(self):
         def check(variant, optimizer, clip, accumulate):
@@ -107,5 +107,6 @@ class AgainstTransformers(Case):
             "granite",
             "gemma3",
             "gpt2",
+            "qwen3_5",
         )
         in_parallel(check, itertools.product(variants, ("fp32", "bf16")))

@@ -143,7 +143,7 @@ struct Job {
     if (data) settings.config.taught_end_tokens.merge(std::set(data->end_tokens()));
     require(options.has_adapter() || !options.freeze.empty() || !(settings.tuning.nf4 || config.quantised),
             "a quantised model's projections cannot train: give --lora or --adapter, or to train only the other ",
-            "weights, --freeze '*_proj.weight'");
+            "weights, --freeze '", detail::all_projections, "'");
     if (data && options.has_adapter() && config.folder.empty())
       std::cerr << "note: --model has no weights, so the adapters fit only the random ones that --seed gives\n";
     if (data && data->file().raw_bytes()) {

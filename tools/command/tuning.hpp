@@ -19,7 +19,7 @@ struct Tuning {
   template <PrecisionName T, Device D, Layer Net>
   Model<Net, T, D> model(D& device, const Net& net, const HubConfig& config, std::uint64_t seed) const {
     const auto stored = quantised_weights(net, config);
-    Model<Net, T, D> made(device, net, {.seed = seed}, nf4 && !stored ? Nf4Weights("*_proj.weight") : stored);
+    Model<Net, T, D> made(device, net, {.seed = seed}, nf4 && !stored ? Nf4Weights(detail::all_projections) : stored);
     if (!adapter.empty())
       detail::adapt_for(detail::engine_of(made), detail::PeftFolder(adapter), detail::layout_of(made));
     if (lora) {

@@ -29,7 +29,7 @@ public:
     Rule undecayed = rule;
     undecayed.weight_decay = 0;
     trainer_.add_group(Selector::vectors(), undecayed);
-    if (settings.muon) trainer_.add_group("*_proj.weight", *settings.muon);
+    if (settings.muon) trainer_.add_group(detail::all_projections, *settings.muon);
     if constexpr (Fp8Policy<T>) {
       if (!settings.fp8) model_.use_bf16("*");
       for (const std::string& pattern : settings.fp8_weights) model_.use_fp8(pattern);

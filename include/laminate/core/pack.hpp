@@ -166,6 +166,15 @@ LAMINATE_HD Pack<R, W> times(const Pack<R, W>& a, const Pack<R, W>& b) {
   return lanes<W>([&](int i) { return a[i] * b[i]; });
 }
 
+namespace detail {
+
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> scaled(const Pack<R, W>& pack, R factor) {
+  return lanes<W>([&](int i) { return pack[i] * factor; });
+}
+
+}  // namespace detail
+
 template <std::floating_point R, int W>
 LAMINATE_HD R sum_of_lanes(const Pack<R, W>& pack) {
   R sum = 0;

@@ -44,6 +44,7 @@ struct OneThread {
 class CpuOperations : public Queue {
 public:
   static constexpr bool has_megakernel = false;
+  static constexpr bool has_delta_chunks = false;
 
   CpuOperations(Cpu& device, std::shared_ptr<detail::Arena> arena)
       : Queue(std::move(arena), std::make_unique<detail::QueueBackEnd>(), device.options().poison) {}

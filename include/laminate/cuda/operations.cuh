@@ -4,6 +4,7 @@
 #include <laminate/core/buffer.hpp>
 #include <laminate/cuda/attention/decoding.cuh>
 #include <laminate/cuda/attention/runner.cuh>
+#include <laminate/cuda/delta/runner.cuh>
 #include <laminate/cuda/elementwise/fp8_cast.cuh>
 #include <laminate/cuda/elementwise/persistent_map.cuh>
 #include <laminate/cuda/gemm/block_diagonal.cuh>
@@ -28,6 +29,7 @@ class CudaOperations : public detail::gpu::CudaQueue {
 public:
   /// Whether there are megakernel, find_squares, update_all and EmbeddedNet.
   static constexpr bool has_megakernel = true;
+  static constexpr bool has_delta_chunks = true;
 
   using CudaQueue::CudaQueue;
 
@@ -215,6 +217,21 @@ public:
     if (!detail::gpu::suits_decoding_kernel(heads.shape)) return false;
     detail::gpu::run_decoding(*this, heads, qkv, out);
     return true;
+  }
+
+  template <Floating T>
+  detail::DeltaChunks try_delta_chunks(const detail::DeltaProblem<T>& problem, [[maybe_unused]] View<T> out,
+                                       [[maybe_unused]] View<float> final, [[maybe_unused]] bool saves) {
+    if (detail::gpu::suits_delta_chunks(*this, problem)) {
+      if constexpr (std::same_as<T, bf16>) return detail::gpu::run_delta_chunks(*this, problem, out, final, saves);
+    }
+    return {};
+  }
+
+  template <std::same_as<bf16> T>
+  void delta_chunks_backward(const detail::DeltaProblem<T>& problem, const detail::DeltaChunks& chunks,
+                             const detail::DeltaGradient<T>& gradient) {
+    detail::gpu::run_delta_chunks_backward(*this, problem, chunks, gradient);
   }
 
   template <Recurrence C, Floating T>

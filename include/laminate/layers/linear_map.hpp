@@ -301,10 +301,16 @@ private:
     const auto unfold = [&]<Floating Own>(const Tensor<Own>& from) {
       auto to = ops_.template allocate<Own>(weight.rows(), weight.cols());
       ops_.each("unfold", to.rows(), to.cols(),
-                Unfold<Own>{in_own_shape(from.view(), to.rows(), to.cols()), to.view()});
+                CopyElement<Own, Own>{buffer(in_own_shape(from.view(), to.rows(), to.cols())), buffer(to.view())});
       return to;
     };
-    return copy = {unfold(stored.master), unfold(stored.compute)};
+    copy.master = unfold(stored.master);
+    if constexpr (P::keeps_copy) {
+      copy.compute = unfold(stored.compute);
+    } else {
+      copy.compute = copy.master;
+    }
+    return copy;
   }
 
   [[gnu::noinline]] const DenseWeight<P>& dense_values(const Parameter& parameter) {

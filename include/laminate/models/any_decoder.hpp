@@ -5,6 +5,7 @@
 #include <laminate/layers/combinators/add.hpp>
 #include <laminate/layers/losses/capped_linear.hpp>
 #include <laminate/layers/moe/dropless_experts.hpp>
+#include <laminate/layers/recurrent/gated_delta_net.hpp>
 #include <laminate/layers/sequence/positions.hpp>
 #include <laminate/layers/transformer/glu.hpp>
 #include <laminate/models/decoder.hpp>
@@ -128,10 +129,25 @@ private:
     return around(Parts::template gated<SwiGlu<>>(config));
   }
 
+  static Any mixer(const DecoderConfig& config, Index index, Index window, bool rotates) {
+    const auto around = [&](const Layer auto& own, const char* name) {
+      return branch(config, "input_layernorm", own, name, "post_attention_layernorm");
+    };
+    if (const auto& delta = config.design.delta) {
+      require(std::ssize(delta->linear) == config.shape.layers, "linear has ", delta->linear.size(), " entries for ",
+              config.shape.layers, " layers");
+      if (delta->linear[static_cast<std::size_t>(index)]) {
+        return around(
+            GatedDeltaNet<>({config.shape.width, delta->key_heads, delta->value_heads, delta->key_dim, delta->value_dim,
+                             delta->taps, config.norm_eps, Parts::init(config), Parts::out_init(config)}),
+            "linear_attn");
+      }
+    }
+    return around(Parts::attention(config, window, rotates), "self_attn");
+  }
+
   static Any block(const DecoderConfig& config, Index index, Index window, bool rotates) {
-    const Attention<> attention = Parts::attention(config, window, rotates);
-    return then(branch(config, "input_layernorm", attention, "self_attn", "post_attention_layernorm"),
-                feed_forward(config, index));
+    return then(mixer(config, index, window, rotates), feed_forward(config, index));
   }
 
   DecoderConfig config_;

@@ -61,7 +61,8 @@ struct DecoderParts {
          .dropout = config.attention_dropout,
          .fused_names = config.fused_names,
          .scale = config.attention_scale,
-         .qk_norm = config.qk_norm != DecoderConfig::QkNorm::none ? std::optional(qk_norm) : std::nullopt});
+         .qk_norm = config.qk_norm != DecoderConfig::QkNorm::none ? std::optional(qk_norm) : std::nullopt,
+         .gated = config.gated_attention});
   }
 
   /// `Mlp` is a SwiGlu or another Glu.

@@ -35,6 +35,14 @@ struct DecoderDesign {
     bool operator==(const Mixture&) const = default;
   };
 
+  /// The settings of a GatedDeltaNet.
+  struct Delta {
+    std::vector<bool> linear;  ///< whether each layer has it in place of attention
+    Index key_heads, value_heads, key_dim, value_dim, taps;
+
+    bool operator==(const Delta&) const = default;
+  };
+
   Norm norm = Norm::rms;
   Norms norms = Norms::before;  ///< where they stand in each residual branch
   Mlp mlp = Mlp::swiglu;        ///< GELU is the tanh form, and `gelu` has no gate
@@ -46,6 +54,7 @@ struct DecoderDesign {
   double residual_dropout = 0;  ///< of each branch
   std::optional<Mixture> mixture{};
   double logit_cap = 0;  ///< of the head's SoftCap; 0 for none
+  std::optional<Delta> delta{};
 
   bool operator==(const DecoderDesign&) const = default;
 };
@@ -73,6 +82,7 @@ struct DecoderConfig {
   double attention_dropout = 0;
   bool out_init_by_depth = false;  ///< o_proj and down_proj start smaller by √(2 × layers), as in GPT-2
   DecoderDesign design{};
+  bool gated_attention = false;
 
   bool operator==(const DecoderConfig&) const = default;
 };

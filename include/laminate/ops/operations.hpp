@@ -10,6 +10,7 @@
 #include <laminate/core/team.hpp>
 #include <laminate/ops/cached_heads.hpp>
 #include <laminate/ops/convolution.hpp>
+#include <laminate/ops/delta_rule.hpp>
 #include <laminate/ops/dispatch.hpp>
 #include <laminate/ops/fp8.hpp>
 #include <laminate/ops/gram.hpp>
@@ -220,6 +221,22 @@ public:
   template <Floating T>
   bool try_decoding(const CachedHeads<T>& heads, View<const T> qkv, View<T> out) {
     return ops_.try_decoding(heads, qkv, out);
+  }
+
+  /// If the back end has the chunked form of the gated delta rule for this problem: writes its output and, unless that
+  /// is empty, its final state. Otherwise the result has no records. Only with `saves` can backward use it.
+  template <Floating T>
+  DeltaChunks try_delta_chunks([[maybe_unused]] const DeltaProblem<T>& problem, [[maybe_unused]] View<T> out,
+                               [[maybe_unused]] View<RealOf<T>> final, [[maybe_unused]] bool saves) {
+    if constexpr (Ops::has_delta_chunks) return ops_.try_delta_chunks(problem, out, final, saves);
+    return {};
+  }
+
+  template <Floating T>
+  void delta_chunks_backward([[maybe_unused]] const DeltaProblem<T>& problem,
+                             [[maybe_unused]] const DeltaChunks& chunks,
+                             [[maybe_unused]] const DeltaGradient<T>& gradient) {
+    if constexpr (Ops::has_delta_chunks && std::same_as<T, bf16>) ops_.delta_chunks_backward(problem, chunks, gradient);
   }
 
   /// Which GEMMs `scan` and `scan_backward` will run by themselves.

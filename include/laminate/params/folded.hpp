@@ -20,15 +20,6 @@ LAMINATE_HD Pack<RealOf<T>, W> load_unpadded(View<const T> table, Cell<W> at) {
   return lanes<W>([&](int i) { return at.col + i < table.cols ? convert<RealOf<T>>(table(at.row, at.col + i)) : 0; });
 }
 
-/// For `each` over a table's elements.
-template <Floating T>
-struct Unfold {
-  View<const T> table;
-  View<T> padded;
-
-  LAMINATE_HD void operator()(Index row, Index col) const { padded(row, col) = table(row, col); }
-};
-
 /// A function of a weight's own row and column.
 template <class F, class R>
 concept ElementFunction = Functor<F> && std::is_invocable_r_v<R, const F&, Index, Index>;

@@ -31,6 +31,12 @@ __device__ void ldmatrix(std::uint32_t from, std::uint32_t* pairs) {  // NOLINT(
   }
 }
 
+/// Transposes an 8 × 8 matrix of which each lane has a pair.
+__device__ inline std::uint32_t movmatrix(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 /// The reverse of ldmatrix, from sm_90 on.
 template <bool Transposed = false>
 __device__ void stmatrix(std::uint32_t to, const std::uint32_t* pairs) {

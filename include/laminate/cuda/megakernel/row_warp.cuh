@@ -5,7 +5,7 @@
 #include <laminate/cuda/arch/atomic.cuh>
 #include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/arch/warpgroup.cuh>
-#include <laminate/cuda/megakernel/core_tile.cuh>
+#include <laminate/cuda/gemm/core_tile.cuh>
 #include <laminate/cuda/megakernel/layout.cuh>
 
 namespace laminate::detail::gpu {

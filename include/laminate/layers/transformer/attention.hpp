@@ -1,6 +1,7 @@
 #pragma once
 
 #include <laminate/layers/transformer/cached_attention.hpp>
+#include <laminate/layers/transformer/output_gate.hpp>
 #include <laminate/layers/transformer/pre_norm.hpp>
 #include <laminate/layers/transformer/query_key_norm.hpp>
 #include <laminate/ops/attention.hpp>
@@ -43,6 +44,8 @@ public:
     bool fused_names = false;        ///< q_proj, k_proj and v_proj are one weight, qkv_proj, as in Phi-3
     double scale = 0;                ///< multiplies the scores; 0 for 1 / √head_dim
     std::optional<QueryKeyNorm> qk_norm{};
+    bool gated =
+        false;  ///< q_proj follows each head's query with as many logits, whose sigmoids scale the head's output
   };
 
   template <Floating T, std::movable X = detail::DenseOperand<T>>
@@ -53,7 +56,7 @@ public:
     Tensor<RealOf<T>> log_sums;
     detail::DropMask mask;
     Tensor<T> before_norms;
-    X out_input;  ///< only its adapter's term
+    X out_input;  ///< only its adapter's term, unless the heads are gated
   };
 
   Attention() : Attention(Options{}) {}
@@ -64,8 +67,8 @@ public:
         dropout_(detail::checked_dropout(options.dropout)),
         rotary_(options.rotary),
         gain_(options.scale > 0 ? std::sqrt(options.scale / shape_.scale<double>()) : 1),
-        qkv_(options.width, shape_.value_col(shape_.kv_heads), options.qkv_bias, options.init,
-             parts(options.fused_names)),
+        qkv_(options.width, first_gate() + (options.gated ? shape_.key_col(0) : 0), options.qkv_bias, options.init,
+             parts(options)),
         out_(shape_.key_col(0), options.width, options.out_bias, options.out_init ? options.out_init : options.init) {
     if (!options.qk_norm) return;
     norms_.emplace_back(*options.qk_norm, "q_norm", 0, shape_.heads, shape_.head_dim, place_from(0));
@@ -91,8 +94,8 @@ public:
     saved.log_sums = ctx.template allocate<RealOf<T>>(shape_.heads, rows);
     saved.mask = ctx.dropout_mask(dropout_);
     attend(ctx, saved);
-    const auto mixed = ctx.with_term(Form::abt, out_.weight, saved.mixed);
-    saved.out_input = detail::with_term_of(mixed);
+    const auto mixed = ctx.with_term(Form::abt, out_.weight, through_gate(ctx, saved.mixed, saved.qkv));
+    saved.out_input = is_gated() ? out_.keep(ctx, mixed) : detail::with_term_of(mixed);
     auto y = out_.project(ctx, mixed, ending);
     return Forward{std::move(y), std::move(saved)};
   }
@@ -111,30 +114,59 @@ public:
     using T = typename C::Element;
     const Index rows = dy.rows();
     dy = out_.for_backward(ctx, std::move(dy), saved.out_input);
-    auto d_mixed = out_.input_gradient(ctx, dy);
-    out_.learn(ctx, detail::with_term_of(saved.out_input, saved.mixed), std::move(dy));
+    const auto d_gated = out_.input_gradient(ctx, dy);
+    out_.learn(ctx, is_gated() ? std::move(saved.out_input) : detail::with_term_of(saved.out_input, saved.mixed),
+               std::move(dy));
     auto d_qkv = ctx.tensor(rows, saved.qkv.cols());
-    const detail::AttentionGradient<T> tensors{saved.qkv, saved.mixed, saved.log_sums, d_mixed, d_qkv.view()};
-    if constexpr (C::template may_share_heads<T>) {
-      if (fuses_norms(ctx)) {
-        back_through_norms(ctx, shape_for(ctx, rows, saved.mask), tensors,
-                           normed_heads(ctx, d_qkv, -1, saved.before_norms));
-        saved.mixed = saved.qkv = saved.before_norms = {};
-        return d_qkv;
-      }
-    }
-    if (uses_table()) {
-      ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors, rotation(ctx, d_qkv, -1));
-    } else {
-      ctx.attention_backward(shape_for(ctx, rows, saved.mask), tensors);
+    const auto d_mixed = through_gate(ctx, d_gated, saved.qkv);
+    const detail::AttentionGradient<T> tensors{without_gate(saved.qkv), saved.mixed, saved.log_sums, d_mixed,
+                                               without_gate(d_qkv).view()};
+    const bool normed = attend_backward(ctx, saved, tensors, d_qkv);
+    if (is_gated()) {
+      ctx.map("attention gate gradient", rows, d_gated.cols(), Read<T>{d_gated},
+              detail::OutputGateGradient<T>{{}, {saved.mixed, saved.qkv}, d_qkv.view()});
     }
     saved.mixed = saved.qkv = {};
-    for (const detail::HeadNorm& norm : norms_) norm.backward(ctx, saved.before_norms, d_qkv);
+    for (std::size_t i = 0; i < norms_.size() && !normed; ++i) norms_[i].backward(ctx, saved.before_norms, d_qkv);
     saved.before_norms = {};
     return d_qkv;
   }
 
 private:
+  /// Returns whether it has gone back through the norms too.
+  template <LayerContext C, Floating T>
+  bool attend_backward(C& ctx, const Saved<T, detail::OperandOf<C>>& saved, const detail::AttentionGradient<T>& tensors,
+                       const Tensor<T>& d_qkv) const {
+    const detail::AttentionShape shape = shape_for(ctx, d_qkv.rows(), saved.mask);
+    if constexpr (C::template may_share_heads<T>) {
+      if (fuses_norms(ctx)) {
+        back_through_norms(ctx, shape, tensors, normed_heads(ctx, d_qkv, -1, saved.before_norms));
+        return true;
+      }
+    }
+    uses_table() ? ctx.attention_backward(shape, tensors, rotation(ctx, d_qkv, -1))
+                 : ctx.attention_backward(shape, tensors);
+    return false;
+  }
+
+  /// The gate's logits follow the values.
+  Index first_gate() const { return shape_.value_col(shape_.kv_heads); }
+  bool is_gated() const { return qkv_.weight.rows() > first_gate(); }
+
+  template <Floating T>
+  Tensor<T> without_gate(const Tensor<T>& qkv) const {
+    return qkv.slice_cols(0, first_gate());
+  }
+
+  template <LayerContext C>
+  TensorOf<C> through_gate(C& ctx, const TensorOf<C>& heads, const TensorOf<C>& qkv) const {
+    if (!is_gated()) return heads;
+    auto gated = ctx.tensor(heads.rows(), heads.cols());
+    ctx.map("attention gate", heads.rows(), heads.cols(), detail::GatedHeads<typename C::Element>{heads, qkv},
+            Store(gated.view()));
+    return gated;
+  }
+
   static detail::AttentionShape shape_from(const Options& options) {
     const Index heads = checked_extent("the number of heads", Heads, options.heads);
     const Index kv_heads = checked_extent("the number of key/value heads", KvHeads,
@@ -172,10 +204,16 @@ private:
     };
   }
 
-  std::vector<Part> parts(bool fused) const {
-    if (fused) return {{"qkv_proj", shape_.value_col(shape_.kv_heads), place_from(0)}};
+  std::vector<Part> parts(const Options& options) const {
+    require(!options.fused_names || !options.gated, "a gated Attention cannot have fused_names");
+    if (options.fused_names) return {{"qkv_proj", first_gate(), place_from(0)}};
+    const auto query_or_gate = [query = place_from(0), size = Index{shape_.head_dim}, gate = first_gate()](Index row) {
+      const Index own = row / (2 * size) * size + row % size;
+      return row / size % 2 == 0 ? query(own) : gate + own;
+    };
     const Index kv_rows = Index{shape_.kv_heads} * shape_.head_dim;
-    return {{"q_proj", shape_.key_col(0), place_from(0)},
+    return {options.gated ? Part{"q_proj", 2 * Index{shape_.key_col(0)}, query_or_gate}
+                          : Part{"q_proj", shape_.key_col(0), place_from(0)},
             {"k_proj", kv_rows, place_from(shape_.key_col(0))},
             {"v_proj", kv_rows, place_from(shape_.value_col(0))}};
   }
@@ -235,8 +273,9 @@ private:
   template <LayerContext C>
   void attend(C& ctx, const Saved<typename C::Element, detail::OperandOf<C>>& saved) const {
     const detail::AttentionShape shape = shape_for(ctx, saved.qkv.rows(), saved.mask);
-    if (ctx.kv_cache() != nullptr && detail::attend_to_cache(ctx, shape, saved.qkv, saved.mixed.view())) return;
-    ctx.template attention<typename C::Element>(shape, saved.qkv, saved.mixed.view(), saved.log_sums.view());
+    const TensorOf<C> qkv = without_gate(saved.qkv);
+    if (ctx.kv_cache() != nullptr && detail::attend_to_cache(ctx, shape, qkv, saved.mixed.view())) return;
+    ctx.template attention<typename C::Element>(shape, qkv, saved.mixed.view(), saved.log_sums.view());
   }
 
   template <LayerContext C>

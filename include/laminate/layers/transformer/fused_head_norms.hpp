@@ -36,10 +36,6 @@ struct NormedHeads {
     const Values factors = widen(stored);
     return lanes<row_padding>([&](int i) { return x[i] * (offset + factors[i]); });
   }
-
-  LAMINATE_HD static Values scaled(const Values& x, float scale) {
-    return lanes<row_padding>([&](int i) { return x[i] * scale; });
-  }
 };
 
 /// Epilogue of the projection.

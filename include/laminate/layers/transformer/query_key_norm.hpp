@@ -1,6 +1,7 @@
 #pragma once
 /// RMS norms on attention's queries and keys, in a pass of their own with the rotation.
 
+#include <laminate/core/column_span.hpp>
 #include <laminate/layers/transformer/fused_head_norms.hpp>
 
 namespace laminate {
@@ -14,29 +15,6 @@ struct QueryKeyNorm {
 
 namespace detail {
 
-/// The columns of one row that are normalised together. They may start and end anywhere.
-struct NormedSpan {
-  Index row, first, size;
-
-  LAMINATE_HD bool in_cells() const { return size % row_padding == 0; }
-
-  /// `at.col` counts from the span's start.
-  template <Floating T, int W>
-  LAMINATE_HD Pack<RealOf<T>, W> read(const View<T>& view, Cell<W> at) const {
-    if (in_cells()) return load(view, Cell<W>{row, first + at.col});
-    return lanes<W>([&](int i) { return at.col + i < size ? convert<RealOf<T>>(view(row, first + at.col + i)) : 0; });
-  }
-
-  template <Floating T, int W>
-  LAMINATE_HD void write(View<T> view, Cell<W> at, const Pack<RealOf<T>, W>& values) const {
-    if (in_cells()) return store(view, Cell<W>{row, first + at.col}, values);
-    LAMINATE_UNROLL
-    for (int i = 0; i < W; ++i) {
-      if (at.col + i < size) view(row, first + at.col + i) = convert<T>(values[i]);
-    }
-  }
-};
-
 /// The queries or the keys: from column `first` on, each row has `count` spans as wide as the weight. A team takes one.
 template <Floating T>
 struct NormedSpans {
@@ -47,7 +25,7 @@ struct NormedSpans {
   R offset;
   R eps;
 
-  LAMINATE_HD NormedSpan span(Index task) const {
+  LAMINATE_HD ColumnSpan span(Index task) const {
     return {static_cast<unsigned>(task) / count, first + static_cast<unsigned>(task) % count * weight.cols,
             weight.cols};
   }
@@ -60,7 +38,7 @@ struct NormedSpans {
 
   template <Threads Group>
   LAMINATE_HD R inverse_rms(const Team<Group, R>& team, const View<const T>& x) const {
-    const NormedSpan own = span(team.row());
+    const ColumnSpan own = span(team.row());
     return 1 / std::sqrt(eps + team.mean([&](Cell<Group::width> at) {
              const auto values = own.read(x, at);
              return times(values, values);
@@ -81,7 +59,7 @@ struct NormAndRotate {
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team) const {
     constexpr int width = Group::width;
-    const NormedSpan own = spans.span(team.row());
+    const ColumnSpan own = spans.span(team.row());
     const R scale = spans.inverse_rms(team, rotate.out);
     team.each([&](Cell<width> at) {
       const auto values = own.read(rotate.out, at);
@@ -105,7 +83,7 @@ struct QueryKeyNormGradient {
   template <Threads Group>
   LAMINATE_HD void operator()(const Team<Group, R>& team, const Tally<R>& weight_gradient = {}) const {
     constexpr int width = Group::width;
-    const NormedSpan own = spans.span(team.row());
+    const ColumnSpan own = spans.span(team.row());
     const R scale = spans.inverse_rms(team, raw);
     const auto unit_at = [&](Cell<width> at) {
       const auto values = own.read(raw, at);

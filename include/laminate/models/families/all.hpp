@@ -9,14 +9,15 @@
 #include <laminate/models/families/phi3.hpp>
 #include <laminate/models/families/qwen2.hpp>
 #include <laminate/models/families/qwen3.hpp>
+#include <laminate/models/families/qwen3_5.hpp>
 #include <laminate/models/families/smollm3.hpp>
 #include <ranges>
 
 namespace laminate::detail {
 
 /// From the plainest on.
-inline constexpr Family families[] = {llama,     mistral, ministral, qwen2, smollm3,     phi3,   qwen3,
-                                      qwen3_moe, granite, olmo2,     olmo3, gemma3_text, gemma3, gpt2};
+inline constexpr Family families[] = {llama,   mistral, ministral, qwen2,       smollm3, phi3, qwen3,        qwen3_moe,
+                                      granite, olmo2,   olmo3,     gemma3_text, gemma3,  gpt2, qwen3_5_text, qwen3_5};
 
 /// The plainest family that might express a decoder.
 inline const Family& family_of(const DecoderConfig& config) {

@@ -42,6 +42,19 @@ struct Family {
   TensorLayout tensors{};
 };
 
+/// For a model with other parts beside its decoder: the keys of its "text_config", with those that only count outside
+/// it.
+inline Json text_config_of(const Fields& fields, const Family& text) {
+  Json json = Json::parse(text.defaults);
+  json.update(fields.object("text_config").json());
+  json.erase("tie_word_embeddings");
+  for (const char* outer :
+       {"tie_word_embeddings", "dtype", "torch_dtype", "eos_token_id", "quantization_config", "transformers_weights"}) {
+    if (const Json* value = fields.find(outer)) json[outer] = *value;
+  }
+  return json;
+}
+
 inline constexpr Index most_width = Index{1} << 24;
 
 inline Index read_size(const Fields& fields, const std::string& key, Index most = most_width) {

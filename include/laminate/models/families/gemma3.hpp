@@ -61,14 +61,8 @@ inline constexpr Family gemma3 = [] {
   family.architecture = "Gemma3ForConditionalGeneration";
   family.defaults = R"({"tie_word_embeddings": true, "text_config": {}})";
   family.translate = [](const Fields& fields, Json& json) {
-    json = Json::parse(gemma3_text.defaults);
-    json.update(fields.object("text_config").json());
-    for (const char* unused : {"hidden_act", "final_logit_softcapping", "logit_cap", "tie_word_embeddings"})
-      json.erase(unused);
-    for (const char* outer : {"tie_word_embeddings", "dtype", "torch_dtype", "eos_token_id", "quantization_config",
-                              "transformers_weights"}) {
-      if (const Json* value = fields.find(outer)) json[outer] = *value;
-    }
+    json = text_config_of(fields, gemma3_text);
+    for (const char* unused : {"hidden_act", "final_logit_softcapping", "logit_cap"}) json.erase(unused);
   };
   family.is_needed = [](const DecoderConfig& /*config*/) { return false; };
   family.tensors = {.renames = gemma3_renames,

@@ -270,7 +270,8 @@ LAMINATE_INLINE Selector hub_module(const HubConfig& config, const std::string& 
 
 LAMINATE_INLINE Selector block_projections() {
   return {"the blocks' projections", [](const WeightInfo& weight) {
-            return weight.name.ends_with("_proj.weight") && weight.name.find(".experts.") == std::string::npos;
+            return Selector(detail::all_projections).matches(weight) &&
+                   weight.name.find(".experts.") == std::string::npos;
           }};
 }
 

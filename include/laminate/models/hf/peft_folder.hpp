@@ -19,6 +19,9 @@ LAMINATE_INLINE Selector block_projections();
 
 namespace detail {
 
+/// With the experts' too.
+inline constexpr const char* all_projections = "*_proj*.weight";
+
 /// What an adapter_config.json says, as far as it matters.
 struct PeftConfig {
   LoraOptions options{};

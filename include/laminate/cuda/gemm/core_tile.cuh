@@ -1,5 +1,5 @@
 #pragma once
-/// The megakernel's matrices in shared memory, and GEMMs on them. A matrix is cut into core matrices of 8 rows × 16
+/// Small matrices in shared memory, and GEMMs on them. A matrix is cut into core matrices of 8 rows × 16
 /// bytes, which are stored whole and in reading order. That is wgmma's layout without a swizzle. It suits any width,
 /// and both wgmma and ldmatrix read it, or its transpose, with no bank conflict.
 
@@ -133,6 +133,19 @@ __device__ void warp_gemm(Pack<float, Count> (&acc)[Down], A a, B b, int k_end, 
         }
       }
     }
+  }
+}
+
+/// The same in bf16 for an A in registers, as a rounded fragment is.
+template <int Count, int Pairs, sm90::SharedOperand B>
+__device__ void warp_gemm_from_registers(Pack<float, Count>& acc, const Pack<std::uint32_t, Pairs>& a, B b, int lane) {
+#pragma unroll
+  for (int i = 0; i < Pairs / 4 * (Count / 8); ++i) {
+    const int step = i / (Count / 8);
+    const int n = i % (Count / 8);
+    std::uint32_t right[4];
+    b.from(16 * n, 16 * step).load(lane, right);
+    for (int half = 0; half < 2; ++half) mma_bf16(&acc[8 * n + 4 * half], &a[4 * step], right[half], right[half + 2]);
   }
 }
 
