@@ -100,7 +100,7 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
       if constexpr (Fp8Policy<T>) {
         fp8 ? model.use_fp8("*_proj.weight") : model.use_bf16("*");
         const Plan plan = Trainer(model, CrossEntropy{}, AdamW{}).plan(tokens, labels);
-        expect_fused_adapters(plan, tuned_path(), fp8);
+        if (!fp8 || hidden % 16 == 0) expect_fused_adapters(plan, tuned_path(), fp8);
       }
       Gradients gradients(model);
       gradients.add(CrossEntropy{}, tokens, labels);

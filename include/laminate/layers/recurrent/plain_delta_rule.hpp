@@ -168,10 +168,12 @@ struct PlainDeltaGradient {
     }
     walk_backwards(team, walk);
     walk_forwards(team, walk);
+    // Where a decay is below the precision, so is dg, and the sum would hold only rounding errors.
+    constexpr R negligible = std::same_as<R, float> ? -16 : -36;
     R sum = 0;
     for (Index row = walk.end; team.leads() && row-- > walk.first;) {
       R& own = gradient.d_gates(row, problem.heads.value_heads + walk.head);
-      own = sum = problem.log_decay(row, walk.head) == -INFINITY ? 0 : sum + own;
+      own = sum = problem.log_decay(row, walk.head) < negligible ? 0 : sum + own;
     }
   }
 
