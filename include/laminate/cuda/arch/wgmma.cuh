@@ -57,13 +57,13 @@ __device__ void wgmma_wait() {
 template <int Count>
 __device__ void fence_operand(float (&acc)[Count]) {
 #pragma unroll
-  for (float& value : acc) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
 template <int Count>
 __device__ void fence_operand(std::uint32_t (&pairs)[Count]) {
 #pragma unroll
-  for (std::uint32_t& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(pairs[i])::"memory");
 }
 
 // PTX wants every accumulator spelled out.

@@ -2,12 +2,16 @@
 /// The gated delta rule in chunks of 64 tokens, as GEMMs. With a chunk's tokens as the rows of Q, K and V, its entering
 /// state S, the running sum G of g, and Γᵢⱼ = exp(Gᵢ − Gⱼ) for i ≥ j and otherwise 0:
 ///
-///   T = (I + strictly lower part of diag(β) K Kᵀ ⊙ Γ)⁻¹ diag(β)     A = Q Kᵀ ⊙ Γ         prepare.cuh, all chunks at
-///   once U = T (V − diag(exp G) K S)                                     O = diag(exp G) Q S + A U       walk.cuh, in
-///   turn S′ = exp(G_last) S + (diag(exp(G_last − G)) K)ᵀ U
+///   prepare.cuh, for all chunks at once
+///     T = (I + strictly lower part of diag(β) K Kᵀ ⊙ Γ)⁻¹ diag(β)
+///     A = Q Kᵀ ⊙ Γ
+///   walk.cuh, for one chunk after another
+///     U = T (V − diag(exp G) K S)
+///     O = diag(exp G) Q S + A U
+///     S′ = exp(G_last) S + (diag(exp(G_last − G)) K)ᵀ U
 ///
-/// Q and K stay as they are in memory: what normalises them goes into the scales of the rows and columns. A block is
-/// one warpgroup, which multiplies by wgmma on Hopper and by mma.sync elsewhere. Heads are filled up to 128 with zeros.
+/// Q and K stay as they are in memory: what normalises them goes into the scales of the rows and columns. A warpgroup
+/// multiplies by wgmma on Hopper and by mma.sync elsewhere. Heads are filled up to 128 with zeros.
 
 #include <laminate/core/math.hpp>
 #include <laminate/cuda/arch/tma.cuh>
@@ -19,7 +23,7 @@ namespace laminate::detail::gpu::delta {
 
 inline constexpr int chunk = 64;
 inline constexpr int head_size = 128;
-inline constexpr int threads = 128;
+inline constexpr int threads = sm90::warpgroup_size;
 
 /// No g is lower. That leaves less of the state than fp32 can show, and so serves for a reset too.
 inline constexpr float least_log_decay = -30;
@@ -33,22 +37,25 @@ inline constexpr int chunk_tile_bytes = chunk * chunk * sizeof(bf16);
 using Square = Pack<float, chunk / 2>;
 using Oblong = Pack<float, head_size / 2>;
 
-/// What a walk needs of a chunk, beside Q, K and V. The matrices are ChunkTiles.
-struct alignas(16) Prepared {
-  std::uint32_t t_transposed[chunk * chunk / 2];
-  std::uint32_t a[chunk * chunk / 2];
+/// How each token meets the states before and after its chunk.
+struct alignas(16) StateScales {
   float query[chunk], key[chunk];  ///< exp G, times what normalises each
   float leaving[chunk];            ///< exp(G_last − G), times what normalises the key
   float decay;                     ///< exp(G_last)
 };
 
+/// How the tokens of a chunk meet each other.
 struct TokenScales {
   float sums[chunk];               ///< G
   float query[chunk], key[chunk];  ///< what normalises each
+  float beta[chunk];
 };
 
+/// All of a chunk that needs no state. The matrices are ChunkTiles. A walk takes all but `tokens`.
 struct Record {
-  Prepared prepared;
+  std::uint32_t t_transposed[chunk * chunk / 2];
+  std::uint32_t a[chunk * chunk / 2];
+  StateScales states;
   TokenScales tokens;
 };
 
@@ -64,52 +71,75 @@ struct Chunks {
   static constexpr int state_words = 2 * update_words;
 };
 
-/// One value head of one chunk. Chunks are numbered through all sequences.
+/// One value head of one chunk.
 struct Task {
   Index item, top;
   int head, rows;
 
-  __device__ Task(const Chunks& all, int number, int own_head)
-      : item(Index{number} * all.problem.heads.value_heads + own_head),
-        top(number / all.in_sequence * all.problem.length + number % all.in_sequence * chunk),
+  __device__ Task(const Chunks& all, int sequence, int number, int own_head)
+      : item((Index{sequence} * all.in_sequence + number) * all.problem.heads.value_heads + own_head),
+        top(sequence * all.problem.length + Index{number} * chunk),
         head(own_head),
-        rows(min(chunk, static_cast<int>(all.problem.length) - number % all.in_sequence * chunk)) {}
+        rows(min(chunk, static_cast<int>(all.problem.length) - number * chunk)) {}
 
-  /// Starts to copy the chunk's part of `cols` columns.
-  __device__ void start_filling(HeadTile tile, View<const bf16> from, int first, int cols) const {
-    tile.start_filling<chunk>(&from(top, first), rows, cols, static_cast<int>(from.stride),
-                              static_cast<int>(threadIdx.x), threads);
+  /// For chunks that are numbered through all sequences.
+  __device__ Task(const Chunks& all, int number, int own_head)
+      : Task(all, number / all.in_sequence, number % all.in_sequence, own_head) {}
+
+  /// A block starts to copy the chunk's part of `cols` columns from `first` on.
+  template <int Threads, int Cols>
+  __device__ void start_filling(CoreTile<bf16, Cols> tile, View<const bf16> from, int first, int cols) const {
+    constexpr int rows_at_once = Threads * 8 / Cols;
+    const auto row = static_cast<int>(threadIdx.x / Cols * 8 + threadIdx.x % 8);
+    const auto col = static_cast<int>(threadIdx.x % Cols / 8 * 8);
+    const int below = col < cols ? rows - row : 0;
+    const bf16* own = &from(top + row, first + col);
+#pragma unroll
+    for (int i = 0; i < chunk / rows_at_once; ++i, own += rows_at_once * from.stride)
+      copy_async(tile.address + 16 * (i * Threads + threadIdx.x), own, i * rows_at_once < below);
   }
 
-  __device__ void start_queries_and_keys(const Chunks& all, std::uint32_t to) const {
+  /// Q goes to `to`, and K after it.
+  template <int Threads>
+  __device__ void start_queries_and_keys(const Chunks& all, int query_col, std::uint32_t to) const {
     const DeltaHeads& heads = all.problem.heads;
-    start_filling({to}, all.problem.qkv, heads.query_col(head), heads.key_dim);
-    start_filling({to + head_tile_bytes}, all.problem.qkv, heads.key_col(head), heads.key_dim);
+    start_filling<Threads>(HeadTile{to}, all.problem.qkv, query_col, heads.key_dim);
+    start_filling<Threads>(HeadTile{to + head_tile_bytes}, all.problem.qkv, heads.key_col(0) + query_col,
+                           heads.key_dim);
   }
 };
 
-template <int Bytes>
+template <int Threads, int Bytes>
 __device__ void start_copying(std::uint32_t to, const void* from) {
+  const unsigned own = 16 * threadIdx.x;
 #pragma unroll
-  for (int first = 0; first < Bytes; first += 16 * threads) {
-    const int offset = first + 16 * static_cast<int>(threadIdx.x);
-    if (offset < Bytes) copy_async(to + offset, static_cast<const std::byte*>(from) + offset);
+  for (int first = 0; first < Bytes; first += 16 * Threads) {
+    if (first + 16 * Threads <= Bytes || first + own < Bytes)
+      copy_async(to + own + first, static_cast<const std::byte*>(from) + own + first);
   }
 }
 
-/// The row and the column, in the block's result, of a lane's value number `i`.
-__device__ inline int row_of(int i) {
-  return static_cast<int>(threadIdx.x / warp_size) * 16 + fragment_row(half_of(i));
-}
+__device__ inline int warp_in_group() { return static_cast<int>(threadIdx.x % threads / warp_size); }
+
+/// The row and the column, in a warpgroup's result, of a lane's value number `i`.
+__device__ inline int row_of(int i) { return warp_in_group() * 16 + fragment_row(half_of(i)); }
 __device__ inline int col_of(int i) { return fragment_col() + fragment_col_offset(i); }
+
+/// Whether a lane's two rows meet the diagonal in its columns.
+__device__ inline bool holds_diagonal() { return lane_id() / 8 == lane_id() % 4; }
 
 /// Where in a tile of `Cols` columns a lane's pair number `pair` lies, in words.
 template <int Cols>
 __device__ int word_of(int pair) {
-  return (static_cast<int>(threadIdx.x / warp_size) * 2 + pair % 2) * (4 * Cols) + pair / 2 * 32 + lane_id();
+  return (warp_in_group() * 2 + pair % 2) * (4 * Cols) + pair / 2 * 32 + lane_id();
 }
 
-/// Writes the block's result as 64 rows of a ChunkTile.
+/// Of an array with a float for each column, the one for a lane's value number `i`.
+__device__ inline float of_col(const float* all, int i) {
+  return read_aligned<Pack<float, 2>>(all + col_of(i & ~1))[i % 2];
+}
+
+/// Writes a warpgroup's result as a ChunkTile.
 __device__ inline void store_tile(std::uint32_t* to, const std::uint32_t* pairs) {
 #pragma unroll
   for (int pair = 0; pair < chunk / 4; ++pair) to[word_of<chunk>(pair)] = pairs[pair];
@@ -120,13 +150,12 @@ __device__ inline Pack<float, 2> load_pair(HeadTile tile, int pair) {
   return widen(shared_pointer<Stored<bf16, 2>>(tile.address)[word_of<head_size>(pair)]);
 }
 
-/// For each of a lane's two rows, the sum of `values` times the tile's, from column `first` on.
-template <int Count>
-__device__ Pack<float, 2> row_dots(const Pack<float, Count>& values, HeadTile tile, int first = 0) {
+/// For each of a lane's two rows, the sum of `values` times the tile's.
+__device__ inline Pack<float, 2> row_dots(const Square& values, HeadTile tile) {
   Pack<float, 2> sums{};
 #pragma unroll
-  for (int i = 0; i < Count; i += 2) {
-    const auto other = load_pair(tile, first / 4 + i / 2);
+  for (int i = 0; i < chunk / 2; i += 2) {
+    const auto other = load_pair(tile, i / 2);
     sums[half_of(i)] += values[i] * other[0] + values[i + 1] * other[1];
   }
   for (int half = 0; half < 2; ++half) sums[half] = quad_reduce(sums[half], [](float a, float b) { return a + b; });
@@ -156,29 +185,47 @@ struct Mma {
     __syncthreads();
   }
 
+  /// Waits for all but the latest `Pending` groups of copies.
+  template <int Pending = 0>
   __device__ static void finish_copies() {
-    commit_copies();
-    wait_for_copies<0>();
+    wait_for_copies<Pending>();
     publish();
   }
 
-  /// acc += A Bᵀ, for an A of 64 rows in shared memory or in registers.
+  /// Starts acc += A Bᵀ, for an A of 64 rows in shared memory or in registers.
   template <int K, int Count, std::copyable A, sm90::SharedOperand B>
-  __device__ static void add(Pack<float, Count>& acc, const A& a, B b) {
+  __device__ static void start(Pack<float, Count>& acc, const A& a, B b) {
     if constexpr (Hopper) {
-      warpgroup_gemm<K>(acc, a, b);
+      start_warpgroup_gemm<K>(acc, a, b, true);
     } else if constexpr (sm90::SharedOperand<A>) {
-      warp_gemm(reinterpret_cast<Pack<float, Count>(&)[1]>(acc),
-                a.from(static_cast<int>(threadIdx.x / warp_size) * 16, 0), b, K, lane_id(), false);
+      warp_gemm(reinterpret_cast<Pack<float, Count>(&)[1]>(acc), a.from(warp_in_group() * 16, 0), b, K, lane_id(),
+                false);
     } else {
       warp_gemm_from_registers(acc, a, b, lane_id());
     }
   }
 
+  /// Starts acc = A Bᵀ.
+  template <int K, std::copyable A, sm90::SharedOperand B>
+  __device__ static void start_product(Square& acc, const A& a, B b) {
+    if constexpr (Hopper) {
+      start_warpgroup_gemm<K>(acc, a, b, false);
+    } else {
+      start<K>(acc = {}, a, b);
+    }
+  }
+
+  /// Waits for `accs`, and leaves the latest `Pending` GEMMs running.
+  template <int Pending = 0, int... Counts>
+  __device__ static void finish([[maybe_unused]] Pack<float, Counts>&... accs) {
+    if constexpr (Hopper) finish_warpgroup_gemms<Pending>(accs...);
+  }
+
   template <int K, std::copyable A, sm90::SharedOperand B>
   __device__ static Square product(const A& a, B b) {
-    Square acc{};
-    add<K>(acc, a, b);
+    Square acc;
+    start_product<K>(acc, a, b);
+    finish(acc);
     return acc;
   }
 };

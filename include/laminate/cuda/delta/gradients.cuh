@@ -8,198 +8,274 @@
 ///
 /// A token's dg is the sum of all terms whose decay passes it. Those are summed directly: as a difference of larger
 /// sums, it would be lost where the decay is strong.
+///
+/// All that involves dO, dV, U, S and Λ sums over the value columns, so those pass through a ring of stages, 32 columns
+/// at a time. Each of two warpgroups takes half of the key columns. The first also forms X, and the second Y.
 
 #include <laminate/cuda/delta/chunk.cuh>
 #include <laminate/cuda/reduce/warp.cuh>
 
 namespace laminate::detail::gpu::delta {
 
-/// The terms of dg, by the token at which their decay ends or starts.
-struct DecayTerms {
-  float ending[chunk];
-  float starting[4][chunk];  ///< within the chunk, for each warp's rows
-  float leaving[chunk];
-  float passing[4];  ///< through the whole chunk
+inline constexpr int gradient_threads = 2 * threads;
+
+/// A stage of the ring.
+struct Slice {
+  static constexpr int cols = 32;
+  static constexpr int in_head = head_size / cols;
+  static constexpr int part_bytes = chunk * cols * sizeof(bf16);
+  static constexpr int scales_bytes = sizeof(StateScales) + sizeof(TokenScales);
+  static constexpr int bytes = round_up(7 * part_bytes + scales_bytes, core_bytes);
+
+  std::uint32_t address;
+
+  /// dO for half 0, and dV for half 1.
+  __device__ CoreTile<bf16, cols> d_values(int half) const { return {address + half * part_bytes}; }
+  __device__ ChunkTile updates() const { return {address + 2 * part_bytes}; }
+  __device__ ChunkTile state(int half) const { return {address + (3 + 2 * half) * part_bytes}; }
+  __device__ ChunkTile adjoint(int half) const { return {address + (4 + 2 * half) * part_bytes}; }
+
+  /// A head's last slice has its scales, and then takes X and Y in place of the states.
+  __device__ std::uint32_t scales() const { return address + 7 * part_bytes; }
+  __device__ const StateScales& states() const { return *shared_pointer<StateScales>(scales()); }
+  __device__ const TokenScales& tokens() const { return *shared_pointer<TokenScales>(scales() + sizeof(StateScales)); }
+  __device__ ChunkTile pairs(int half) const { return state(half); }
 };
 
-inline constexpr int gradient_shared_bytes = 6 * head_tile_bytes + sizeof(DecayTerms);
+/// The terms of dg, by the token at which their decay ends or starts. Each is in parts, by warpgroup or by warp.
+struct DecayTerms {
+  float ending[2][chunk];
+  float leaving[2][chunk];
+  float starting[8][chunk];  ///< within the chunk
+  float passing[8];          ///< through the whole chunk
+};
 
 template <bool Hopper>
 class ChunkGradient {
   using M = Mma<Hopper>;
+  static constexpr int stages = Hopper ? 6 : 2;
 
 public:
+  static constexpr int shared_bytes = 2 * head_tile_bytes + stages * Slice::bytes + sizeof(DecayTerms);
+
   __device__ ChunkGradient(const Chunks& all, const DeltaGradient<bf16>& gradient, const std::uint32_t* adjoints)
       : all_(all),
         heads_(all.problem.heads),
         gradient_(gradient),
         adjoints_(adjoints),
-        shared_(shared_address(block_memory())) {}
+        group_(heads_.group()),
+        task_(all, static_cast<int>(blockIdx.x) / heads_.key_heads,
+              static_cast<int>(blockIdx.x) % heads_.key_heads * group_),
+        shared_(shared_address(block_memory())),
+        half_(sm90::uniform(static_cast<int>(threadIdx.x / threads))) {}
 
-  __device__ __forceinline__ void run(int number, int key_head) {
-    const Task first(all_, number, key_head * heads_.group());
-    first.start_queries_and_keys(all_, q().address);
+  __device__ __forceinline__ void run() {
+    const int query_col = heads_.query_col(task_.head);
+    task_.start_queries_and_keys<gradient_threads>(all_, query_col, shared_);
 #pragma unroll 1
-    for (int index = 0; index < heads_.group(); ++index) add_head(Task(all_, number, first.head + index));
-    const TokenScales& scales = all_.records[first.item].tokens;
-    write(first, dq_, q(), scales.query, static_cast<float>(heads_.key_dim), heads_.query_col(first.head));
-    write(first, dk_, k(), scales.key, 1, heads_.key_col(first.head));
+    for (int number = 0; number < stages - 1; ++number) start_slice(number);
+#pragma unroll 1
+    for (int index = 0; index < group_; ++index) add_head(index);
+
+    // So far, what normalises a row has counted as a constant. Its gradient takes out the part along that row.
+    const Pack<float, 2> along[] = {row_dots(dq_, own_cols(q())), row_dots(dk_, own_cols(k()))};
+    __syncthreads();
+    keep_rows(terms().ending, along[0]);
+    keep_rows(terms().leaving, along[1]);
+    __syncthreads();
+    const TokenScales& scales = slice(group_ * Slice::in_head - 1).tokens();
+    write(dq_, q(), terms().ending, scales.query, static_cast<float>(heads_.key_dim), query_col);
+    write(dk_, k(), terms().leaving, scales.key, 1, heads_.key_col(0) + query_col);
   }
 
 private:
+  using ByHalf = float[2][chunk];
+
   __device__ HeadTile q() const { return {shared_}; }
   __device__ HeadTile k() const { return {shared_ + head_tile_bytes}; }
-  __device__ HeadTile d_out() const { return {shared_ + 2 * head_tile_bytes}; }
-  __device__ HeadTile dv() const { return {shared_ + 3 * head_tile_bytes}; }
-  __device__ ChunkTile updates() const { return {shared_ + 4 * head_tile_bytes}; }
+  __device__ HeadTile own_cols(HeadTile tile) const { return tile.from(0, half_ * head_size / 2); }
 
-  /// It holds half of S or of Λ at a time, and at last X and Y.
-  __device__ ChunkTile spare(int half = 0) const { return {shared_ + 5 * head_tile_bytes + half * chunk_tile_bytes}; }
-  __device__ DecayTerms& terms() const { return *shared_pointer<DecayTerms>(shared_ + 6 * head_tile_bytes); }
-
-  __device__ __forceinline__ void add_head(const Task& task) {
-    const Record& record = all_.records[task.item];
-    const std::uint32_t* state = all_.states + task.item * Chunks::state_words;
-    const std::uint32_t* adjoint = adjoints_ + task.item * Chunks::state_words;
-    __syncthreads();
-    task.start_filling(d_out(), gradient_.d_out, task.head * heads_.value_dim, heads_.value_dim);
-    task.start_filling(dv(), gradient_.d_qkv, heads_.value_col(task.head), heads_.value_dim);
-    start_copying<head_tile_bytes>(updates().address, all_.updates + task.item * Chunks::update_words);
-    terms().passing[threadIdx.x / warp_size] = record.prepared.decay * warp_sum(dot(state, adjoint));
-
-    Pack<float, 2> ending{};
-    Pack<float, 2> leaving{};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      load_spare(state + half * Chunks::update_words);
-      ending = plus(ending, add_scaled(dq_, half, by_rows(d_out()), q(), record.prepared.query, 1));
-      ending = plus(ending, add_scaled(dk_, half, by_rows(dv()), k(), record.prepared.key, -1));
-      load_spare(adjoint + half * Chunks::update_words);
-      leaving = plus(leaving, add_scaled(dk_, half, by_cols(updates()), k(), record.prepared.leaving, 1));
-    }
-
-    __syncthreads();
-    Pack<float, chunk / 4> starting{};
-    ending = plus(ending, form_pairs<true>(task, starting));
-    ending = plus(ending, form_pairs<false>(task, starting));
-    keep_terms(ending, starting, leaving);
-    M::publish();
-    M::template add<chunk>(dq_, by_rows(spare(0)), by_cols(k()));
-    M::template add<chunk>(dk_, by_cols(spare(0)), by_cols(q()));
-    M::template add<chunk>(dk_, by_rows(spare(1)), by_cols(k()));
-    M::template add<chunk>(dk_, by_cols(spare(1)), by_cols(k()));
-    if (threadIdx.x < warp_size) write_decay_gradient(task);
+  __device__ Slice slice(unsigned number) const {
+    return {shared_ + 2 * head_tile_bytes + number % stages * Slice::bytes};
   }
 
-  /// This thread's part of S · Λ. Reading them also brings both into L2.
-  __device__ __forceinline__ static float dot(const std::uint32_t* state, const std::uint32_t* adjoint) {
-    Pack<float, 8> sums{};
-#pragma unroll 8
-    for (int first = 0; first < Chunks::state_words; first += 4 * threads) {
-      const auto cell = [&](const std::uint32_t* from) {
-        return widen(read_aligned<Stored<bf16, 8>>(from + first + 4 * threadIdx.x));
+  __device__ DecayTerms& terms() const {
+    return *shared_pointer<DecayTerms>(shared_ + shared_bytes - sizeof(DecayTerms));
+  }
+
+  /// Slices are numbered through the block's value heads.
+  __device__ __forceinline__ void start_slice(int number) const {
+    if (const int index = number / Slice::in_head; index < group_) {
+      const Slice own = slice(number);
+      const int first = number % Slice::in_head * Slice::cols;
+      const int col = (task_.head + index) * heads_.value_dim + first;
+      const Index item = task_.item + index;
+      const auto start = [&](ChunkTile to, const std::uint32_t* from) {
+        start_copying<gradient_threads, Slice::part_bytes>(to.address, from + first * chunk / 2);
       };
-      sums = plus(sums, times(cell(state), cell(adjoint)));
+      task_.start_filling<gradient_threads>(own.d_values(0), gradient_.d_out, col, heads_.value_dim - first);
+      task_.start_filling<gradient_threads>(own.d_values(1), gradient_.d_qkv, heads_.value_col(0) + col,
+                                            heads_.value_dim - first);
+      start(own.updates(), all_.updates + item * Chunks::update_words);
+      for (int half = 0; half < 2; ++half) {
+        start(own.state(half), all_.states + item * Chunks::state_words + half * Chunks::update_words);
+        start(own.adjoint(half), adjoints_ + item * Chunks::state_words + half * Chunks::update_words);
+      }
+      if (first + Slice::cols == head_size)
+        start_copying<gradient_threads, Slice::scales_bytes>(own.scales(), &all_.records[item].states);
     }
-    return sum_of_lanes(sums);
+    commit_copies();
   }
 
-  __device__ __forceinline__ void load_spare(const std::uint32_t* from) const {
+  __device__ __forceinline__ void add_head(int index) {
+    Square queried{};
+    Square recalled{};
+    Square left{};
+    Square pairs{};
+    float passing = 0;
+#pragma unroll 1
+    for (int number = index * Slice::in_head; number < (index + 1) * Slice::in_head; ++number) {
+      const Slice own = slice(number);
+      M::template finish_copies<stages - 2>();
+      M::template start<Slice::cols>(queried, by_rows(own.d_values(0)), by_cols(own.state(half_)));
+      M::template start<Slice::cols>(recalled, by_rows(own.d_values(1)), by_cols(own.state(half_)));
+      M::template start<Slice::cols>(left, by_cols(own.updates()), by_cols(own.adjoint(half_)));
+      M::template start<Slice::cols>(pairs, by_rows(own.d_values(half_)), by_cols(own.updates()));
+      start_slice(number + stages - 1);
+      passing += dot(own.state(half_), own.adjoint(half_));
+      M::finish(queried, recalled, left, pairs);
+    }
+
+    const Slice last = slice((index + 1) * Slice::in_head - 1);
+    const StateScales& scales = last.states();
+    terms().passing[threadIdx.x / warp_size] = scales.decay * warp_sum(passing);
+    Pack<float, 2> ending = add_scaled(dq_, queried, q(), scales.query, 1);
+    ending = plus(ending, add_scaled(dk_, recalled, k(), scales.key, -1));
+    keep_rows(terms().leaving, add_scaled(dk_, left, k(), scales.leaving, 1));
+    keep_rows(terms().ending, plus(ending, scale_pairs(pairs, last.tokens(), task_.head + index)));
     __syncthreads();
-    start_copying<head_tile_bytes>(spare().address, from);
-    M::finish_copies();
+    store_tile(shared_pointer<std::uint32_t>(last.pairs(half_).address), narrow<bf16>(pairs).values);
+    M::publish();
+    M::template start<chunk>(dq_, by_rows(last.pairs(0)), by_cols(own_cols(k())));
+    M::template start<chunk>(dk_, by_cols(last.pairs(0)), by_cols(own_cols(q())));
+    M::template start<chunk>(dk_, by_rows(last.pairs(1)), by_cols(own_cols(k())));
+    M::template start<chunk>(dk_, by_cols(last.pairs(1)), by_cols(own_cols(k())));
+    M::finish(dq_, dk_);
+    if (threadIdx.x < warp_size) write_decay_gradient(task_.head + index);
   }
 
-  /// Adds `a` times the spare tile, with each row scaled, to one half of `sums`. Returns that term's row_dots.
-  template <sm90::SharedOperand A>
-  __device__ __forceinline__ Pack<float, 2> add_scaled(Oblong& sums, int half, A a, HeadTile other, const float* scales,
-                                                       float sign) const {
-    const Pack<float, 2> own{sign * scales[row_of(0)], sign * scales[row_of(2)]};
-    const Square term = M::template product<head_size>(a, by_cols(spare()));
+  /// This thread's part of a slice's S · Λ.
+  __device__ __forceinline__ static float dot(ChunkTile state, ChunkTile adjoint) {
+    float sum = 0;
 #pragma unroll
-    for (int i = 0; i < chunk / 2; ++i) sums[half * chunk / 2 + i] += own[half_of(i)] * term[i];
-    return times(own, row_dots(term, other, half * chunk));
+    for (int first = 0; first < Slice::part_bytes; first += 16 * threads) {
+      const auto cell = [&](ChunkTile tile) {
+        return widen(
+            read_aligned<Stored<bf16, 8>>(shared_pointer<bf16>(tile.address + first + threadIdx.x % threads * 16)));
+      };
+      sum += sum_of_lanes(times(cell(state), cell(adjoint)));
+    }
+    return sum;
   }
 
-  /// Stores X or Y, with what normalises its rows and columns. Adds to the `starting` terms, and returns the ending
-  /// ones.
-  template <bool OfQueries>
-  __device__ __forceinline__ Pack<float, 2> form_pairs(const Task& task, Pack<float, chunk / 4>& starting) const {
-    const TokenScales& scales = all_.records[task.item].tokens;
-    Square values = M::template product<head_size>(by_rows(OfQueries ? d_out() : dv()), by_cols(updates()));
-    const Square scores = M::template product<head_size>(by_rows(OfQueries ? q() : k()), by_rows(k()));
+  /// Adds `term`, with each row scaled, to `sums`. Returns that term's row_dots.
+  __device__ __forceinline__ Pack<float, 2> add_scaled(Square& sums, const Square& term, HeadTile other,
+                                                       const float* scales, float sign) const {
+    const Pack<float, 2> own{sign * scales[row_of(0)], sign * scales[row_of(2)]};
+#pragma unroll
+    for (int i = 0; i < chunk / 2; ++i) sums[i] += own[half_of(i)] * term[i];
+    return times(own, row_dots(term, own_cols(other)));
+  }
+
+  __device__ __forceinline__ void keep_rows(ByHalf& to, Pack<float, 2> values) const {
+    if (lane_id() % 4 != 0) return;
+    for (int lower = 0; lower < 2; ++lower) to[half_][row_of(2 * lower)] = values[lower];
+  }
+
+  /// Turns dO Uᵀ or dV Uᵀ into X or Y, with what normalises its rows and columns. Keeps the starting terms of dg, and
+  /// returns the ending ones.
+  __device__ __forceinline__ Pack<float, 2> scale_pairs(Square& values, const TokenScales& scales, int head) const {
+    const Square scores = M::template product<head_size>(by_rows(half_ == 0 ? q() : k()), by_rows(k()));
+    const auto of_rows = lanes<2>(
+        [&](int lower) { return half_ == 0 ? scales.query[row_of(2 * lower)] : -scales.key[row_of(2 * lower)]; });
+    Pack<float, chunk / 4> starting{};
     Pack<float, 2> ending{};
     Pack<float, 2> diagonal{};
 #pragma unroll
     for (int i = 0; i < chunk / 2; ++i) {
       const int row = row_of(i);
       const int col = col_of(i);
-      const auto of_col = [&](const float* all) { return read_aligned<Pack<float, 2>>(all + col_of(i & ~1))[i % 2]; };
-      const float scale = (OfQueries ? scales.query[row] : -scales.key[row]) * of_col(scales.key);
+      const float scale =
+          of_rows[half_of(i)] * of_col(scales.key, i) * math::exp(scales.sums[row] - of_col(scales.sums, i));
       if (col == row) diagonal[half_of(i)] = values[i];
-      values[i] =
-          col < row + (OfQueries ? 1 : 0) ? values[i] * scale * math::exp(scales.sums[row] - of_col(scales.sums)) : 0;
+      values[i] = col + half_ <= row ? values[i] * scale : 0;
       const float term = col < row ? values[i] * scores[i] : 0;
       ending[half_of(i)] += term;
       starting[i / 4 * 2 + i % 2] += term;
     }
-    store_tile(shared_pointer<std::uint32_t>(spare(OfQueries ? 0 : 1).address), narrow<bf16>(values).values);
-    for (int half = 0; half < 2; ++half) {
-      ending[half] = quad_reduce(ending[half], [](float a, float b) { return a + b; });
-      if (const int row = row_of(2 * half); !OfQueries && row < task.rows && row % 8 / 2 == lane_id() % 4) {
-        const float beta = all_.problem.beta(task.top + row, task.head);
-        gradient_.d_gates(task.top + row, task.head) = beta > 1e-18F ? diagonal[half] / beta : 0;
-      }
+    keep_columns(starting);
+    for (int lower = 0; lower < 2; ++lower) {
+      ending[lower] = quad_reduce(ending[lower], [](float a, float b) { return a + b; });
+      if (const int row = row_of(2 * lower); half_ == 1 && row < task_.rows && holds_diagonal())
+        gradient_.d_gates(task_.top + row, head) = scales.beta[row] > 1e-18F ? diagonal[lower] / scales.beta[row] : 0;
     }
     return ending;
   }
 
-  __device__ __forceinline__ void keep_terms(Pack<float, 2> ending, Pack<float, chunk / 4> starting,
-                                             Pack<float, 2> leaving) const {
-    for (int half = 0; half < 2; ++half) {
-      terms().ending[row_of(2 * half)] = ending[half];
-      terms().leaving[row_of(2 * half)] = leaving[half];
-    }
+  /// Sums a lane's 16 columns over the warp's rows. In each round, a lane hands half of what it holds to another.
+  __device__ __forceinline__ void keep_columns(Pack<float, chunk / 4> sums) const {
 #pragma unroll
-    for (int i = 0; i < chunk / 4; ++i) {
-      for (int distance = 4; distance < warp_size; distance *= 2)
-        starting[i] += __shfl_xor_sync(whole_warp, starting[i], distance);
-      if (lane_id() < 4) terms().starting[threadIdx.x / warp_size][col_of(i / 2 * 4 + i % 2)] = starting[i];
+    for (int round = 0; round < 3; ++round) {
+      const int count = 8 >> round;
+      const bool upper = (lane_id() & 2 * count) != 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i >= count) continue;
+        sums[i] = (upper ? sums[count + i] : sums[i]) +
+                  __shfl_xor_sync(whole_warp, upper ? sums[i] : sums[count + i], 2 * count);
+      }
     }
+    write_aligned(&terms().starting[threadIdx.x / warp_size][2 * lane_id()], Pack<float, 2>{sums[0], sums[1]});
   }
 
   /// For warp 0.
-  __device__ __forceinline__ void write_decay_gradient(const Task& task) const {
+  __device__ __forceinline__ void write_decay_gradient(int head) const {
     const DecayTerms& own = terms();
     const auto of_warps = [](const float* first, int stride) {
-      return first[0] + first[stride] + first[2 * stride] + first[3 * stride];
+      return sum_of_lanes(lanes<8>([&](int warp) { return first[warp * stride]; }));
     };
     Pack<float, 2> from_last;
     Pack<float, 2> earlier;
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_id() + i;
-      from_last[i] = own.ending[chunk - 1 - token] - of_warps(&own.starting[0][chunk - 1 - token], chunk);
-      earlier[i] = token > 0 ? own.leaving[token - 1] : of_warps(own.passing, 1);
+      const int mirrored = chunk - 1 - token;
+      from_last[i] = own.ending[0][mirrored] + own.ending[1][mirrored] - of_warps(&own.starting[0][mirrored], chunk);
+      earlier[i] = token > 0 ? own.leaving[0][token - 1] + own.leaving[1][token - 1] : of_warps(own.passing, 1);
     }
     from_last = running_sums(from_last);
     earlier = running_sums(earlier);
     for (int i = 0; i < 2; ++i) {
       const float later = __shfl_xor_sync(whole_warp, from_last[1 - i], warp_size - 1);
-      if (const int token = 2 * lane_id() + i; token < task.rows)
-        gradient_.d_gates(task.top + token, heads_.value_heads + task.head) = later + earlier[i];
+      if (const int token = 2 * lane_id() + i; token < task_.rows)
+        gradient_.d_gates(task_.top + token, heads_.value_heads + head) = later + earlier[i];
     }
   }
 
-  /// So far, each row's scale has counted as a constant. Its square times `weight` is 1 / (‖row‖² + eps).
-  __device__ __forceinline__ void write(const Task& task, const Oblong& sums, HeadTile rows, const float* scales,
+  /// A row's scale squared, times `weight`, is 1 / (‖row‖² + eps).
+  __device__ __forceinline__ void write(const Square& sums, HeadTile rows, const ByHalf& along, const float* scales,
                                         float weight, int first) const {
-    Pack<float, 2> along = row_dots(sums, rows);
-    for (int half = 0; half < 2; ++half) along[half] *= weight * scales[row_of(2 * half)] * scales[row_of(2 * half)];
+    const int left = half_ * head_size / 2;
 #pragma unroll
-    for (int i = 0; i < head_size / 2; i += 2) {
-      if (row_of(i) >= task.rows || col_of(i) >= heads_.key_dim) continue;
-      store(gradient_.d_qkv, Cell<2>{task.top + row_of(i), first + col_of(i)},
-            plus(Pack<float, 2>{sums[i], sums[i + 1]}, scaled(load_pair(rows, i / 2), -along[half_of(i)])));
+    for (int lower = 0; lower < 2; ++lower) {
+      const int row = row_of(2 * lower);
+      const float share = -(along[0][row] + along[1][row]) * weight * scales[row] * scales[row];
+      const int cols = row < task_.rows ? heads_.key_dim - left : 0;
+      bf16* to = &gradient_.d_qkv(task_.top + row, first + left + fragment_col());
+#pragma unroll
+      for (int i = 2 * lower; i < chunk / 2; i += 4) {
+        const auto pair = plus(Pack<float, 2>{sums[i], sums[i + 1]}, scaled(load_pair(own_cols(rows), i / 2), share));
+        if (fragment_col_offset(i) < cols) write_aligned(to + fragment_col_offset(i), narrow<bf16>(pair));
+      }
     }
   }
 
@@ -207,19 +283,20 @@ private:
   const DeltaHeads& heads_;
   const DeltaGradient<bf16>& gradient_;
   const std::uint32_t* adjoints_;
+  int group_;
+  Task task_;  ///< of the first value head
   std::uint32_t shared_;
-  Oblong dq_{}, dk_{};
+  int half_;
+  Square dq_{}, dk_{};
 };
 
 template <bool Hopper>
-__global__ void __launch_bounds__(threads, 2)
+__global__ void __launch_bounds__(gradient_threads, 1)
     gradients_kernel([[maybe_unused]] const __grid_constant__ Chunks all,
                      [[maybe_unused]] const __grid_constant__ DeltaGradient<bf16> gradient,
                      [[maybe_unused]] const std::uint32_t* adjoints) {
   if constexpr (Mma<Hopper>::can_run) {
-    const int key_heads = all.problem.heads.key_heads;
-    ChunkGradient<Hopper>(all, gradient, adjoints)
-        .run(static_cast<int>(blockIdx.x) / key_heads, static_cast<int>(blockIdx.x) % key_heads);
+    ChunkGradient<Hopper>(all, gradient, adjoints).run();
   } else {
     __trap();
   }

@@ -1,6 +1,6 @@
 #pragma once
-/// Writes a Record: all of a chunk that needs no state. The block forms K Kᵀ and Q Kᵀ, and then each of 64 threads
-/// finds one column of the triangular inverse, by substitution in its registers.
+/// Writes a Record. The block forms K Kᵀ and Q Kᵀ, and then each of 64 threads finds one column of the triangular
+/// inverse, by substitution in its registers.
 
 #include <laminate/cuda/delta/chunk.cuh>
 
@@ -18,25 +18,29 @@ __device__ inline void read_gates(const DeltaProblem<bf16>& problem, const Task&
   write_aligned(sums + first, running_sums(decays));
 }
 
-__device__ inline void find_inverse_lengths(HeadTile tile, float gain, float* to) {
-  Oblong values;
+/// From the diagonal of the rows' products with each other.
+__device__ inline void find_inverse_lengths(const Square& products, float gain, float* to) {
+  Pack<float, 2> squares{};
 #pragma unroll
-  for (int i = 0; i < head_size / 2; ++i) values[i] = load_pair(tile, i / 2)[i % 2];
-  const Pack<float, 2> squares = row_dots(values, tile);
-  for (int half = 0; half < 2; ++half)
-    to[row_of(2 * half)] = gain * math::rsqrt(squares[half] + float{DeltaHeads::eps});
+  for (int i = 0; i < chunk / 2; ++i) {
+    if (col_of(i) == row_of(i)) squares[half_of(i)] = products[i];
+  }
+  for (int half = 0; half < 2; ++half) {
+    if (holds_diagonal()) to[row_of(2 * half)] = gain * math::rsqrt(squares[half] + float{DeltaHeads::eps});
+  }
 }
 
 /// The strictly lower matrix L is held transposed, with this many floats in a row.
 inline constexpr int lower_stride = chunk + 8;
 
-/// Writes row `own` of Tᵀ.
-__device__ inline void solve(const float* lower, int own, float beta, std::uint32_t* to) {
+/// Writes row `own` of Tᵀ, which is zero before column `First`.
+template <int First>
+__device__ void solve(const float* lower, int own, float beta, std::uint32_t* to) {
   Pack<float, chunk> column;
 #pragma unroll
-  for (int i = 0; i < chunk; ++i) column[i] = i == own ? beta : 0;
+  for (int i = 0; i < chunk; ++i) column[i] = i >= First && i < First + warp_size && i == own ? beta : 0;
 #pragma unroll
-  for (int k = 0; k < chunk - 1; ++k) {
+  for (int k = First; k < chunk - 1; ++k) {
 #pragma unroll
     for (int first = (k + 1) / 4 * 4; first < chunk; first += 4) {
       const auto factors = read_aligned<Pack<float, 4>>(lower + k * lower_stride + first);
@@ -59,38 +63,49 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] co
   if constexpr (M::can_run) {
     __shared__ __align__(128) float tiles[2 * head_tile_bytes / 4];  // Q and K, and then L
     __shared__ __align__(16) TokenScales scales;
-    __shared__ float betas[chunk];
     const DeltaHeads& heads = all.problem.heads;
     const Task task(all, static_cast<int>(blockIdx.x) / heads.value_heads,
                     static_cast<int>(blockIdx.x) % heads.value_heads);
     Record& record = all.records[task.item];
     const HeadTile q{shared_address(tiles)};
     const HeadTile k{q.address + head_tile_bytes};
-    task.start_queries_and_keys(all, q.address);
-    if (threadIdx.x < warp_size) read_gates(all.problem, task, betas, scales.sums);
+    task.start_queries_and_keys<threads>(all, heads.query_col(task.head), q.address);
+    commit_copies();
+    if (threadIdx.x < warp_size) read_gates(all.problem, task, scales.beta, scales.sums);
     M::finish_copies();
-    find_inverse_lengths(q, math::rsqrt(static_cast<float>(heads.key_dim)), scales.query);
-    find_inverse_lengths(k, 1, scales.key);
-    Square a = M::template product<head_size>(by_rows(q), by_rows(k));
-    const Square keys = M::template product<head_size>(by_rows(k), by_rows(k));
+    find_inverse_lengths(M::template product<head_size>(by_rows(q), by_rows(q)),
+                         math::rsqrt(static_cast<float>(heads.key_dim)), scales.query);
+    Square a;
+    Square keys;
+    M::template start_product<head_size>(keys, by_rows(k), by_rows(k));
+    M::template start_product<head_size>(a, by_rows(q), by_rows(k));
+    M::finish(keys, a);
+    find_inverse_lengths(keys, 1, scales.key);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < chunk / 2; ++i) {
       const int row = row_of(i);
-      const int col = col_of(i);
-      const float decay = math::exp(-math::abs(scales.sums[row] - scales.sums[col])) * scales.key[col];
-      a[i] = col <= row ? a[i] * decay * scales.query[row] : 0;
-      tiles[row * lower_stride + col] = keys[i] * decay * scales.key[row] * betas[col];
+      const float decay = math::exp(-math::abs(scales.sums[row] - of_col(scales.sums, i))) * of_col(scales.key, i);
+      a[i] = col_of(i) <= row ? a[i] * decay * scales.query[row] : 0;
+      keys[i] *= decay * scales.key[row] * of_col(scales.beta, i);
     }
-    store_tile(record.prepared.a, narrow<bf16>(a).values);
+#pragma unroll
+    for (int i = 0; i < chunk / 2; i += 2)
+      write_aligned(tiles + row_of(i) * lower_stride + col_of(i), Pack<float, 2>{keys[i], keys[i + 1]});
+    store_tile(record.a, narrow<bf16>(a).values);
     __syncthreads();
-    const auto own = static_cast<int>(threadIdx.x % chunk);
-    if (threadIdx.x < chunk) return solve(tiles, own, betas[own], record.prepared.t_transposed);
+
+    // Blocks give the solving to different warps, so that it falls on all of a multiprocessor's schedulers.
+    const auto role = static_cast<int>((threadIdx.x + warp_size * blockIdx.x) % threads);
+    const int own = role % chunk;
+    if (role < warp_size) return solve<0>(tiles, own, scales.beta[own], record.t_transposed);
+    if (role < chunk) return solve<warp_size>(tiles, own, scales.beta[own], record.t_transposed);
     const float entering = math::exp(record.tokens.sums[own] = scales.sums[own]);
-    record.prepared.query[own] = entering * (record.tokens.query[own] = scales.query[own]);
-    record.prepared.key[own] = entering * (record.tokens.key[own] = scales.key[own]);
-    record.prepared.leaving[own] = math::exp(scales.sums[chunk - 1] - scales.sums[own]) * scales.key[own];
-    if (own == chunk - 1) record.prepared.decay = entering;
+    record.tokens.beta[own] = scales.beta[own];
+    record.states.query[own] = entering * (record.tokens.query[own] = scales.query[own]);
+    record.states.key[own] = entering * (record.tokens.key[own] = scales.key[own]);
+    record.states.leaving[own] = math::exp(scales.sums[chunk - 1] - scales.sums[own]) * scales.key[own];
+    if (own == chunk - 1) record.states.decay = entering;
   } else {
     __trap();
   }

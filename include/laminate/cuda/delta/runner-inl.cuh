@@ -10,7 +10,7 @@ namespace laminate::detail::gpu {
 
 namespace delta {
 
-static_assert(2 * stage_bytes <= portable_shared_bytes && gradient_shared_bytes <= portable_shared_bytes);
+static_assert(2 * stage_bytes <= portable_shared_bytes && ChunkGradient<false>::shared_bytes <= portable_shared_bytes);
 
 inline std::uint32_t* words_of(const Tensor<bf16>& tensor) {
   return reinterpret_cast<std::uint32_t*>(tensor.view().data);
@@ -23,10 +23,10 @@ inline Chunks arguments(const DeltaProblem<bf16>& problem, const DeltaChunks& ke
 
 template <Functor... Parameters>
 void launch(CudaQueue& queue, std::string_view name, void (*hopper)(Parameters...), void (*portable)(Parameters...),
-            Index blocks, int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
+            Index blocks, int block_threads, int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
   const bool wgmma = queue.device().traits().wgmma;
   queue.run(name, wgmma ? Path::hopper : Path::portable, 1, [&](cudaStream_t stream) {
-    launch_kernel(wgmma ? hopper : portable, {stream, dim3(blocks), dim3(threads), shared_bytes}, arguments...);
+    launch_kernel(wgmma ? hopper : portable, {stream, dim3(blocks), dim3(block_threads), shared_bytes}, arguments...);
   });
 }
 
@@ -46,9 +46,10 @@ DeltaChunks run_delta_chunks(CudaQueue& queue, const DeltaProblem<T>& problem, V
     kept.states = queue.allocate<bf16>(items, Index{delta::head_size} * delta::head_size);
   }
   const delta::Chunks all = delta::arguments(problem, kept);
-  delta::launch(queue, "delta chunks", delta::prepare_kernel<hopper>, delta::prepare_kernel<!hopper>, items, 0, all);
+  delta::launch(queue, "delta chunks", delta::prepare_kernel<hopper>, delta::prepare_kernel<!hopper>, items,
+                delta::threads, 0, all);
   delta::launch(queue, "delta states", delta::forward_kernel<hopper>, delta::forward_kernel<!hopper>,
-                delta::walkers(problem), 2 * delta::stage_bytes, all, out, final);
+                delta::walkers(problem), delta::threads, 2 * delta::stage_bytes, all, out, final);
   return kept;
 }
 
@@ -59,10 +60,13 @@ void run_delta_chunks_backward(CudaQueue& queue, const DeltaProblem<T>& problem,
   const delta::Chunks all = delta::arguments(problem, chunks);
   const auto adjoints = queue.allocate<bf16>(chunks.states.rows(), chunks.states.cols());
   delta::launch(queue, "delta states gradient", delta::backward_kernel<hopper>, delta::backward_kernel<!hopper>,
-                delta::walkers(problem), 2 * delta::stage_bytes, all, gradient, delta::words_of(adjoints));
-  delta::launch(queue, "delta chunks gradient", delta::gradients_kernel<hopper>, delta::gradients_kernel<!hopper>,
-                adjoints.rows() / problem.heads.group(), delta::gradient_shared_bytes, all, gradient,
+                delta::walkers(problem), delta::threads, 2 * delta::stage_bytes, all, gradient,
                 delta::words_of(adjoints));
+  delta::launch(queue, "delta chunks gradient", delta::gradients_kernel<hopper>, delta::gradients_kernel<!hopper>,
+                adjoints.rows() / problem.heads.group(), delta::gradient_threads,
+                queue.device().traits().wgmma ? delta::ChunkGradient<true>::shared_bytes
+                                              : delta::ChunkGradient<false>::shared_bytes,
+                all, gradient, delta::words_of(adjoints));
 }
 
 }  // namespace laminate::detail::gpu

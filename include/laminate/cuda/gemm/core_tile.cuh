@@ -151,33 +151,34 @@ __device__ void warp_gemm_from_registers(Pack<float, Count>& acc, const Pack<std
 
 /// Issues acc += A Bᵀ for a warpgroup and one step of K, as the fewest instructions that wgmma has wrappers for.
 template <int First = 0, int Count, std::copyable A, sm90::SharedOperand B>
-__device__ void issue_wgmma(Pack<float, Count>& acc, const A& a, B b, int step) {
+__device__ void issue_wgmma(Pack<float, Count>& acc, const A& a, B b, int step, bool adds) {
   constexpr int own = Count - First >= 64 ? 64 : Count - First >= 32 ? 32 : Count - First >= 16 ? 16 : 8;
   auto& part = reinterpret_cast<float (&)[own]>(acc[First]);
   if constexpr (sm90::SharedOperand<A>) {
-    sm90::wgmma<bf16>(part, a, b.from(2 * First, 0), step, true);
+    sm90::wgmma<bf16>(part, a, b.from(2 * First, 0), step, adds);
   } else {
-    sm90::wgmma<bf16>(part, a.values, b.from(2 * First, 0), step, true);
+    sm90::wgmma<bf16>(part, a.values, b.from(2 * First, 0), step, adds);
   }
-  if constexpr (First + own < Count) issue_wgmma<First + own>(acc, a, b, step);
+  if constexpr (First + own < Count) issue_wgmma<First + own>(acc, a, b, step, adds);
 }
 
-/// acc += A Bᵀ by a warpgroup, over `times` × K. A is in shared memory, or if `times` is 1 may be in registers.
+/// Starts acc += A Bᵀ by a warpgroup, as one group of wgmma. A is in shared memory or in registers. Unless it
+/// `adds`, acc is overwritten.
 template <int K, int Count, std::copyable A, sm90::SharedOperand B>
-__device__ void warpgroup_gemm(Pack<float, Count>& acc, A a, B b, int times = 1) {
+__device__ void start_warpgroup_gemm(Pack<float, Count>& acc, A a, B b, bool adds) {
   if constexpr (!sm90::SharedOperand<A>) sm90::fence_operand(a.values);
   sm90::fence_operand(acc.values);
-#pragma unroll 1
-  for (int time = 0; time < times; ++time) {
-    sm90::wgmma_fence();
+  sm90::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < K / 16; ++step) issue_wgmma(acc, a, b, step);
-    sm90::wgmma_commit();
-    if constexpr (sm90::SharedOperand<A>) a = a.from(0, K);
-    b = b.from(0, K);
-  }
-  sm90::wgmma_wait<0>();
-  sm90::fence_operand(acc.values);
+  for (int step = 0; step < K / 16; ++step) issue_wgmma(acc, a, b, step, adds || step > 0);
+  sm90::wgmma_commit();
+}
+
+/// Waits for all but the latest `Pending` of those. `accs` are their results.
+template <int Pending = 0, int... Counts>
+__device__ void finish_warpgroup_gemms(Pack<float, Counts>&... accs) {
+  sm90::wgmma_wait<Pending>();
+  (sm90::fence_operand(accs.values), ...);
 }
 
 }  // namespace laminate::detail::gpu

@@ -53,7 +53,8 @@ public:
       if (streams()) warp_.finish_filling();
       if constexpr (P::hopper) {
         static_assert(k == P::padded(given));
-        warpgroup_gemm<k>(acc[0], words, weight);
+        start_warpgroup_gemm<k>(acc[0], words, weight, false);
+        finish_warpgroup_gemms(acc[0]);
       } else {
         warp_gemm(acc, as_operand<Major::k>(rows).from(0, first), weight, k, warp_.lane, warp_.arguments.strict);
       }
@@ -86,7 +87,13 @@ __device__ void add_weight_gradient(const RowWarp<P>& warp, Place sums, CoreTile
     const auto b = as_operand<Major::mn>(x).from(left, 0);
     Pack<float, width / 2> acc[down]{};
     if constexpr (by_warpgroups) {
-      warpgroup_gemm<64>(acc[0], a, b, warp.layout().tile_rows / 64);
+      if (warp.layout().tile_rows == 128) {
+        start_warpgroup_gemm<128>(acc[0], a, b, false);
+        finish_warpgroup_gemms(acc[0]);
+      } else {
+        start_warpgroup_gemm<64>(acc[0], a, b, false);
+        finish_warpgroup_gemms(acc[0]);
+      }
     } else {
       warp_gemm(acc, a, b, warp.layout().tile_rows, warp.lane, warp.arguments.strict);
     }
