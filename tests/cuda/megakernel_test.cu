@@ -77,8 +77,16 @@ TEST_P(Megakernel, TrainsAsTheCpuDoesInFp32) {
   }
 }
 
-TEST_P(MegakernelOnEveryPath, RepeatsBitForBit) {
-  EXPECT_EQ((train<Deep, Mixed>(device(), 50'001, 1).moves), (train<Deep, Mixed>(device(), 50'001, 1).moves));
+TEST_P(MegakernelOnEveryPath, PoolsLargeSumsUnlessItIsToRepeatBitForBit) {
+  CudaOptions settings = options();
+  const auto pools = [](const Trained& run) { return runs_on(Path::vendor, run.plan.launches, "clear gradients"); };
+  const Trained pooled = train<Deep, Mixed>(device(settings), 50'001, 1);
+  settings.deterministic = true;
+  const Trained ordered = train<Deep, Mixed>(device(settings), 50'001, 1);
+  EXPECT_TRUE(pools(pooled));
+  EXPECT_FALSE(pools(ordered));
+  EXPECT_EQ(ordered.moves, (train<Deep, Mixed>(device(settings), 50'001, 1).moves));
+  for (const auto& [name, moves] : ordered.moves) EXPECT_LT(relative_error(pooled.moves.at(name), moves), 5e-3) << name;
 }
 
 TEST_P(MegakernelOnEveryPath, ReadsTheApplicationsBuffersInPlace) {

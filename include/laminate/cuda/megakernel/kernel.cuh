@@ -97,8 +97,9 @@ __global__ void __launch_bounds__(most_megakernel_threads, P::most_blocks)
     warp.finish_filling();
 
     [[maybe_unused]] BlockScore own{};
+    warp.starts_sums = layout.pools == 0;
 #pragma unroll 1
-    for (; top < rows; warp.first_tile = false) {
+    for (; top < rows; warp.starts_sums = false) {
       warp.first_row = top + warp.row_in_tile();
       top += Index{gridDim.x} * layout.tile_rows;
       prefetch_input<In>(warp, top + warp.row_in_tile());
@@ -110,7 +111,9 @@ __global__ void __launch_bounds__(most_megakernel_threads, P::most_blocks)
     }
     if constexpr (P::trains) {
       auto* to = reinterpret_cast<Pack<float, 4>*>(warp.global_sums());
-      each_shared_sum(warp, [&](const Pack<float, 4>& sums, int index) { to[index] = sums; });
+      each_shared_sum(warp, [&](const Pack<float, 4>& sums, int index) {
+        layout.pools > 0 ? atomic_add(to[index].values, sums) : void(to[index] = sums);
+      });
       write_score(warp, own, problem.scores + blockIdx.x);
     }
   }

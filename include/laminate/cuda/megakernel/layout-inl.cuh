@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <laminate/cuda/megakernel/layout.cuh>
 #include <ranges>
 
@@ -22,6 +23,13 @@ inline void place_sums(const MegakernelNeeds& needs, int room, MegakernelLayout&
     if (shared) layout.shared_sums_count = layout.sums_count;
   }
   layout.shared_bytes += 4 * layout.shared_sums_count;
+}
+
+/// Sums that all blocks add to again and again must stay in L2, beside the spills and the batch.
+inline void pool_sums(MegakernelLayout& layout) {
+  const Index bytes = Index{4} * (layout.sums_count - layout.shared_sums_count);
+  if (bytes * layout.blocks > 12 << 20)
+    layout.pools = static_cast<int>(std::bit_floor<std::size_t>((4 << 20) / bytes + 1));
 }
 
 LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Index rows, int multiprocessors, int room) {
@@ -60,6 +68,7 @@ LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Inde
   }
   if (streams) take_weights();
   place_sums(needs, waves > 1 ? room - used : 0, layout);
+  if (waves > 1 && !needs.deterministic) pool_sums(layout);
   return layout;
 }
 

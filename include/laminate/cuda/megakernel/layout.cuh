@@ -29,6 +29,7 @@ struct MegakernelNeeds {
   int tile_bytes;        ///< for each thread, of the widest activation
   int most_blocks;       ///< on one multiprocessor, by their registers
   bool streams = false;  ///< some weight has several chunks
+  bool deterministic = false;
   std::size_t matrix_bytes = 0;
   std::vector<Need> weights{};  ///< in bytes
   std::vector<Need> inputs{};   ///< of linear layers, in bytes for each thread
@@ -44,6 +45,7 @@ struct MegakernelLayout {
   Place shared_sums;  ///< the first `shared_sums_count` of the sums
   int shared_sums_count;
   int sums_count, spill_bytes, shared_bytes;  ///< for each block
+  int pools;  ///< unless 0, blocks add atomically to this power of two of sums, and have none of their own in L2
 };
 
 /// Fills in each need's place. A block may have `room` bytes of shared memory.

@@ -83,8 +83,8 @@ public:
   const MegakernelArguments& arguments;
   const std::uint32_t shared;
   const int thread, threads, lane, index;
-  Index first_row = 0;     ///< of this warp's 16, in the batch
-  bool first_tile = true;  ///< of its block
+  Index first_row = 0;       ///< of this warp's 16, in the batch
+  bool starts_sums = false;  ///< its block's sums in L2 hold nothing yet
 
   __device__ RowWarp(const MegakernelArguments& given, const std::byte* memory, unsigned own_thread, int all_threads)
       : arguments(given),
@@ -144,6 +144,13 @@ public:
   template <int Width>
   __device__ Values<Width> read_vector(const T* vector) const {
     return read<Width>(vector, vector, true);
+  }
+
+  /// Brings a vector into L1, so that no layer has to wait for its own.
+  template <int Width>
+  __device__ void prefetch_vector(const T* vector) const {
+    constexpr int in_sector = 32 / sizeof(T);
+    if (vector != nullptr && thread * in_sector < Width) prefetch_to_l1(vector + thread * in_sector);
   }
 
   /// The lane's values of a matrix of the batch.
@@ -249,8 +256,8 @@ public:
     }
   }
 
-  /// Adds runs of `Run` floats to the block's sums, `pitch` apart. Each sum belongs to one thread, so even those that
-  /// are added to atomically have the same bits in every run.
+  /// Adds runs of `Run` floats to the block's sums, `pitch` apart. Unless they are pooled, each sum belongs to
+  /// one thread, so even those that are added to atomically have the same bits in every run.
   template <int Run, int Count>
   __device__ void add_to_sums(Place place, int offset, const Pack<float, Count>& terms, int pitch = 0) const {
     using Sums = Pack<float, Run>;
@@ -261,7 +268,7 @@ public:
     };
     if (place < layout().shared_sums_count) {
       each_run(shared_sums() + place + offset, [](Sums& sums, const Sums& own) { sums = plus(Sums(sums), own); });
-    } else if (first_tile) {
+    } else if (starts_sums) {
       each_run(global_sums() + place + offset, [](Sums& sums, const Sums& own) { sums = own; });
     } else {
       each_run(global_sums() + place + offset, [](Sums& sums, const Sums& own) { atomic_add(sums.values, own); });
@@ -286,7 +293,9 @@ public:
   }
 
   __device__ float* shared_sums() const { return shared_pointer<float>(shared + layout().shared_sums); }
-  __device__ float* global_sums() const { return arguments.sums + Index{blockIdx.x} * layout().sums_count; }
+  __device__ float* global_sums() const {
+    return arguments.sums + Index{blockIdx.x & (layout().pools - 1U)} * layout().sums_count;
+  }
 
 private:
   __device__ static constexpr int words_at_once(int count) { return count % 4 == 0 ? 4 : count % 2 == 0 ? 2 : 1; }

@@ -113,10 +113,12 @@ template <KernelPolicy P, NetStep Net, Functor End>
 MegakernelSums allocate_sums(CudaQueue& queue, const StepSurvey<P>& survey, MegakernelProblem<Net, End>& problem) {
   const MegakernelLayout& layout = problem.arguments.layout;
   const auto blocks = static_cast<std::size_t>(layout.blocks);
+  const int copies = layout.pools > 0 ? layout.pools : layout.blocks;
+  const std::size_t sums_size = std::size_t{1} * copies * layout.sums_count;
   const std::size_t table_size = survey.table.slot >= 0 ? survey.table.shape.size : 0;
   std::size_t bytes = 0;
   const auto take = [&](std::size_t own) { return std::exchange(bytes, bytes + round_up(own, memory_alignment)); };
-  const std::size_t offsets[] = {take(blocks * layout.sums_count * sizeof(float)), take(blocks * layout.spill_bytes),
+  const std::size_t offsets[] = {take(sums_size * sizeof(float)), take(blocks * layout.spill_bytes),
                                  take(blocks * sizeof(BlockScore)), take(problem.state_size * sizeof(std::int64_t)),
                                  take(table_size * sizeof(float))};
   MegakernelSums sums{.memory = queue.allocate_bytes(bytes), .rows = problem.arguments.rows};
@@ -128,15 +130,19 @@ MegakernelSums allocate_sums(CudaQueue& queue, const StepSurvey<P>& survey, Mega
   for (auto [slot, place, parts] : survey.learners) {
     parts.data = problem.arguments.sums + *place;
     parts.pitch = layout.sums_count;
-    parts.count = layout.blocks;
+    parts.count = copies;
     sums.weights.push_back({slot, parts});
   }
+  const auto clear = [&](int part, std::size_t count) {
+    queue.run("clear gradients", Path::vendor, 0, [&](cudaStream_t stream) {
+      check(cudaMemsetAsync(at(part), 0, count * sizeof(float), stream), "clearing a gradient");
+    });
+  };
+  if (layout.pools > 0) clear(0, sums_size);
   if (table_size == 0) return sums;
   sums.weights.push_back({survey.table.slot, survey.table.shape});
   sums.weights.back().gradient.data = *survey.table_sums = static_cast<float*>(at(4));
-  queue.run("clear table gradient", Path::vendor, 0, [&](cudaStream_t stream) {
-    check(cudaMemsetAsync(at(4), 0, table_size * sizeof(float), stream), "clearing a gradient");
-  });
+  clear(4, table_size);
   return sums;
 }
 
@@ -156,7 +162,8 @@ MegakernelSums run_megakernel(CudaQueue& queue, const Net& net, const End& end, 
       nullptr,
       static_cast<int>(batch.state.size()),
       net};
-  const StepSurvey<P> survey(problem.net, In);
+  StepSurvey<P> survey(problem.net, In);
+  survey.needs.deterministic = device.options().deterministic;
   if (survey.table.slot >= 0 && device.options().deterministic)
     return {"the run is to be deterministic, and the megakernel adds up a table's gradient in any order"};
   const MegakernelLayout& layout = problem.arguments.layout =
