@@ -84,7 +84,7 @@ ROWS = [
         for mixer in ("rglru", "samu")
         for shape in ("4x2048x2048", "1x8192x2560", "1x32768x1024", "1x32768x2048")
     ),
-    Row("mixers/cuda/delta/1x8192x16:32x128/both", ("triton",)),
+    Row("mixers/cuda/delta/1x8192x16:32x128/both", ("transformers", "triton")),
     *(Row(f"paged_experts/cuda/{scale}", ("compiled", "eager")) for scale in ("xs", "s", "m", "full")),
 ]
 

@@ -1,8 +1,10 @@
 """PyTorch baselines for the mixers benchmark: the recurrent mixers by themselves, in bf16 with fp32 parameters.
 
 The cases are mixers/cuda/MIXER/BATCHxLENGTHxWIDTH/PART, where PART is forward or both. For `delta`, WIDTH is
-KEY_HEADS:VALUE_HEADSxSIZE. The variant:
-  triton    Triton scans with compiled pointwise work, or for `delta` the package fla-core, replayed as a CUDA graph
+KEY_HEADS:VALUE_HEADSxSIZE. Each variant is replayed as a CUDA graph:
+  triton        Triton scans with compiled pointwise work. For `delta` it is the package fla-core, whose backward pass
+                on Hopper needs Triton 3.7.1 or later
+  transformers  its own chunked form, with TF32 GEMMs (`delta` only)
 """
 
 import math
@@ -131,6 +133,8 @@ def measure(case: str, variant: str) -> None:
     if "/delta/" in case:
         delta.measure(case, variant)
         return
+    if variant != "triton":
+        raise SystemExit(f"{case} has only the variant triton")
     mixer, inputs, fresh_parameters, definition = MIXERS[case.split("/")[2]]
     shape = tuple(map(int, re.findall(r"\d+", case)))
     torch.manual_seed(75031)
@@ -152,4 +156,4 @@ def measure(case: str, variant: str) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, CASES, ["triton"], measure)
+    main(__doc__, CASES, ["triton", "transformers"], measure)

@@ -56,7 +56,10 @@ def settle_routing(model):
     popularity = torch.arange(1.0, 1 + experts, device=table.device).expand(len(table), -1)
     table.scatter_(1, torch.multinomial(popularity, chosen), 4.0)
     for layer in model.model.layers:
-        layer.mlp.gate.weight.data[:, :experts] = torch.eye(experts, device=table.device)
+        layer.mlp.gate.weight.data *= 0.05
+        layer.mlp.gate.weight.data[:, :experts] = 0.25 * torch.eye(experts, device=table.device)
+        layer.self_attn.o_proj.weight.data[:experts] = 0
+        layer.mlp.experts.down_proj.data[:, :experts] = 0
 
 
 def check(program, name, scratch):
@@ -96,7 +99,7 @@ def check(program, name, scratch):
             if gradient.dim() == 2:
                 tiles.append((tile_norms(ours[key] - gradient) / (tile_norms(their_errors[key]) + 1e-30)).max().item())
         print(f"{name}, {', '.join(way)}: the loss is off by {off:.1e} (allowed: {allowed:.1e}), ", end="")
-        print(f"the norm by {norm_off:.1e}; the gradients' errors are {min(whole):.2f} to {max(whole):.2f} ", end="")
+        print(f"the norm by {norm_off:.1e}; the gradients' errors are {min(whole):.2f} to {max(whole):.3f} ", end="")
         print(f"of transformers' ({list(exact)[whole.index(max(whole))]}), and the worst tile's {max(tiles):.2f}")
         passed &= off <= allowed and norm_off < 1e-3 and max(whole) <= 1 and max(tiles) <= 1.5
     return passed
