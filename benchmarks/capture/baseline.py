@@ -10,7 +10,7 @@ The case capture/cpu/784-512-10/real_time predicts one row in inference mode, `e
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common.timing import main, report, report_graph
+from benchmarks.common.timing import main, report, report_small_step
 
 
 def predict_one_row(case: str, variant: str) -> None:
@@ -36,23 +36,13 @@ def measure(case: str, variant: str) -> None:
     x, target = torch.randn(2, batch, length, width)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.005, fused=True)
 
-    def plain_loss() -> Tensor:
+    def loss() -> Tensor:
         y = x
         for block in model:
             y = y + block(y)
         return nn.functional.mse_loss(y, target)
 
-    loss = plain_loss if variant == "eager" else torch.compile(plain_loss)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        torch.autograd.backward(loss())
-        optimizer.step()
-
-    if variant == "graphed":
-        report_graph(step, case, variant)
-    else:
-        report(step, runs=50, case=case, variant=variant)
+    report_small_step(loss, optimizer, case, variant)
 
 
 if __name__ == "__main__":

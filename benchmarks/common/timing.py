@@ -65,6 +65,21 @@ def report_graph(step: Step, case: str, variant: str) -> None:
     report(replay, runs=20, case=case, variant=variant, peak_bytes=torch.cuda.max_memory_allocated())
 
 
+def report_small_step(loss: Callable[[], torch.Tensor], rule: torch.optim.Optimizer, case: str, variant: str) -> None:
+    """Reports a training step: as it is if `variant` is eager, and otherwise compiled, and perhaps graphed too."""
+    compiled = loss if variant == "eager" else torch.compile(loss)
+
+    def step() -> None:
+        rule.zero_grad()
+        torch.autograd.backward(compiled())
+        rule.step()
+
+    if variant == "graphed":
+        report_graph(step, case, variant)
+    else:
+        report(step, runs=50, case=case, variant=variant)
+
+
 def update_during_backward(parameters: Iterable[torch.Tensor], lr: float) -> None:
     """Gives each parameter its own fused AdamW, stepped as soon as its gradient exists."""
     for parameter in parameters:

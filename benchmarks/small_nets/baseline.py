@@ -11,7 +11,7 @@ import re
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common.timing import main, report, report_graph
+from benchmarks.common.timing import main, report_small_step
 
 
 class HashGrid(nn.Module):  # type: ignore[misc, unused-ignore]
@@ -48,21 +48,11 @@ def measure(case: str, variant: str) -> None:
     torch.set_default_device(None)  # torch.compile would have to trace its hook
     optimizer = torch.optim.Adam(model.parameters(), fused=True, capturable=True)
 
-    def plain_loss() -> Tensor:
+    def loss() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
             return nn.functional.mse_loss(model(x), target)
 
-    loss = plain_loss if variant == "eager" else torch.compile(plain_loss)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        torch.autograd.backward(loss())
-        optimizer.step()
-
-    if variant == "graphed":
-        report_graph(step, case, variant)
-    else:
-        report(step, runs=50, case=case, variant=variant)
+    report_small_step(loss, optimizer, case, variant)
 
 
 if __name__ == "__main__":

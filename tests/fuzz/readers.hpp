@@ -31,8 +31,9 @@ public:
     } else if (kind == "tokens") {
       add_token_files();
     } else if (kind == "config") {
-      for (const char* model : {"llama3", "mistral", "qwen2_layer_types", "ministral", "smollm3", "phi3", "qwen3",
-                                "qwen3_moe", "granite", "olmo3", "gemma3_text", "gemma3", "gpt2"})
+      for (const char* model :
+           {"llama3", "mistral", "qwen2_layer_types", "ministral", "smollm3", "phi3", "qwen3", "qwen3_moe", "granite",
+            "olmo3", "gemma3_text", "gemma3", "gpt2", "qwen3_5_text", "qwen3_5"})
         add(&Readers::read_config, "config.json", contents(data_folder() / "decoders" / model / "config.json"));
     } else if (kind == "adapter") {
       add_adapter_files();

@@ -26,7 +26,7 @@ struct ScatteredRows {
   }
 };
 
-/// One element of those rows, or if `first` is empty of `sums` themselves.
+/// One element of those rows, or if `first` is empty of `sums` themselves, which must have one part.
 template <std::floating_point R>
 struct ScatteredElement {
   ScatteredRows<R> rows;
