@@ -186,7 +186,8 @@ TEST_P(MegakernelOnEveryPath, PredictsAsTheLayersDoAndSoDoesAUsersKernel) {
 
 TEST(MegakernelPlans, SayWhyANetDoesNotQualify) {
   Cuda device({.plan_only = true});
-  const auto reason = [&](auto net, Index rows, const TrainerOptions& options = {}, const BatchOptions& batch = {}) {
+  const auto reason = [&](const auto& net, Index rows, const TrainerOptions& options = {},
+                          const BatchOptions& batch = {}) {
     auto model = make_model<Mixed>(device, net);
     const Buffer<const float> x{nullptr, rows, net.in(), net.in()};
     const Buffer<const Token> labels{nullptr, rows, 1, 1};

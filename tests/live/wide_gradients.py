@@ -50,16 +50,19 @@ def tile_norms(matrix):
 
 def settle_routing(model):
     """Has each token's embedding choose its experts by a wide margin. Near a tie, rounding alone sends a token to
-    another expert, and those few tokens would outweigh every other error."""
-    experts, chosen = model.config.num_experts, model.config.num_experts_per_tok
+    another expert, and those few tokens would outweigh every other error. Each expert gets a direction that only the
+    embedding writes. It is a random one, or the errors of a few large columns would outweigh the others likewise."""
     table = model.model.embed_tokens.weight.data
-    popularity = torch.arange(1.0, 1 + experts, device=table.device).expand(len(table), -1)
-    table.scatter_(1, torch.multinomial(popularity, chosen), 4.0)
+    directions = torch.linalg.qr(torch.randn_like(table[: model.config.num_experts]).T).Q.T
+    others = torch.eye(table.shape[1], device=table.device) - directions.T @ directions
+    popularity = torch.arange(1.0, 1 + len(directions), device=table.device).expand(len(table), -1)
+    chosen = torch.multinomial(popularity, model.config.num_experts_per_tok)
+    signal = torch.zeros_like(popularity).scatter(1, chosen, 0.2 + 0.1 * torch.rand_like(popularity))
+    table.copy_(table @ others + signal @ directions)
     for layer in model.model.layers:
-        layer.mlp.gate.weight.data *= 0.05
-        layer.mlp.gate.weight.data[:, :experts] = 0.25 * torch.eye(experts, device=table.device)
-        layer.self_attn.o_proj.weight.data[:experts] = 0
-        layer.mlp.experts.down_proj.data[:, :experts] = 0
+        layer.mlp.gate.weight.data.copy_(directions)
+        for weight in (layer.self_attn.o_proj.weight, layer.mlp.experts.down_proj):
+            weight.data = others @ weight.data
 
 
 def check(program, name, scratch):
@@ -95,9 +98,10 @@ def check(program, name, scratch):
         norm_off = (ours.get("norm", exact_norm) / exact_norm - 1).abs().item()
         whole, tiles = [], []
         for key, gradient in exact.items():
-            whole.append(((ours[key] - gradient).norm() / their_errors[key].norm()).item())
+            error = ours[key].view_as(gradient) - gradient
+            whole.append((error.norm() / their_errors[key].norm()).item())
             if gradient.dim() == 2:
-                tiles.append((tile_norms(ours[key] - gradient) / (tile_norms(their_errors[key]) + 1e-30)).max().item())
+                tiles.append((tile_norms(error) / (tile_norms(their_errors[key]) + 1e-30)).max().item())
         print(f"{name}, {', '.join(way)}: the loss is off by {off:.1e} (allowed: {allowed:.1e}), ", end="")
         print(f"the norm by {norm_off:.1e}; the gradients' errors are {min(whole):.2f} to {max(whole):.3f} ", end="")
         print(f"of transformers' ({list(exact)[whole.index(max(whole))]}), and the worst tile's {max(tiles):.2f}")

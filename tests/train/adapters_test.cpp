@@ -84,6 +84,15 @@ void expect_fused_adapters(const Plan& plan, Path path, bool fp8) {
   EXPECT_EQ(is_thin, path != Path::portable);
 }
 
+template <class M>
+std::map<std::string, std::vector<float>> loss_and_gradients(const M& model, Gradients<M>& gradients) {
+  std::map<std::string, std::vector<float>> all{{"loss", {static_cast<float>(gradients.score().loss)}}};
+  for (const WeightInfo& weight : model.weights()) {
+    if (!model.frozen(weight.name)) all[weight.name] = gradients.get(weight.name);
+  }
+  return all;
+}
+
 /// In bf16 and in FP8, over many tiles, against the same model in fp32.
 TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
   const bool large = !TestDevice::uses_host_memory;
@@ -104,11 +113,7 @@ TEST_P(AdaptersOnEveryPath, TheAdapterIsATermOfTheFusedGemms) {
       }
       Gradients gradients(model);
       gradients.add(CrossEntropy{}, tokens, labels);
-      std::map<std::string, std::vector<float>> all{{"loss", {static_cast<float>(gradients.score().loss)}}};
-      for (const WeightInfo& weight : model.weights()) {
-        if (!model.frozen(weight.name)) all[weight.name] = gradients.get(weight.name);
-      }
-      return all;
+      return loss_and_gradients(model, gradients);
     };
     const auto exact = gradients_of(float{}, false);
     ASSERT_EQ(exact.size(), 1 + 2 * (2 * 7 + 2));

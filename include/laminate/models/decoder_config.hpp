@@ -59,6 +59,7 @@ struct DecoderDesign {
   bool operator==(const DecoderDesign&) const = default;
 };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): released programs rely on the order
 struct DecoderConfig {
   enum class QkNorm : std::uint8_t { none, each_head, all_heads };
 

@@ -26,23 +26,22 @@ MegakernelCall<D, P> megakernel_call([[maybe_unused]] const Weights<P>& weights,
                                      [[maybe_unused]] const EndStep& end_step) {
   using T = typename P::Compute;
   if constexpr (D::Operations::has_megakernel) {
-    return
-        [&weights, &net, end_step](Driver<D, P>& run, const Batch<T>& batch, const PassEnd<T>& end) -> MegakernelSums {
-          Expansion<D, P> expansion(weights, run.ops().dry_run());
-          [[maybe_unused]] auto steps = expansion.of_net(net);
-          if (!expansion.why_not.empty()) return {expansion.why_not};
-          if constexpr (!RunnableStep<decltype(steps)> || std::same_as<decltype(end_step(run, batch, end)), NoStep>) {
-            return {"the loss is neither CrossEntropy nor a PointwiseLoss"};
-          } else if constexpr (Fp8Policy<P>) {
-            return {"the precision has FP8"};
-          } else {
-            if (batch.sequences.lengths) return {"the batch has lengths"};
-            MegakernelSums sums = run.ops().template megakernel<T, Net::static_in>(
-                steps, end_step(run, batch, end), {batch.inputs.front().in_place(), batch.rows, end.state});
-            if (run.ops().dry_run() && sums.why_not.empty()) run.ops().log().set_parts(std::move(expansion.parts));
-            return sums;
-          }
-        };
+    return [=, &weights, &net](Driver<D, P>& run, const Batch<T>& batch, const PassEnd<T>& end) -> MegakernelSums {
+      Expansion<D, P> expansion(weights, run.ops().dry_run());
+      [[maybe_unused]] auto steps = expansion.of_net(net);
+      if (!expansion.why_not.empty()) return {expansion.why_not};
+      if constexpr (!RunnableStep<decltype(steps)> || std::same_as<decltype(end_step(run, batch, end)), NoStep>) {
+        return {"the loss is neither CrossEntropy nor a PointwiseLoss"};
+      } else if constexpr (Fp8Policy<P>) {
+        return {"the precision has FP8"};
+      } else {
+        if (batch.sequences.lengths) return {"the batch has lengths"};
+        MegakernelSums sums = run.ops().template megakernel<T, Net::static_in>(
+            steps, end_step(run, batch, end), {batch.inputs.front().in_place(), batch.rows, end.state});
+        if (run.ops().dry_run() && sums.why_not.empty()) run.ops().log().set_parts(std::move(expansion.parts));
+        return sums;
+      }
+    };
   } else {
     return {};
   }

@@ -26,6 +26,5 @@ __device__ void wait_for_copies() {
 
 /// Prefetches the cache line of `at` into L2.
 __device__ inline void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-__device__ inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 }  // namespace laminate::detail::gpu

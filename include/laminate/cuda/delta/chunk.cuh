@@ -28,7 +28,7 @@ inline constexpr int threads = sm90::warpgroup_size;
 /// No g is lower. That leaves less of the state than fp32 can show, and so serves for a reset too.
 inline constexpr float least_log_decay = -30;
 
-using HeadTile = CoreTile<bf16, head_size>;
+using HeadTile = SwizzledTile;
 using ChunkTile = CoreTile<bf16, chunk>;
 inline constexpr int head_tile_bytes = chunk * head_size * sizeof(bf16);
 inline constexpr int chunk_tile_bytes = chunk * chunk * sizeof(bf16);
@@ -52,7 +52,7 @@ struct TokenScales {
 };
 
 /// All of a chunk that needs no state. The matrices are ChunkTiles. A walk takes all but `tokens`.
-struct Record {
+struct alignas(128) Record {
   std::uint32_t t_transposed[chunk * chunk / 2];
   std::uint32_t a[chunk * chunk / 2];
   StateScales states;
@@ -71,6 +71,9 @@ struct Chunks {
   static constexpr int state_words = 2 * update_words;
 };
 
+template <class Element>
+concept Bf16 = std::same_as<const Element, const bf16>;
+
 /// One value head of one chunk.
 struct Task {
   Index item, top;
@@ -86,17 +89,25 @@ struct Task {
   __device__ Task(const Chunks& all, int number, int own_head)
       : Task(all, number / all.in_sequence, number % all.in_sequence, own_head) {}
 
-  /// A block starts to copy the chunk's part of `cols` columns from `first` on.
-  template <int Threads, int Cols>
-  __device__ void start_filling(CoreTile<bf16, Cols> tile, View<const bf16> from, int first, int cols) const {
-    constexpr int rows_at_once = Threads * 8 / Cols;
-    const auto row = static_cast<int>(threadIdx.x / Cols * 8 + threadIdx.x % 8);
-    const auto col = static_cast<int>(threadIdx.x % Cols / 8 * 8);
+  /// Shares out the chunk's part of `cols` columns from `first` on, of at most `Cols`, among a block's threads. Calls
+  /// `visit(address in the tile, pointer, inside)` on this one's runs of 16 bytes.
+  template <int Threads, int Cols, OperandTile Tile, Bf16 Element, std::invocable<std::uint32_t, Element*, bool> Visit>
+  __device__ void each_run(Tile tile, View<Element> matrix, int first, int cols, const Visit& visit) const {
+    constexpr int across = Cols / 8;
+    constexpr int down = Threads / across;
+    const auto row = static_cast<int>(threadIdx.x / across);
+    const auto col = static_cast<int>(threadIdx.x % across * 8);
     const int below = col < cols ? rows - row : 0;
-    const bf16* own = &from(top + row, first + col);
+    Element* own = &matrix(top + row, first + col);
 #pragma unroll
-    for (int i = 0; i < chunk / rows_at_once; ++i, own += rows_at_once * from.stride)
-      copy_async(tile.address + 16 * (i * Threads + threadIdx.x), own, i * rows_at_once < below);
+    for (int i = 0; i < chunk; i += down, own += down * matrix.stride)
+      visit(tile.at(row, col) + Tile{0}.from(i, 0).address, own, i < below);
+  }
+
+  template <int Threads, int Cols = head_size, OperandTile Tile>
+  __device__ void start_filling(Tile tile, View<const bf16> from, int first, int cols) const {
+    each_run<Threads, Cols>(tile, from, first, cols,
+                            [](std::uint32_t to, const bf16* own, bool inside) { copy_async(to, own, inside); });
   }
 
   /// Q goes to `to`, and K after it.
@@ -128,12 +139,6 @@ __device__ inline int col_of(int i) { return fragment_col() + fragment_col_offse
 /// Whether a lane's two rows meet the diagonal in its columns.
 __device__ inline bool holds_diagonal() { return lane_id() / 8 == lane_id() % 4; }
 
-/// Where in a tile of `Cols` columns a lane's pair number `pair` lies, in words.
-template <int Cols>
-__device__ int word_of(int pair) {
-  return (warp_in_group() * 2 + pair % 2) * (4 * Cols) + pair / 2 * 32 + lane_id();
-}
-
 /// Of an array with a float for each column, the one for a lane's value number `i`.
 __device__ inline float of_col(const float* all, int i) {
   return read_aligned<Pack<float, 2>>(all + col_of(i & ~1))[i % 2];
@@ -142,12 +147,15 @@ __device__ inline float of_col(const float* all, int i) {
 /// Writes a warpgroup's result as a ChunkTile.
 __device__ inline void store_tile(std::uint32_t* to, const std::uint32_t* pairs) {
 #pragma unroll
-  for (int pair = 0; pair < chunk / 4; ++pair) to[word_of<chunk>(pair)] = pairs[pair];
+  for (int pair = 0; pair < chunk / 4; ++pair)
+    to[ChunkTile{0}.from(warp_in_group() * 16, 0).from(pair % 2 * 8, pair / 2 * 8).address / 4 + lane_id()] =
+        pairs[pair];
 }
 
-/// A lane's values number 2 × `pair` and the next of a tile.
-__device__ inline Pack<float, 2> load_pair(HeadTile tile, int pair) {
-  return widen(shared_pointer<Stored<bf16, 2>>(tile.address)[word_of<head_size>(pair)]);
+/// A lane's values number `i` and the next of a tile.
+__device__ inline Stored<bf16, 2>& pair_in(HeadTile tile, int i) {
+  const std::uint32_t first = tile.at(row_of(0), fragment_col());
+  return *shared_pointer<Stored<bf16, 2>>((first ^ i / 4 * 16) + half_of(i) * 8 * box_row_bytes);
 }
 
 /// For each of a lane's two rows, the sum of `values` times the tile's.
@@ -155,7 +163,7 @@ __device__ inline Pack<float, 2> row_dots(const Square& values, HeadTile tile) {
   Pack<float, 2> sums{};
 #pragma unroll
   for (int i = 0; i < chunk / 2; i += 2) {
-    const auto other = load_pair(tile, i / 2);
+    const auto other = widen(pair_in(tile, i));
     sums[half_of(i)] += values[i] * other[0] + values[i + 1] * other[1];
   }
   for (int half = 0; half < 2; ++half) sums[half] = quad_reduce(sums[half], [](float a, float b) { return a + b; });
@@ -230,13 +238,13 @@ struct Mma {
   }
 };
 
-template <int Cols>
-__device__ auto by_rows(CoreTile<bf16, Cols> tile) {
+template <OperandTile Tile>
+__device__ auto by_rows(Tile tile) {
   return as_operand<Major::k>(tile);
 }
 
-template <int Cols>
-__device__ auto by_cols(CoreTile<bf16, Cols> tile) {
+template <OperandTile Tile>
+__device__ auto by_cols(Tile tile) {
   return as_operand<Major::mn>(tile);
 }
 

@@ -84,8 +84,11 @@ public:
     keep_rows(terms().leaving, along[1]);
     __syncthreads();
     const TokenScales& scales = slice(group_ * Slice::in_head - 1).tokens();
-    write(dq_, q(), terms().ending, scales.query, static_cast<float>(heads_.key_dim), query_col);
-    write(dk_, k(), terms().leaving, scales.key, 1, heads_.key_col(0) + query_col);
+    replace(q(), dq_, terms().ending, scales.query, static_cast<float>(heads_.key_dim));
+    replace(k(), dk_, terms().leaving, scales.key, 1);
+    __syncthreads();
+    write(q(), query_col);
+    write(k(), heads_.key_col(0) + query_col);
   }
 
 private:
@@ -113,9 +116,10 @@ private:
       const auto start = [&](ChunkTile to, const std::uint32_t* from) {
         start_copying<gradient_threads, Slice::part_bytes>(to.address, from + first * chunk / 2);
       };
-      task_.start_filling<gradient_threads>(own.d_values(0), gradient_.d_out, col, heads_.value_dim - first);
-      task_.start_filling<gradient_threads>(own.d_values(1), gradient_.d_qkv, heads_.value_col(0) + col,
-                                            heads_.value_dim - first);
+      task_.start_filling<gradient_threads, Slice::cols>(own.d_values(0), gradient_.d_out, col,
+                                                         heads_.value_dim - first);
+      task_.start_filling<gradient_threads, Slice::cols>(own.d_values(1), gradient_.d_qkv, heads_.value_col(0) + col,
+                                                         heads_.value_dim - first);
       start(own.updates(), all_.updates + item * Chunks::update_words);
       for (int half = 0; half < 2; ++half) {
         start(own.state(half), all_.states + item * Chunks::state_words + half * Chunks::update_words);
@@ -261,22 +265,26 @@ private:
     }
   }
 
-  /// A row's scale squared, times `weight`, is 1 / (‖row‖² + eps).
-  __device__ __forceinline__ void write(const Square& sums, HeadTile rows, const ByHalf& along, const float* scales,
-                                        float weight, int first) const {
-    const int left = half_ * head_size / 2;
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
+  /// Puts the rows' gradient in their place. A row's scale squared, times `weight`, is 1 / (‖row‖² + eps).
+  __device__ __forceinline__ void replace(HeadTile rows, const Square& sums, const ByHalf& along, const float* scales,
+                                          float weight) const {
+    const auto shares = lanes<2>([&](int lower) {
       const int row = row_of(2 * lower);
-      const float share = -(along[0][row] + along[1][row]) * weight * scales[row] * scales[row];
-      const int cols = row < task_.rows ? heads_.key_dim - left : 0;
-      bf16* to = &gradient_.d_qkv(task_.top + row, first + left + fragment_col());
+      return -(along[0][row] + along[1][row]) * weight * scales[row] * scales[row];
+    });
 #pragma unroll
-      for (int i = 2 * lower; i < chunk / 2; i += 4) {
-        const auto pair = plus(Pack<float, 2>{sums[i], sums[i + 1]}, scaled(load_pair(own_cols(rows), i / 2), share));
-        if (fragment_col_offset(i) < cols) write_aligned(to + fragment_col_offset(i), narrow<bf16>(pair));
-      }
+    for (int i = 0; i < chunk / 2; i += 2) {
+      Stored<bf16, 2>& pair = pair_in(own_cols(rows), i);
+      pair = narrow<bf16>(plus(Pack<float, 2>{sums[i], sums[i + 1]}, scaled(widen(pair), shares[half_of(i)])));
     }
+  }
+
+  __device__ __forceinline__ void write(HeadTile rows, int first) const {
+    task_.each_run<gradient_threads, head_size>(rows, gradient_.d_qkv, first, heads_.key_dim,
+                                                [](std::uint32_t from, bf16* to, bool inside) {
+                                                  if (inside)
+                                                    *reinterpret_cast<uint4*>(to) = *shared_pointer<uint4>(from);
+                                                });
   }
 
   const Chunks& all_;

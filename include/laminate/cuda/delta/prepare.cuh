@@ -61,7 +61,7 @@ template <bool Hopper>
 __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] const __grid_constant__ Chunks all) {
   using M = Mma<Hopper>;
   if constexpr (M::can_run) {
-    __shared__ __align__(128) float tiles[2 * head_tile_bytes / 4];  // Q and K, and then L
+    __shared__ __align__(1024) float tiles[2 * head_tile_bytes / 4];  // Q and K, and then L
     __shared__ __align__(16) TokenScales scales;
     const DeltaHeads& heads = all.problem.heads;
     const Task task(all, static_cast<int>(blockIdx.x) / heads.value_heads,

@@ -14,7 +14,7 @@
 namespace laminate::detail::gpu::delta {
 
 inline constexpr int walked_record_bytes = offsetof(Record, tokens);
-inline constexpr int stage_bytes = round_up(2 * head_tile_bytes + walked_record_bytes, core_bytes);
+inline constexpr int stage_bytes = round_up(2 * head_tile_bytes + walked_record_bytes, 1024);
 
 /// A chunk in shared memory.
 struct Stage {
@@ -65,8 +65,8 @@ public:
   /// The reverse of that transpose. The first head starts at column `first`.
   __device__ void write(const Task& task, View<bf16> to, int first, const Pairs& pairs) const {
     each_four(task, to, first + head_ * heads_.value_dim, [&](int i, bf16* at, bool inside) {
-      const Pack<std::uint32_t, 2> four{movmatrix(pairs[i]), movmatrix(pairs[i + 1])};
-      if (inside) write_aligned(at, four);
+      const uint2 four{movmatrix(pairs[i]), movmatrix(pairs[i + 1])};
+      if (inside) __stwb(reinterpret_cast<uint2*>(at), four);
     });
   }
 
@@ -105,8 +105,7 @@ private:
   __device__ int value_col(int half) const { return warp_col_ + lane_id() / 8 * 4 + 2 * half + lane_id() / 4 % 2; }
 
   /// Calls `visit(i, at, inside)` on each four columns that are a lane's pairs `i` and `i` + 1, before the transpose.
-  template <class Element, std::invocable<int, Element*, bool> Visit>
-    requires std::same_as<const Element, const bf16>
+  template <Bf16 Element, std::invocable<int, Element*, bool> Visit>
   __device__ void each_four(const Task& task, View<Element> matrix, int first, const Visit& visit) const {
     const int col = warp_col_ + lane_id() % 4 * 4;
     const int below = col < heads_.value_dim ? task.rows - lane_id() / 4 : 0;

@@ -19,6 +19,7 @@ inline constexpr int core_bytes = 128;
 /// It may be a part of a matrix that is `Cols` wide, from the corner of any core matrix on.
 template <Floating T, int Cols>
 struct CoreTile {
+  using Element = T;
   static constexpr int core_cols = pack_width<T>;
   static constexpr int pitch = Cols / core_cols * core_bytes;  ///< from eight rows to the next
 
@@ -30,6 +31,14 @@ struct CoreTile {
 
   __device__ CoreTile from(unsigned row, unsigned col) const {
     return {address + row / 8 * pitch + col / core_cols * core_bytes};
+  }
+
+  template <Major Layout>
+  __device__ std::uint64_t descriptor(int step) const {
+    constexpr std::uint64_t along_k = Layout == Major::k ? core_bytes : pitch;
+    constexpr std::uint64_t along_mn = Layout == Major::k ? pitch : core_bytes;
+    const std::uint32_t low = ((address & 0x3ffffU) >> 4U) + step * (2 * along_k >> 4U) + (along_k >> 4U << 16U);
+    return along_mn >> 4U << 32U | low;
   }
 
   /// A block's threads start to fill `Rows` rows from `source`, with zeros beyond its extents.
@@ -46,28 +55,47 @@ struct CoreTile {
   }
 };
 
+/// 64 rows in swizzled boxes. Unlike a CoreTile, it can be filled a whole cache line at a time with no bank conflict.
+/// A part of it starts at a multiple of eight rows, and either at a box's edge or so that it stays within that box.
+struct SwizzledTile {
+  using Element = bf16;
+
+  std::uint32_t address;
+
+  __device__ std::uint32_t at(unsigned row, unsigned col) const { return from(row, col).address ^ row % 8 * 16; }
+
+  __device__ SwizzledTile from(unsigned row, unsigned col) const {
+    return {address + row * box_row_bytes + col / box_cols<bf16> * box_bytes + col % box_cols<bf16> * 2};
+  }
+
+  template <Major Layout>
+  __device__ std::uint64_t descriptor(int step) const {
+    return sm90::SharedTile<Layout>{address}.descriptor(step);
+  }
+};
+
+template <class Tile>
+concept OperandTile = Floating<typename Tile::Element> && requires(const Tile tile) {
+  { tile.from(0, 0).at(0, 0) } -> std::same_as<std::uint32_t>;
+};
+
 /// A tile as an operand. If it is K-major, its rows are those of A or of Bᵀ, and otherwise its columns are.
-template <Major Layout, Floating T, int Cols>
-struct CoreOperand {
-  using Element = T;
-  using Tile = CoreTile<T, Cols>;
+template <Major Layout, OperandTile Tile>
+struct TileOperand {
+  using Element = typename Tile::Element;
+  using T = Element;
   static constexpr Major major = Layout;
   static constexpr int step_k = MmaTraits<T>::mma_k;
 
   Tile tile;
 
-  __device__ CoreOperand from(int mn, int k) const { return {major == Major::k ? tile.from(mn, k) : tile.from(k, mn)}; }
+  __device__ TileOperand from(int mn, int k) const { return {major == Major::k ? tile.from(mn, k) : tile.from(k, mn)}; }
 
   __device__ float operator()(int mn, int k) const {
     return convert<float>(*shared_pointer<T>(major == Major::k ? tile.at(mn, k) : tile.at(k, mn)));
   }
 
-  __device__ std::uint64_t descriptor(int step) const {
-    constexpr std::uint64_t along_k = major == Major::k ? core_bytes : Tile::pitch;
-    constexpr std::uint64_t along_mn = major == Major::k ? Tile::pitch : core_bytes;
-    const std::uint32_t low = ((tile.address & 0x3ffffU) >> 4U) + step * (2 * along_k >> 4U) + (along_k >> 4U << 16U);
-    return along_mn >> 4U << 32U | low;
-  }
+  __device__ std::uint64_t descriptor(int step) const { return tile.template descriptor<major>(step); }
 
   /// The first 16 × step_k, in the order of mma.sync's A. As B, words 0 and 2 are the first eight columns.
   __device__ void load(unsigned lane, std::uint32_t (&words)[4]) const {
@@ -89,8 +117,8 @@ struct CoreOperand {
   }
 };
 
-template <Major Layout, Floating T, int Cols>
-__device__ CoreOperand<Layout, T, Cols> as_operand(CoreTile<T, Cols> tile) {
+template <Major Layout, OperandTile Tile>
+__device__ TileOperand<Layout, Tile> as_operand(Tile tile) {
   return {tile};
 }
 

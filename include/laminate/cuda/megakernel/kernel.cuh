@@ -56,7 +56,7 @@ __device__ void each_shared_sum(const RowWarp<P>& warp, const Visit& visit) {
 template <KernelPolicy P>
 __device__ void write_score(const RowWarp<P>& warp, BlockScore own, BlockScore* to) {
   auto* all = shared_pointer<BlockScore>(warp.shared);
-  own = {warp_sum(own.loss), __reduce_add_sync(whole_warp, own.targets), __reduce_add_sync(whole_warp, own.faults)};
+  own = {warp_sum(own.loss), warp_count(own.targets), warp_count(own.faults)};
   if (warp.lane == 0) all[warp.index] = own;
   __syncthreads();
   if (warp.thread != 0) return;

@@ -72,7 +72,8 @@ LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Inde
   return layout;
 }
 
-LAMINATE_CUDA_INLINE std::string why_slower(const MegakernelNeeds& needs, const MegakernelLayout& layout, Index rows) {
+LAMINATE_CUDA_INLINE std::string_view why_slower(const MegakernelNeeds& needs, const MegakernelLayout& layout,
+                                                 Index rows) {
   if (needs.matrix_bytes > 1U << 20U) return "its matrices take more than 1 MiB, and every block would read them all";
   // For each tile, a block adds to its sums in L2, where the layers' own kernels would move the tile's activations.
   const Index spilled_sums = Index{4} * (layout.sums_count - layout.shared_sums_count);

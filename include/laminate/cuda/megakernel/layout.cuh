@@ -52,7 +52,8 @@ struct MegakernelLayout {
 LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Index rows, int multiprocessors, int room);
 
 /// Empty unless the layers' own kernels would be faster.
-LAMINATE_CUDA_INLINE std::string why_slower(const MegakernelNeeds& needs, const MegakernelLayout& layout, Index rows);
+LAMINATE_CUDA_INLINE std::string_view why_slower(const MegakernelNeeds& needs, const MegakernelLayout& layout,
+                                                 Index rows);
 
 }  // namespace laminate::detail::gpu
 

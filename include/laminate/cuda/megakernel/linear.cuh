@@ -95,7 +95,7 @@ __device__ void add_weight_gradient(const RowWarp<P>& warp, Place sums, CoreTile
         finish_warpgroup_gemms(acc[0]);
       }
     } else {
-      warp_gemm(acc, a, b, warp.layout().tile_rows, warp.lane, warp.arguments.strict);
+      warp_gemm(acc, a, b, warp.used_rows(), warp.lane, warp.arguments.strict);
     }
 #pragma unroll
     for (int m = 0; m < down; ++m) {

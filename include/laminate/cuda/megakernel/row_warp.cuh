@@ -98,6 +98,11 @@ public:
   __device__ int warps() const { return threads / warp_size; }
   __device__ int row_in_tile() const { return index / P::column_warps * 16; }
 
+  /// The rows of the block's tile, up to the last warp's that has any of the batch.
+  __device__ int used_rows() const {
+    return static_cast<int>(min(Index{layout().tile_rows}, (arguments.rows - first_row + row_in_tile() + 15) & ~15));
+  }
+
   /// The batch's row of a lane's upper (`half` 0) or lower values.
   __device__ Index row(int half) const { return first_row + lane / 4 + 8 * half; }
   __device__ bool has_row(int half) const { return row(half) < arguments.rows; }
@@ -144,13 +149,6 @@ public:
   template <int Width>
   __device__ Values<Width> read_vector(const T* vector) const {
     return read<Width>(vector, vector, true);
-  }
-
-  /// Brings a vector into L1, so that no layer has to wait for its own.
-  template <int Width>
-  __device__ void prefetch_vector(const T* vector) const {
-    constexpr int in_sector = 32 / sizeof(T);
-    if (vector != nullptr && thread * in_sector < Width) prefetch_to_l1(vector + thread * in_sector);
   }
 
   /// The lane's values of a matrix of the batch.
@@ -261,7 +259,7 @@ public:
   template <int Run, int Count>
   __device__ void add_to_sums(Place place, int offset, const Pack<float, Count>& terms, int pitch = 0) const {
     using Sums = Pack<float, Run>;
-    const auto each_run = [&](float* first, const auto& visit) {
+    const auto each_run = [&](auto* first, const auto& visit) {
 #pragma unroll
       for (int i = 0; i < Count / Run; ++i)
         visit(*reinterpret_cast<Sums*>(first + i * pitch), lanes<Run>([&](int k) { return terms[i * Run + k]; }));
@@ -282,8 +280,8 @@ public:
 #pragma unroll 1
     for (int col = index * all.core_cols; col < P::padded(Width); col += warps() * all.core_cols) {
       Pack<float, each> sums{};
-#pragma unroll 1
-      for (int row = 0; row < layout().tile_rows; row += 16) {
+#pragma unroll 2
+      for (int row = 0; row < used_rows(); row += 16) {
         const auto* word = shared_pointer<Stored<T, each>>(all.from(row, col).address) + lane;
         sums = plus(sums, plus(widen(word[0]), widen(word[all.pitch / 4])));
       }

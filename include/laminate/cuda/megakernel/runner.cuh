@@ -168,7 +168,7 @@ MegakernelSums run_megakernel(CudaQueue& queue, const Net& net, const End& end, 
     return {"the run is to be deterministic, and the megakernel adds up a table's gradient in any order"};
   const MegakernelLayout& layout = problem.arguments.layout =
       lay_out(survey.needs, batch.rows, device.card().multiprocessors, shared_room(device));
-  if (std::string reason = why_slower(survey.needs, layout, batch.rows); !reason.empty()) return {std::move(reason)};
+  if (const auto reason = why_slower(survey.needs, layout, batch.rows); !reason.empty()) return {std::string(reason)};
   MegakernelSums sums = allocate_sums(queue, survey, problem);
   queue.log().count_gemm(batch.rows, 1, survey.products);
   queue.run("megakernel", Hopper ? Path::hopper : Path::portable, 1, [&](cudaStream_t stream) {

@@ -181,13 +181,6 @@ template <KernelPolicy P, Floating T, int In, int Out>
 __device__ void start_weights(const RowWarp<P>& warp, const LinearStep<T, In, Out> step) {
   const WeightGemm<Major::k, P, In, Out> gemm(warp, step);
   if (!gemm.streams()) gemm.start_chunk();
-  warp.template prefetch_vector<Out>(step.bias.values);
-}
-
-template <KernelPolicy P, Floating T, int Width, bool Centred, bool Offset>
-__device__ void start_weights(const RowWarp<P>& warp, const NormStep<T, Width, Centred, Offset> step) {
-  warp.template prefetch_vector<Width>(step.weight.values);
-  warp.template prefetch_vector<Width>(step.bias.values);
 }
 
 template <KernelPolicy P, NetStep Body>

@@ -105,7 +105,7 @@ struct ScoreParts {
       faults |= scores[i].faults;
     }
     for (int i = lane_id(); i < square_count; i += warp_size) squared_norm += squares[i];
-    targets = __reduce_add_sync(whole_warp, targets);
+    targets = warp_count(targets);
     const double factor = scale(targets);
     return {factor * warp_sum(loss), factor * factor * warp_sum(squared_norm), static_cast<double>(targets),
             __any_sync(whole_warp, faults) != 0};

@@ -21,4 +21,9 @@ __device__ R warp_sum(R value) {
   return warp_reduce(value, [](R a, R b) { return a + b; });
 }
 
+/// The sum of all lanes' counts, in each lane.
+__device__ inline int warp_count(int own) {
+  return static_cast<int>(__reduce_add_sync(whole_warp, static_cast<unsigned>(own)));
+}
+
 }  // namespace laminate::detail::gpu
