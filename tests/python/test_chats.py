@@ -1,6 +1,7 @@
 """A conversation has transformers' tokens, the right ones are trained on, and nothing is dropped in silence."""
 
 import json
+import re
 from unittest import mock
 
 from laminate.data.template import Template
@@ -69,6 +70,42 @@ class Chats(TextCase):
         ]:
             self.texts(model, row)
             self.assertIn(f"1 samples have {part} that the chat template does not print: /in.jsonl:1", self.said)
+
+    def test_a_loss_is_reported_though_the_same_words_are_printed_elsewhere(self):
+        plain, named = template(before="You were trained briefly. "), with_calls("")
+        last_only = template("{{ m.reasoning if loop.last }}{{ m.content }}")
+        echo, thought = say("user", "Which way by the compass?"), ANSWER | {"reasoning": "Moss."}
+        for source, row, part in [
+            (plain, {"messages": [echo, calling({"which": "way"})]}, '"tool_calls" from the assistant'),
+            (named, {"messages": [echo, calling({"which": "way"})]}, '"tool_calls" from the assistant'),
+            (named, {"messages": [echo, calling({"id": "way"})]}, '"tool_calls" from the assistant'),
+            (named, {"messages": [echo, calling({"degrees": 3})]}, '"tool_calls" from the assistant'),
+            (plain, {"messages": [echo, ANSWER | {"train": False}]}, '"train" from the assistant'),
+            (plain, {"messages": [echo, ANSWER], "chat_template_kwargs": {"brief": "way"}}, '"brief"'),
+            (plain, {"messages": [echo, ANSWER], "documents": ["North."]}, '"documents"'),
+            (last_only, {"messages": [echo, thought, echo, thought]}, '"reasoning" from the assistant'),
+        ]:
+            with self.subTest(row):
+                _, trained = self.texts(self.byte_model(source), row)
+                self.assertEqual(re.findall("have (.*) that the chat template does not print", self.said), [part])
+                self.assertEqual("1 samples have an empty answer" in self.said, trained == "<stop>")
+
+    def test_what_the_template_reads_is_not_reported(self):
+        before = "{{ 'Think hard.' if effort == 'high' }}{{ raise_exception('?') if mode != 'a' }}"
+        source = template(
+            "{{ '!' if m.loud }}{{ m.content | tojson if m.loud else m.content }}",
+            before,
+            "{{ '' if think else '<no>' }}",
+        )
+        messages = [say("user", '\n"Which way?"\n', loud=True), ANSWER]
+        variables = {"effort": "high", "mode": "a", "think": True}
+        self.texts(self.byte_model(source), {"messages": messages, "chat_template_kwargs": variables})
+        self.assertRegex(self.said, r"^wrote")
+
+    def test_keys_beyond_those_that_are_checked_are_reported(self):
+        keys = {f"key{number}": [] for number in range(70)}
+        self.texts(self.byte_model(), {"messages": [QUESTION, ANSWER | keys]})
+        self.assertIn("1 samples have too many keys to check", self.said)
 
     def test_a_generation_prompt_that_the_rows_lack_is_reported(self):
         self.texts(self.byte_model(template(prompt="<think>")), {"messages": [QUESTION, ANSWER]})

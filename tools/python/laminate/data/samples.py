@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
 
-from laminate.data.dropped import dropped_from
+from laminate.data.dropped import is_dropped, parts_of, prints_nothing_of
 from laminate.data.examples import Chat, Completion
 from laminate.data.template import Template
 from laminate.data.vocabulary import IGNORED, Vocabulary
@@ -15,6 +15,7 @@ from laminate.report import BadRow, Report, printable
 
 STAND_IN = {"role": "assistant", "content": "\ue000"}
 DIVIDER = "\ufdd0"  # Unicode keeps it out of text
+MOST_PARTS = 64  # that are checked in a conversation, since each takes its own renderings
 Span = tuple[int, int]  # of characters
 
 
@@ -126,11 +127,15 @@ class Labeller:
         raise BadRow("has an answer after which the chat template puts no end token")
 
     def report_losses(self, chat: Chat, whole: str, place: str) -> None:
-        for part in dropped_from(chat, self.template.source(chat), whole):
+        parts = parts_of(chat)
+        if len(parts) > MOST_PARTS:
+            self.report.note("{} samples have too many keys to check that the chat template prints them all", place)
+        for part in (part for part in parts[:MOST_PARTS] if is_dropped(self.template, chat, part)):
             self.report.note(f"{{}} samples have {printable(part, 80)} that the chat template does not print", place)
         if (tools := chat.variables.get("tools")) and tools[0] and str(tools[0]) in whole:
             self.report.note("{} samples have tools that the chat template prints in Python's spelling", place)
-        if any(own["role"] == "assistant" and not (own["content"] or "tool_calls" in own) for own in chat.messages):
+        are_calls = ["tool_calls" in own for own in chat.messages if own["role"] == "assistant" and not own["content"]]
+        if are_calls and (not all(are_calls) or prints_nothing_of(self.template, chat, "tool_calls")):
             self.report.note("{} samples have an empty answer", place)
         if any(message.get("weight") == 1 and message["role"] != "assistant" for message in chat.messages):
             self.report.note('{} samples have a "weight" of 1 outside the answers, which alone are trained on', place)
