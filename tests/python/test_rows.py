@@ -45,6 +45,9 @@ class Rows(TextCase):
             "a.JSONL": b"\xef\xbb\xbf\r\n" + clean.replace(b"\n", b"\r\n \r\n"),
             "a.ndjson": clean.decode().encode("utf-16"),
             "lines.json": clean,
+            "joined.jsonl": "".join("\ufeff" + lines(chat) for chat in CHATS),
+            "joined.csv": "".join("\ufeff" + table([cells[0], pair]) for pair in PAIRS),
+            "excel.csv": "\ufeffsep=|\r\n" + table(cells, "|"),
             "array.json": json.dumps(CHATS, indent=2),
             "a.jsonl.gz": gzip.compress(clean[:50]) + gzip.compress(clean[50:]),
             "a.jsonl.bz2": bz2.compress(clean),
@@ -79,6 +82,8 @@ class Rows(TextCase):
         self.assertIn('3 rows have no column "persona"', self.said)
         named = self.file("in.csv", table([("id", "Q", "A"), *((i, *pair) for i, pair in enumerate(PAIRS))]))
         self.assertIn("It has: id, Q, A", self.refusal("chat", self.model, named))
+        misspelt = self.refusal("chat", self.model, named, "--columns=prompt=q,completion=outptu")
+        self.assertIn('in.csv:2 has no column "outptu", which --columns names. It has: id, Q, A', misspelt)
         self.assert_same(named, "--columns=instruction=q,output=A")
         self.assertIn('3 rows have the column "id", which is not used: /in.csv:2; /in.csv:4; /in.csv:5', self.said)
 
@@ -103,6 +108,35 @@ class Rows(TextCase):
             self.assert_same(pipe, *words)
         threading.Thread(target=pipe.write_text, args=[lines({"text": "a"})]).start()
         self.assertIn("--format json or --format text", self.refusal("tokenize", self.model, pipe))
+
+    def test_a_table_under_an_unknown_extension_is_not_taken_for_prose(self):
+        rows, prose = lines({"text": "a"}, {"text": "b"}), '{"title": "Tides"}\nThe sea rose.'
+        for name, content, kind in [
+            ("a.jsonl.txt", rows, "json"),
+            ("a.jl", rows, "json"),
+            ("a.bak.gz", gzip.compress(json.dumps([{"text": "a"}], indent=1).encode()), "json"),
+            ("long.txt", lines({"text": "a " * 50_000}), "json"),
+            ("a.CSV.bak", "text\na\n", "csv"),
+        ]:
+            self.assertIn(f"--format {kind} or", self.refusal("tokenize", self.model, self.file(name, content)))
+        for content, words, length in [
+            (rows, ["--format=json"], 4),
+            (rows, ["--format=text"], len(rows) + 1),
+            (prose, [], len(prose) + 1),
+            ("[1] {a}", [], 8),
+        ]:
+            columns = self.convert("tokenize", self.model, self.file("a.txt", content), *words)
+            self.assertEqual(len(columns["input_ids"]), length)
+
+    def test_json_of_another_layout_is_told_which_are_read(self):
+        for content, words in [
+            (json.dumps({"data": CHATS}, indent=1), ["--skip-bad"]),
+            (json.dumps(CHATS[0], indent=1), []),
+            (json.dumps({"data": CHATS}), []),
+            ('{"instruction": "a",\n "output": "b"}', []),
+        ]:
+            why = self.refusal("chat", self.model, self.file("in.json", content), *words)
+            self.assertRegex(why, "in.json:1 .* must be one array of objects, or have one object on each line")
 
     def test_an_array_is_read_alike_wherever_its_blocks_end(self):
         flagged = [chat | {"flags": [True, None, -1.5e-3]} for chat in CHATS]
@@ -148,6 +182,7 @@ class Rows(TextCase):
             ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2 goes on after its JSON array"),
             ("a.csv", "id,text\n1,a\n2,b,c\n", "a.csv:3 has 3 cells, but the header has 2"),
             ("a.csv", 'text\na\n"b\nc\n', "a.csv:3 is not valid CSV"),
+            ("a.csv", "sep=;\nid;text\n1;a;b\n", "a.csv:3 has 3 cells, but the header has 2"),
             ("a.csv", "text,text\na,b\n", "a.csv:1 names a column twice"),
             ("a.txt", b"a\n" * 50_000 + b"caf\xe9", "a.txt:50001 is not UTF-8"),
             ("a.txt", "some text".encode("utf-16-le"), "UTF-16"),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from laminate.data.rows import BLOCK, Row, expect_whole_characters
+from laminate.data.rows import BLOCK, JSON_LAYOUT, Row, expect_whole_characters
 from laminate.report import BadRow, Report, printable
 
 Message = dict[str, Any]
@@ -193,6 +193,22 @@ SHAPES: dict[tuple[str, ...], Callable[[Fields], Example]] = {
 }
 
 
+def holds_rows(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "role" not in first and any(first.keys() >= set(shape) for shape in SHAPES)
+
+
+def why_shapeless(row: Row, missing: list[str], shapes: list[tuple[str, ...]]) -> str:
+    """`missing` are the columns that --columns names and the row lacks."""
+    found = ", ".join(name for name, value in row.items() if value is not None)
+    if names := " or ".join(f'"{name}"' for name in missing):
+        return f"has no column {names}, which --columns names. It has: {found}"
+    wanted = "; or ".join(" and ".join(f'"{name}"' for name in shape) for shape in shapes)
+    wrapper = next((name for name, value in row.items() if holds_rows(value)), None)
+    advice = f'if "{wrapper}" holds the rows, {JSON_LAYOUT}' if wrapper else "--columns gives other names"
+    return f"must have {wanted}; {advice}. It has: {found}"
+
+
 def example_of(row: Row, place: str, columns: dict[str, str], kind: str | None, report: Report) -> Example:
     """`kind` is "documents" or "samples" if only that is wanted. A shape that `columns` names a field of is too."""
     fields = Fields(row, columns)
@@ -200,12 +216,11 @@ def example_of(row: Row, place: str, columns: dict[str, str], kind: str | None, 
     shapes = [shape for shape in shapes if columns.keys() & shape] or shapes
     present = [shape for shape in shapes if all(fields.peek(name) is not None for name in shape)]
     shape = min(present, key=lambda shape: all(fields.peek(name) == "" for name in shape), default=None)
+    missing = sorted(set(columns.values()) - fields.row.keys())
     if shape is None:
-        wanted = "; or ".join(" and ".join(f'"{name}"' for name in shape) for shape in shapes)
-        found = ", ".join(name for name, value in row.items() if value is not None)
-        raise BadRow(f"must have {wanted}; --columns gives other names. It has: {found}")
+        raise BadRow(why_shapeless(row, missing, shapes))
     example = SHAPES[shape](fields)
-    for name in set(columns.values()) - fields.row.keys():
+    for name in missing:
         report.note(f'{{}} rows have no column "{name}", which --columns names', place)
     for name in fields.unused():
         report.note(f'{{}} rows have the column "{printable(name, 40)}", which is not used', place)

@@ -24,6 +24,8 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each with its place
 BLOCK = 1 << 15  # characters of plain text that are read at once
 SURROGATE = re.compile("[\ud800-\udfff]")  # what an undecodable byte becomes, and half of a character too
+BOM = "\ufeff"  # which starts a line where files were joined
+JSON_LAYOUT = "the file must be one array of objects, or have one object on each line"
 
 
 class CountedFile(io.FileIO):
@@ -70,12 +72,30 @@ def reading(path: Path) -> Iterator[None]:
         raise Refusal(f"cannot read {path}: {printable(error)}") from None
 
 
-def plain_text(text: IO[str], path: Path, *, may_be_json: bool) -> Iterator[str]:
+def starts_like_json(text: str) -> bool:
+    """Prose that only opens with an object does not."""
+    if not re.match(r'[\s\[]*\{\s*"[^"]*"\s*:', text := text.lstrip()):
+        return False
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except ValueError:  # it is damaged, or longer than `text`
+        return True
+    return text[end:].lstrip()[:1] in ("", "{", "[", ",", BOM)
+
+
+def expect_prose(start: str, path: Path) -> None:
+    """A table under an unknown extension must not pass for one document."""
+    is_csv = any(FORMATS.get(suffix.lower()) == "csv" for suffix in path.suffixes)
+    if kind := "json" if starts_like_json(start) else "csv" if is_csv else None:
+        raise Refusal(f"{path} may be {kind.upper()} or plain text; say which with --format {kind} or --format text")
+
+
+def plain_text(text: IO[str], path: Path, *, is_stated: bool) -> Iterator[str]:
     line = 1
     with reading(path):
         block = text.read(BLOCK)
-        if may_be_json and re.match(r'[\s\[]*\{\s*"[^"]*"\s*:', block):
-            raise Refusal(f"{path} may be JSON or plain text; say which with --format json or --format text")
+        if not is_stated:
+            expect_prose(block, path)
         while block:
             if bad := SURROGATE.search(block):
                 line += block.count("\n", 0, bad.start())
@@ -104,15 +124,17 @@ def checked(value: object) -> Row:
 
 
 def json_lines(lines: Iterable[tuple[int, str]], path: Path, report: Report) -> Rows:
-    for number, line in lines:
-        if not line.strip():
+    for number, marked in lines:
+        if not (line := marked.lstrip(BOM)).strip():
             continue
         with report.row(place := f"{path}:{number}"):
             expect_utf8(line)
             try:
                 value = json.loads(line)
             except ValueError as error:
-                raise BadRow(f"is not a line of JSON: {getattr(error, 'msg', error)}") from None
+                is_open = getattr(error, "pos", 0) >= len(line.rstrip())
+                why = f"{getattr(error, 'msg', error)}{f'; {JSON_LAYOUT}' * is_open}"
+                raise BadRow(f"is not a line of JSON: {why}") from None
             yield place, checked(value)
 
 
@@ -148,6 +170,8 @@ def json_array(text: IO[str], line: int, path: Path, report: Report) -> Rows:
             if may_be_cut and read_more():
                 continue
             raise Refusal(f"{path}:{fault} is not valid JSON: {error.msg}") from None
+        except ValueError as error:  # a number with more digits than Python converts
+            raise Refusal(f"{path}:{line} cannot be read: {printable(error)}") from None
         with report.row(place := f"{path}:{line}"):
             expect_utf8(held[at:end])
             yield place, checked(value)
@@ -165,15 +189,28 @@ def json_rows(text: IO[str], path: Path, report: Report) -> Rows:
         line += first == "\n"
     if first == "[":
         return json_array(text, line, path, report)
-    return json_lines(enumerate(chain([first + text.readline()], text), line), path, report)
+    if (first := first + text.readline()).rstrip().endswith(("{", "[")):  # which --skip-bad must not pass over
+        raise Refusal(f"{path}:{line} starts an object of several lines, but {JSON_LAYOUT}")
+    return json_lines(enumerate(chain([first], text), line), path, report)
+
+
+def csv_header(lines: Iterator[str], path: Path) -> tuple[int, str, str]:
+    """How many lines come before the header, the header, and the separator, which Excel's `sep=;` may state."""
+    stated = None
+    for skipped, line in enumerate(lines):
+        if not stated and (found := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\s*', line, re.IGNORECASE)):
+            stated = found[1]
+        elif line.strip(",;\t \n"):
+            return skipped, line, stated or max("\t,;" if suffix_of(path) == ".tsv" else ",;\t", key=line.count)
+    return 0, "", ","
 
 
 def csv_rows(text: IO[str], path: Path, report: Report) -> Rows:
     csv.field_size_limit(sys.maxsize)
-    skipped, header = next(((number, line) for number, line in enumerate(text) if line.strip(",;\t \n")), (0, ""))
-    separator = max("\t,;" if suffix_of(path) == ".tsv" else ",;\t", key=header.count)
-    is_spaced = f"{separator} " in header  # otherwise a space at the start of a cell is part of its text
-    reader = csv.reader(chain([header], text), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    lines = (line.lstrip(BOM) for line in text)
+    skipped, header, separator = csv_header(lines, path)
+    is_spaced = separator != " " and f"{separator} " in header  # otherwise a space that starts a cell is its text
+    reader = csv.reader(chain([header], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     while True:
         with report.row(place := f"{path}:{skipped + reader.line_num + 1}"):
@@ -188,6 +225,8 @@ def csv_rows(text: IO[str], path: Path, report: Report) -> Rows:
                 names = [name.strip() or f"number {index}" for index, name in enumerate(cells, 1)]
                 if len(set(names)) < len(names):
                     raise Refusal(f"{place} names a column twice")
+            elif len(names) > 1 and list(map(str.strip, cells)) == names:
+                report.note("passed over {} rows that repeat the header", place)
             elif any(map(str.strip, cells)):
                 expect_utf8("".join(cells))
                 if len(cells) < len(names) or any(cells[len(names) :]):
@@ -242,6 +281,6 @@ def read_rows(
             return
         with decode(file, path) as text:
             if kind == "text":
-                yield str(path), plain_text(text, path, may_be_json=not stated and not suffix_of(path))
+                yield str(path), plain_text(text, path, is_stated=bool(stated))
             else:
                 yield from (csv_rows if kind == "csv" else json_rows)(text, path, report)
