@@ -20,12 +20,15 @@ RIVALS = [
 ]
 
 
-def spelt(node: yaml.Node | None) -> object:
-    """A YAML node with its scalars as text, its nulls as None, and its mappings as tuples of pairs."""
+def spelt(node: yaml.Node | None, *, is_root: bool = False) -> object:
+    """A YAML node with its scalars as text, its nulls as None, and its own mapping as a tuple of pairs.
+
+    Inner mappings, which no option takes, are not entered: aliases can make them exponentially large.
+    """
     if isinstance(node, yaml.MappingNode):
-        return tuple((spelt(key), spelt(value)) for key, value in node.value)
+        return tuple((spelt(key), spelt(value)) for key, value in node.value) if is_root else {}
     if isinstance(node, yaml.SequenceNode):
-        return [own.value for own in node.value]
+        return [own.value if isinstance(own, yaml.ScalarNode) else {} for own in node.value]
     return None if node is None or node.tag.endswith(":null") else node.value
 
 
@@ -35,8 +38,8 @@ def load(path: Path) -> object:
     try:
         if kind == "JSON":
             return json.loads(path.read_bytes(), object_pairs_hook=tuple, parse_float=str, parse_int=str)
-        return spelt(yaml.compose(path.read_bytes(), yaml.SafeLoader))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        return spelt(yaml.compose(path.read_bytes(), yaml.SafeLoader), is_root=True)
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise Refusal(f"--config {path} is not {kind}: {printable(' '.join(str(error).split()))}") from None
 
 
