@@ -1,6 +1,7 @@
 """The `laminate` that pip installs."""
 
 import contextlib
+import gzip
 import io
 import json
 import os
@@ -14,7 +15,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from laminate import front
+from laminate import front, model_facts
 from laminate.report import Refusal
 from support import DATA, PROGRAM, execute, log_of, read_tensors, saved_steps, weights_of
 from tensorboardX.proto.event_pb2 import Event
@@ -53,7 +54,7 @@ class Front(TextCase):
             self.assertEqual(result.returncode, 0, result.stderr)
             print(result.stdout, result.stderr)
 
-        out = io.StringIO()
+        self.out = out = io.StringIO()
         with (
             mock.patch.object(front, "become", become),
             contextlib.redirect_stdout(out),
@@ -244,6 +245,88 @@ class Front(TextCase):
         shown = self.front("data", "show", "--model", self.model, "--data", self.data, "--seq=11", "--examples=2")
         self.assertEqual(re.findall("⟦(.*)⟧", shown), ["d <end>", "c d <end>"])
         self.assertRegex(shown, r"truncated 8 samples .*\n40 samples of 8 to 14 tokens .*rows of 12, with .*% padding")
+
+    def test_data_is_shown_from_the_options_of_a_run(self):
+        self.run_on("--data", self.data, "--eval-split=0.25", "--seq=16", "--lr=1e-4", "--steps=1", "--keep-best")
+        shown = self.front("data", "show", "--config", self.folder / "run/options.json")
+        self.assertEqual(re.findall(r"jsonl:(\d) \(held out\)", shown), ["2"])
+        self.assertIn("--eval-split holds out 10 samples", shown)
+        rows = sum(read_tensors(self.words[option])["labels"][1][0] for option in ("--data", "--eval-data"))
+        self.assertIn(f"{rows} rows of 17", shown)
+        other = self.file("other.jsonl", chat("user:a", "assistant:b"))
+        job = f"tokenizer: {self.model}\ndata: {self.data}\neval-data: {other}\ntensorboard: true\nlr: 1e-4\n"
+        shown = self.front("data", "show", "--config", self.file("job.yaml", job))
+        self.assertRegex(shown, "(?s)40 samples.*--eval-data.*⟦b <end>⟧")
+        for words, why in [
+            (["data", "show", "--config", self.file("job.yaml", job + "warmpu: 1")], "--warmpu"),
+            (["eval", "--config", self.folder / "run/options.json"], "--config of eval takes only its own options"),
+        ]:
+            with self.assertRaisesRegex(SystemExit, "2"):
+                self.front(*words)
+            self.assertIn(why, self.out.getvalue())
+
+    def test_what_needs_a_tokenizer_says_how_to_get_one(self):
+        self.run_on("--data", self.data, "--lora=2", "--merge", "--steps=1", "--seq=16")
+        run, bare = self.folder / "run", self.file("bare/config.json", '{"vocab_size": 300}')
+        packed, train = self.file("a.JSONL.GZ", gzip.compress(CHATS.encode())), ["train", "--out", run, "--data"]
+        self.file("set/a.jsonl", CHATS)
+        for model, words, why in [
+            (run, ["generate", "--chat", "--prompt=a"], f"give {run}/model$"),
+            (run, ["data", "show", "--data", self.data], f"give {run}/model$"),
+            (run, [*train, self.data, "--eval-split=0.1"], f"give {run}/model$"),
+            (run / "adapter", ["generate", "--chat", "--prompt=a"], "has only an adapter"),
+            (bare, ["generate", "--prompt=a"], "--prompt needs a tokenizer.*--tokenizer"),
+            (bare, [*train, self.data], "chats.jsonl needs a tokenizer.*--tokenizer"),
+            ("135m", [*train, self.data], "chats.jsonl needs a tokenizer.*--tokenizer"),
+            ("tiny", [*train, self.file("set/a.txt.gz", "").parent], "a.txt.gz needs a tokenizer"),
+            ("tiny", [*train, packed], "a.JSONL.GZ needs a tokenizer.*--tokenizer"),
+            ("tiny", [*train, self.data, "--eval-data", self.file("A.PARQUET", "PAR1")], "A.PARQUET needs a tokenizer"),
+            ("tiny", [*train, self.file("a.npy.gz", "")], "decompress it"),
+        ]:
+            with self.subTest(words), self.assertRaisesRegex(Refusal, why):
+                self.front(*words, "--model", model)
+        self.front("plan", "--model=tiny", "--device=cpu", "--data", self.data)
+        self.assertEqual(self.words["--data"], str(self.data))
+
+    def test_what_needs_held_out_data_names_both_ways_to_give_it(self):
+        for option in ("--keep-best", "--eval-every=2", "--sample-prompt=a", "--sample-tokens=2"):
+            with self.assertRaisesRegex(SystemExit, "2"):
+                self.run_on("--data", self.data, option)
+            self.assertIn("requires --eval-data or --eval-split", self.out.getvalue())
+
+    def test_a_short_stream_is_refused_by_its_own_name_where_the_program_would_refuse_it(self):
+        long, short = self.file("long.txt", "a " * 99), self.file("short.txt", "a b c")
+        for words, why in [
+            (["--data", short], f"--seq is 4, but {short} has only 4 tokens"),
+            (["--data", long, "--eval-data", short], f"but {short} has only 4 tokens"),
+            (["--data", long, "--eval-split=0.02"], f"holds out of {long} has only 2 tokens"),
+        ]:
+            with self.assertRaisesRegex(Refusal, why):
+                self.run_on(*words, "--seq=4")
+        self.run_on("--data", short, "--seq=3", "--steps=1")
+        for model in ("tiny", "135m", str(self.model)):
+            said = execute([PROGRAM, "plan", "--device=cpu", "--model", model, "--data", self.words["--data"]]).stderr
+            self.assertIn(f"--seq is {model_facts.stream_row(model)},", said)
+
+    def test_a_dash_is_standard_input(self):
+        words = [sys.executable, "-m", "laminate", "data", "show", "--model", self.model, "--data", "-"]
+        shown = subprocess.check_output([*words, "--format=json"], input=CHATS, text=True)
+        self.assertIn("40 samples of 8 to 14 tokens", shown)
+
+    def test_a_name_that_the_hub_lacks_is_refused_in_a_line(self):
+        with (
+            mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("403.\nAdvice.")),
+            self.assertRaisesRegex(Refusal, r"^--model base/model: no such folder, .* \(OSError: 403.\)$"),
+        ):
+            self.run_on("--data", self.data, model="base/model")
+
+    def test_the_help_has_each_option_once(self):
+        for verb in ("train", "eval", "plan", "generate", "export"):
+            ours, own = (
+                re.findall(r"(?m)^ {2,4}(--[\w-]+)", text)
+                for text in (self.front(verb, "--help"), execute([PROGRAM, verb, "--help"]).stdout)
+            )
+            self.assertEqual(sorted(ours), sorted({*ours, *own}))
 
     def test_a_signal_reaches_the_run_which_then_resumes(self):
         run = self.folder / "run"

@@ -1,13 +1,12 @@
 """The front's command line."""
 
 import argparse
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from laminate import hub
+from laminate import hub, model_facts
 from laminate.config_file import with_config
 from laminate.data.extension import extended
 from laminate.data.recipe import (
@@ -21,6 +20,13 @@ from laminate.report import Refusal
 
 LONGEST_DEFAULT_ROW = 2048
 TEMPLATE_FILES = "A --chat-template with a dot or a slash in its name is a Jinja file."
+MODEL = "required: a Hugging Face folder, OWNER/NAME on the hub, a config.json, or a preset such as tiny or 135m"
+RUN_MODEL = "the run's model, if it has moved, or the base of --adapter: a folder, or OWNER/NAME on the hub"
+DATA = (
+    "files, folders, patterns, or - for standard input: text, JSON, CSV, Parquet, or tokens in .safetensors, .npy or "
+    ".bin. With no tokenizer, text is read as raw bytes"
+)
+SEQ = f"predictions in each row; by default the model's context, at most {LONGEST_DEFAULT_ROW}, or 512 for a stream"
 
 
 def positive(text: str) -> int:
@@ -88,15 +94,15 @@ class Call:
         parser.add_argument("-h", "--help", action="store_true", help=argparse.SUPPRESS)
         parser.add_argument("--laminate", help=argparse.SUPPRESS)
         group = parser.add_argument_group("With text", TEMPLATE_FILES)
-        group.add_argument("--model", type=filled, help="may also be OWNER/NAME on the Hugging Face hub")
-        group.add_argument("--adapter", type=filled, help="likewise")
+        group.add_argument("--model", type=filled, help=RUN_MODEL if verb == "export" else MODEL)
+        group.add_argument("--adapter", type=filled, help="a PEFT folder or a hub name, to load over --model")
         group.add_argument(
             "--tokenizer", type=filled, help="a folder or a hub name; by default the adapter's or the model's"
         )
         group.add_argument("--config", metavar="FILE", help="take options from this YAML or JSON file")
         self.text_options: list[argparse.Action] = []
         if verb == "generate":
-            group.add_argument("--prompt", action="append", help="may be any text, if the model has a tokenizer")
+            group.add_argument("--prompt", action="append", help="text to continue; once for each prompt")
             group.add_argument(
                 "--chat", action="store_true", help="ask through the chat template, and print the answer"
             )
@@ -107,24 +113,27 @@ class Call:
             self.add_data_options(group)
         if verb not in ("eval", "generate"):
             group.add_argument("--add-tokens", nargs="+", action="extend", metavar="TOKEN", help="for the tokenizer")
+        self.has_config = any(word.partition("=")[0] == "--config" for word in words)
         words = with_config(list(for_argparse(words)))
         self.options, self.rest = parser.parse_known_args(list(with_bare_flags(words, parser)))
         if getattr(self.options, "tensorboard", False) and self.options.pipe_log is not None:
             raise Refusal("--tensorboard and --pipe-log both read the log; choose one")
+        if getattr(self.options, "eval_split", None) and self.options.eval_data:
+            raise Refusal("--eval-split and --eval-data both give the held-out data; choose one")
         self.given = self.record()
         self.extended_tokenizer: Path | None = None
 
     def add_data_options(self, group: argparse._ArgumentGroup) -> None:
         files: dict[str, Any] = {"type": path, "nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
-        group.add_argument("--data", **files, help="may also be text, JSON, CSV or Parquet")
-        group.add_argument("--seq", type=positive, help=f"for samples, by default at most {LONGEST_DEFAULT_ROW}")
+        group.add_argument("--data", **files, help=DATA)
+        group.add_argument("--seq", type=positive, help=SEQ)
         self.text_options = add_reading_options(group) + add_document_options(group) + add_sample_options(group)
-        if self.verb in ("train", "plan"):
-            group.add_argument("--eval-data", **files, help="likewise")
+        if self.verb != "eval":
+            group.add_argument("--eval-data", **files, help="held-out data: scored first, every --eval-every, and last")
             self.text_options.append(
                 group.add_argument("--eval-split", type=share, metavar="SHARE", help="hold out this share of --data")
             )
-            group.add_argument("--sample-prompt", action="append", help="may be any text, with a tokenizer")
+            group.add_argument("--sample-prompt", action="append", help="text to continue when held-out data is scored")
             group.add_argument("--sample-chat", action="store_true", help="ask those through the chat template")
             group.add_argument("--tensorboard", action="store_true", help="write events into --out's tensorboard/")
             # The program's own options, which the front must see too.
@@ -161,7 +170,7 @@ class Call:
         if not (tokens or template_file or (options.tokenizer and may_grow)):
             return
         if not (tokenizer := self.tokenizer()):
-            raise Refusal("--add-tokens and --chat-template need a model with a tokenizer, or --tokenizer")
+            raise self.no_tokenizer("--add-tokens" if tokens else "--chat-template")
         self.extended_tokenizer, size = extended(tokenizer, tokens, template_file)
         if template_file:
             options.chat_template = "default"
@@ -182,23 +191,20 @@ class Call:
         names = ("tokenizer.json", "tokenizer_config.json")
         return next((folder for folder in folders if any((folder / name).exists() for name in names)), None)
 
+    def no_tokenizer(self, needer: object) -> Refusal:
+        """For an option or a file that needs one."""
+        return Refusal(model_facts.why_no_tokenizer(self.options.model, str(needer)))
+
     def recipe(self, tokenizer: Path) -> Recipe:
         return Recipe.of(self.options, tokenizer=tokenizer, seq=self.options.seq or self.default_row())
 
     def default_row(self) -> int:
-        model = Path(self.options.model or self.options.tokenizer)
-        config = model if model.is_file() else model / "config.json"
-        try:
-            settings = dict(json.loads(config.read_text("utf-8-sig"))) if config.exists() else {}
-            settings = dict(settings.get("text_config") or settings)
-            longest = settings.get("max_position_embeddings") or settings.get("n_positions")
-            return min(int(longest or LONGEST_DEFAULT_ROW), LONGEST_DEFAULT_ROW)
-        except (ValueError, TypeError) as error:
-            raise Refusal(f"cannot read {config}: {error}") from None
+        context = model_facts.context(self.options.model or self.options.tokenizer)
+        return min(context or LONGEST_DEFAULT_ROW, LONGEST_DEFAULT_ROW)
 
     def words(self, *names: str) -> list[str]:
         """The program's command line, with these of the front's options."""
-        words = [self.verb, *self.rest]
+        words = ["plan" if self.verb == "data show" else self.verb, *self.rest]  # which also takes train's options
         values = vars(self.options) | ({"tokenizer": self.extended_tokenizer} if self.extended_tokenizer else {})
         for name in (*names, "adapter", "out", "pipe-log"):
             value = values.get(name.replace("-", "_"))

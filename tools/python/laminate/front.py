@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -12,13 +13,15 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
+from laminate import model_facts
 from laminate.call import Call
 from laminate.data import cache
-from laminate.data.files import TOKEN_FILES, list_files, suffix_of
+from laminate.data.files import COMPRESSIONS, holds_tokens, list_files, suffix_of
 from laminate.data.recipe import Recipe
+from laminate.data.token_file import stream_length
 from laminate.plot import plot
 from laminate.program import PACKAGE, PREFIX, find_program
-from laminate.report import Refusal, Report, run_program
+from laminate.report import Refusal, Report, printable, run_program
 
 HELP = """\
 With text:
@@ -44,34 +47,54 @@ def tokenized(names: list[Path], recipe: Recipe) -> Path | None:
     """The cache's entry for these files, or None if they hold tokens already."""
     report = Report()
     files = list_files(names, report)
-    if all(suffix_of(file) in TOKEN_FILES for file in files):
+    if holds_tokens(files):
         return None
-    if any(suffix_of(file) in TOKEN_FILES for file in files):
-        raise Refusal("the data's files must all hold tokens, or all hold text")
     entry = cache.prepared(files, recipe)
     say(f"{report}{(entry / cache.REPORT).read_text('utf-8')}")
     return entry
 
 
+def expect_bytes(call: Call, names: list[Path]) -> None:
+    """With no tokenizer, the program reads text as it is stored."""
+    files = list_files(names, Report(), as_bytes=True)
+    for file in [] if holds_tokens(files) else files:
+        is_encoded = file.suffix.lower() in COMPRESSIONS or suffix_of(file) == ".parquet"
+        if is_encoded or not file.is_file() or not model_facts.reads_bytes(call.options.model):
+            raise call.no_tokenizer(file)
+
+
+def long_enough(call: Call, tokens: Path, name: str) -> list[Path]:
+    """Refuses a short stream by the user's `name` for it, where the program would name the cache's file."""
+    seq = call.options.seq or model_facts.stream_row(call.options.model)
+    if (length := stream_length(tokens)) is not None and length <= seq:
+        raise Refusal(f"--seq is {seq}, but {name} has only {length} tokens")
+    return [tokens]
+
+
 def prepare_data(call: Call) -> None:
-    """Replaces the options that name text with token files. With no tokenizer, the program reads text as bytes."""
+    """Replaces the options that name text with token files."""
     options, entries = call.options, list[Path]()
     held_out = getattr(options, "eval_data", [])
-    if getattr(options, "eval_split", None) and held_out:
-        raise Refusal("--eval-split and --eval-data both give the held-out data; choose one")
+    data_name, held_out_name = (printable(" ".join(map(str, names))) for names in (options.data, held_out))
     if tokenizer := call.tokenizer():
         recipe = call.recipe(tokenizer)
         if entry := tokenized(options.data, recipe):
             entries.append(entry)
-            options.data = [entry / cache.DATA]
+            name = f"what --eval-split leaves of {data_name}" if recipe.eval_split else data_name
+            options.data = long_enough(call, entry / cache.DATA, name)
             if recipe.eval_split:
-                options.eval_data = [entry / cache.HELD_OUT]
+                name = f"what --eval-split holds out of {data_name}"
+                options.eval_data = long_enough(call, entry / cache.HELD_OUT, name)
         if entry := tokenized(held_out, recipe):
             entries.append(entry)
-            options.eval_data = [entry / cache.DATA]
+            options.eval_data = long_enough(call, entry / cache.DATA, held_out_name)
+    else:
+        expect_bytes(call, options.data)
+        expect_bytes(call, held_out)
     for action in [] if entries else call.text_options:
         if getattr(options, action.dest):
-            raise Refusal(f"{action.option_strings[0]} applies only to text, with a model that has a tokenizer")
+            name = action.option_strings[0]
+            raise Refusal(f"{name} applies only to text") if tokenizer else call.no_tokenizer(name)
 
 
 def python_command(module: str, path: Path) -> str:
@@ -83,9 +106,13 @@ def python_command(module: str, path: Path) -> str:
 def prepare_samples(call: Call) -> None:
     """Gives the program the prompts as tokens, and has its log read for their continuations."""
     options, tokenizer = call.options, call.tokenizer()
-    if not (options.sample_prompt and tokenizer):
+    if not options.sample_prompt:
         if options.sample_chat:
-            raise Refusal("--sample-chat needs --sample-prompt, and a model with a tokenizer")
+            raise Refusal("--sample-chat needs --sample-prompt")
+        return
+    if not tokenizer:
+        if options.sample_chat or not model_facts.reads_bytes(options.model):
+            raise call.no_tokenizer("--sample-chat" if options.sample_chat else "--sample-prompt")
         return
     from laminate.data.vocabulary import Vocabulary
     from laminate.generate import prompt_options, words_of
@@ -103,20 +130,49 @@ def show_data(call: Call) -> None:
     from laminate.data.prepare import Preparation
     from laminate.data.show import show
 
-    if call.rest or not call.options.data or not (call.options.model or call.options.tokenizer):
-        call.parser.error(f"unrecognized arguments: {' '.join(call.rest)}" if call.rest else "give --model and --data")
+    options = call.options
+    if not options.data or not (options.model or options.tokenizer):
+        call.parser.error("give --model and --data")
+    if call.rest:
+        check_options(find_program(options.laminate), call)
+    call.resolve_names()
     if not (tokenizer := call.tokenizer()):
-        raise Refusal(f"--model {call.options.model} has no tokenizer; name one with --tokenizer")
-    report = Report(skip_bad=call.options.skip_bad)
-    show(Preparation(list_files(call.options.data, report), call.recipe(tokenizer), report), call.options.examples)
+        raise call.no_tokenizer("data show")
+    for title, names in (("", options.data), ("\n══ --eval-data\n", options.eval_data)):
+        if names:
+            print(title, end="")
+            report = Report(skip_bad=options.skip_bad)
+            if holds_tokens(files := list_files(names, report)):
+                print(f"{files[0]} holds tokens, which pass through as they are")
+            else:
+                show(Preparation(files, call.recipe(tokenizer), report), options.examples)
 
 
 def check_options(program: str, call: Call) -> None:
     """Has the program refuse a mistyped option now, before the download and the data take their time."""
     words = call.words("model", "data", "eval-data", "prompt", "sample-prompt")
     words += ["--eval-data=split"] if getattr(call.options, "eval_split", None) else []
-    if status := subprocess.run([program, "--parse-only", *words], check=False).returncode:
-        sys.exit(status)
+    words += ["--model=unused"] if call.verb == "data show" and not call.options.model else []
+    result = subprocess.run([program, "--parse-only", *words], stderr=subprocess.PIPE, check=False)
+    if result.returncode:
+        said = result.stderr.decode(errors="replace")
+        sys.stderr.write(said.replace("requires --eval-data", "requires --eval-data or --eval-split"))
+        if call.has_config and call.verb in ("eval", "generate", "export"):
+            sys.stderr.write(f"A --config of {call.verb} takes only its own options, and not those of train.\n")
+        sys.exit(result.returncode)
+
+
+def print_help(call: Call) -> None:
+    """The program's options, but for those that the front describes, and then the front's."""
+    if call.verb == "data show":
+        call.parser.epilog = "It also takes the other options of train, and checks them."
+    else:
+        call.parser.usage = argparse.SUPPRESS
+        text = subprocess.check_output([find_program(call.options.laminate), call.verb, "--help"], text=True)
+        text = re.sub(r"(?ms)^\[Option Group: Prompt\].*?Options:", "In place of --prompt:", text)
+        own = "|".join(re.findall(r"^  (--[\w-]+)", call.parser.format_help(), re.MULTILINE))
+        print(re.sub(rf"(?m)^ +({own}) .*\n( {{20,}}\S.*\n)*", "", text).rstrip(), end="\n\n")
+    call.parser.print_help()
 
 
 def recording_word(call: Call) -> str:
@@ -132,13 +188,9 @@ def recording_word(call: Call) -> str:
 def run_verb(call: Call) -> None:
     options = call.options
     if options.help:
-        if call.verb != "data show":
-            subprocess.run([find_program(options.laminate), call.verb, "--help"], check=False)
-            call.parser.usage = argparse.SUPPRESS
-        call.parser.print_help()
+        print_help(call)
         return
     if call.verb == "data show":
-        call.resolve_names()
         show_data(call)
         return
     program = find_program(options.laminate)
@@ -155,8 +207,11 @@ def run_verb(call: Call) -> None:
             command = [program, *call.words("model")]
             generate(command, Vocabulary(tokenizer), options.prompt, chat=options.chat, template=options.chat_template)
             return
-        if options.chat or options.chat_template or options.tokenizer:
-            raise Refusal("--chat, --chat-template and --tokenizer need --prompt, and a model with a tokenizer")
+        if options.prompt is None:
+            if options.chat or options.chat_template or options.tokenizer:
+                raise Refusal("--chat, --chat-template and --tokenizer need --prompt")
+        elif options.chat or options.chat_template or not model_facts.reads_bytes(options.model):
+            raise call.no_tokenizer("--chat" if options.chat or options.chat_template else "--prompt")
     elif options.model and call.verb != "export":
         prepare_data(call)
         if call.verb != "eval":

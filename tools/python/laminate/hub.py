@@ -21,4 +21,5 @@ def resolve(name: str, option: str, *, weights: bool) -> str:
             snapshot_download(name, allow_patterns=SETTINGS + (ADAPTER if option == "--adapter" else WEIGHTS * weights))
         )
     except Exception as error:  # the hub's, the network's or the disk's
-        raise Refusal(f"{option} {name} is not a path, and the hub did not give it: {printable(error)}") from None
+        why = printable(f"{type(error).__name__}: {error}".splitlines()[0], 120)
+        raise Refusal(f"{option} {name}: no such folder, and the hub did not give it ({why})") from None

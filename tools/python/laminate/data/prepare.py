@@ -60,6 +60,7 @@ class Preparation:
             raise Refusal(f"{'--no-pack' if recipe.no_pack else '--chat-template'} does not apply to plain text")
         self.lengths: Counter[int] = Counter()  # of the examples, before any is truncated
         self.tokens = self.trained = self.padding = 0
+        self.held_out = 0  # samples
 
     def nothing(self) -> Refusal:
         return Refusal(f"there is nothing to train on\n{self.report}".strip())
@@ -114,10 +115,13 @@ class Preparation:
                 for position, ids in self.runs():
                     positions = {"position_ids": range(position, position + len(ids))} if self.recipe.separate else {}
                     columns.add(input_ids=ids, **positions)
-                cut = columns.length - round(columns.length * (self.recipe.eval_split or 0))
+                cut = columns.length - self.held_out_tokens()
             else:
                 width, end_tokens = self.recipe.seq + 1, self.labeller.end_tokens
-                cut = self.add_rows(columns)
+                cut = 0
+                for is_held_out, row in self.divided_rows(self.samples(), out.parent):
+                    columns.add(**row)
+                    cut = cut if is_held_out else columns.length
             if columns.length == 0:
                 raise self.nothing()
             if held_out:
@@ -127,26 +131,32 @@ class Preparation:
             columns.save(out, range(cut), width, end_tokens)
         return cut
 
-    def add_rows(self, columns: Columns) -> int:
-        """Adds the rows to train on and then those that are held out, and returns where the first kind ends."""
+    def held_out_tokens(self) -> int:
+        """Of a stream that has been read."""
+        return round(self.tokens * (self.recipe.eval_split or 0))
+
+    def is_held_out(self, index: int) -> bool:
+        """Such samples are evenly spaced, since a file is often sorted by source or by length."""
         share = self.recipe.eval_split or 0
-        with tempfile.TemporaryFile(dir=columns.folder) as aside:
+        return int(share * (index + 1) + 0.5) > int(share * index + 0.5)
+
+    def divided_rows(
+        self, samples: Iterable[tuple[str, Sample]], scratch: Path | None = None
+    ) -> Iterator[tuple[bool, dict[str, list[int]]]]:
+        """The rows to train on and then those that are held out, each after whether it is."""
+        with tempfile.TemporaryFile(dir=scratch) as aside:
 
             def for_training() -> Iterator[Sample]:
-                """Held-out samples are evenly spaced, since a file is often sorted by source or by length."""
-                for index, (_, sample) in enumerate(self.samples()):
-                    if int(share * (index + 1) + 0.5) > int(share * index + 0.5):
+                for index, (_, sample) in enumerate(samples):
+                    if self.is_held_out(index):
                         aside.write(json.dumps([sample.ids, sample.labels]).encode() + b"\n")
+                        self.held_out += 1
                     else:
                         yield sample
 
-            for row in self.rows(for_training()):
-                columns.add(**row)
-            cut = columns.length
+            yield from ((False, row) for row in self.rows(for_training()))
             aside.seek(0)
-            for row in self.rows(Sample(*json.loads(line)) for line in aside):
-                columns.add(**row)
-        return cut
+            yield from ((True, row) for row in self.rows(Sample(*json.loads(line)) for line in aside))
 
     def summary(self) -> str:
         """Of what has been read."""

@@ -24,11 +24,12 @@ def marked(vocabulary: Vocabulary, sample: Sample) -> str:
 def show(preparation: Preparation, examples: int) -> None:
     """Prints the first `examples`, and then a summary of all."""
 
-    def samples() -> Iterator[Sample]:
+    def samples() -> Iterator[tuple[str, Sample]]:
         for index, (place, sample) in enumerate(preparation.samples()):
             if index < examples:
-                print(f"── {place}\n{marked(preparation.vocabulary, sample)}\n", flush=True)
-            yield sample
+                title = place + " (held out)" * preparation.is_held_out(index)
+                print(f"── {title}\n{marked(preparation.vocabulary, sample)}\n", flush=True)
+            yield place, sample
 
     if preparation.is_stream:
         for number, ids in enumerate((ids for position, ids in preparation.runs() if position == 0), 1):
@@ -36,7 +37,10 @@ def show(preparation: Preparation, examples: int) -> None:
                 text = marked(preparation.vocabulary, Sample(ids[:SHOWN_TOKENS], ids[:SHOWN_TOKENS]))
                 print(f"── document {number}\n{text}{' …' * (len(ids) > SHOWN_TOKENS)}\n", flush=True)
     else:
-        deque(preparation.rows(samples()), maxlen=0)
+        deque(preparation.divided_rows(samples()), maxlen=0)
     if preparation.tokens == 0:
         raise preparation.nothing()
     print(f"{preparation.report}{preparation.summary()}", end="")
+    if preparation.recipe.eval_split:
+        tokens, count = preparation.held_out_tokens(), preparation.held_out
+        print(f"--eval-split holds out {f'the last {tokens} tokens' if preparation.is_stream else f'{count} samples'}")

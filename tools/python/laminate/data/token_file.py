@@ -11,6 +11,13 @@ from typing import IO
 TOKEN_BYTES = 4
 
 
+def stream_length(path: Path) -> int | None:
+    """How many tokens a file that `Columns` saved has, or None if they are in rows."""
+    with path.open("rb") as file:
+        shape = json.loads(file.read(int.from_bytes(file.read(8), "little")))["input_ids"]["shape"]
+    return int(shape[0]) if len(shape) == 1 else None
+
+
 class Columns:
     """int32 columns of one length, kept in nameless files in `folder` until that length is known."""
 
