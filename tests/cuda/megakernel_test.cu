@@ -71,7 +71,8 @@ TEST_P(Megakernel, TrainsAsTheCpuDoesInFp32) {
     small_card.kernels = Kernels::portable;
     for (const Index rows : {1, 37, 8191}) {
       const double tolerance = tf32 ? 5e-3 : 1e-3;
-      expect_like_the_cpu<Odd, float>(options(tf32), rows == 8191 ? 40'001 : rows, 0, Path::portable, tolerance);
+      expect_like_the_cpu<Odd, float>(options(tf32), rows == 8191 && tf32 ? 40'001 : rows, 0, Path::portable,
+                                      tolerance);
       expect_like_the_cpu<Wide, float>(rows == 37 ? options(tf32) : small_card, rows, 0.1, Path::portable, tolerance);
     }
   }
@@ -195,6 +196,9 @@ TEST(MegakernelPlans, SayWhyANetDoesNotQualify) {
   };
   const auto has = [](const std::string& text, const char* piece) { return text.find(piece) != std::string::npos; };
   EXPECT_PRED2(has, reason(Wide(), 8192), "portable  megakernel");
+  using Blocks = Repeat<dynamic, Stack<Linear<8, 8>, Relu>>;
+  const Blocks two(2, {});
+  EXPECT_PRED2(has, reason(Stack(Linear<8, 8>(), two, Repeat<2, Blocks>(two)), 9), "hopper    megakernel");
   EXPECT_PRED2(has, reason(Wide(), 8193), "no megakernel, since its layers are so wide");
   EXPECT_PRED2(has, reason(Wide(), 9, {.whole_stack = false}), "since whole_stack is off");
   EXPECT_PRED2(has, reason(Wide(), 9, {}, {.micro_batches = 2}), "since the batch has micro-batches");

@@ -10,7 +10,8 @@ void expand_every_kernel(Cuda& device, const HostMatrix<Token>& tokens, const Ho
   Trainer(large, CrossEntropy{}, AdamW{}).step(tokens, tokens);
   auto narrow = make_model<Stack<Linear<16, 16>, Linear<16, 8>>, Fp8<>>(device);
   Trainer(narrow, Mean{}, EightBit(Sgd{})).step(rows);
-  auto small = make_model<Linear<8, 8>, bf16>(device);
+  // Nested loops are where the megakernel could hang nvcc, as shared_pointer says.
+  auto small = make_model<Repeat<2, Repeat<2, Stack<Linear<8, 8>, Relu>>>, bf16>(device);
   Trainer(small, Mean{}, AdamW{}).step(rows);
 }
 

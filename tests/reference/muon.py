@@ -1,4 +1,4 @@
-"""Writes tests/data/decoders/muon.expected.safetensors: `--optimizer muon` on the llama of decoders.py.
+"""Writes tests/data/decoders/muon*.expected.safetensors: `--optimizer muon` on two models of decoders.py.
 
 usage: muon.py FOLDER
 """
@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 
 
 class MuonAndAdamW:
-    """Muon takes the blocks' matrices, of which none has a row for each token."""
+    """Muon takes the blocks' matrices, of which none has a row for each token, and no convolution."""
 
     def __init__(self, groups):
         matrices, vectors = groups
-        blocks = [weight for weight in matrices["params"] if len(weight) != decoders.VOCABULARY]
-        rest = [weight for weight in matrices["params"] if len(weight) == decoders.VOCABULARY]
+        blocks = [weight for weight in matrices["params"] if len(weight) != decoders.VOCABULARY and weight.dim() == 2]
+        rest = [weight for weight in matrices["params"] if len(weight) == decoders.VOCABULARY or weight.dim() > 2]
         self.parts = [
             torch.optim.Muon([matrices | {"params": blocks}], lr=0.01, adjust_lr_fn="match_rms_adamw"),
             decoders.OPTIMIZERS["adamw"]([matrices | {"params": rest}, vectors]),
@@ -37,8 +37,9 @@ class MuonAndAdamW:
 
 def main(root):
     decoders.OPTIMIZERS["muon"] = MuonAndAdamW
-    expected = decoders.train(root / "llama", load_file(root / "data.safetensors"), "muon", 0.5)
-    save_file(expected, root / "muon.expected.safetensors")
+    for name, variant in (("muon", "llama"), ("muon_gated", "qwen3_5_text")):
+        expected = decoders.train(root / variant, load_file(root / "data.safetensors"), "muon", 0.5)
+        save_file(expected, root / f"{name}.expected.safetensors")
 
 
 if __name__ == "__main__":

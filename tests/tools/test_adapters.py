@@ -107,6 +107,13 @@ class Runs(Case):
         self.assertEqual(written, [4, 6, 0.25, True, ["down_proj", "q_proj"], ["model.norm"]])
         self.assertFalse((run / "model").exists())
 
+    def test_a_saved_module_holds_the_modules_in_it(self):
+        base, mixer = DECODERS / "qwen3_5_text", "model.layers.1.linear_attn"
+        run = self.train(model=base, data=DATA, steps=1, lora=2, lora_targets="q_proj", modules_to_save=mixer)
+        self.assertEqual(settings_of(run / "adapter")["modules_to_save"], [mixer])
+        whole = {f"base_model.model.{name}" for name in read_tensors(base / "model.safetensors") if mixer in name}
+        self.assertEqual({name for name in adapter_of(run) if "lora_" not in name}, whole)
+
     def test_a_checkpoint_holds_only_what_trains_and_resumes_to_the_same_bits(self):
         def check(more):
             options = NEW | {"schedule": "constant", "lora_dropout": 0.1, "merge": True} | more

@@ -87,6 +87,13 @@ class Exports(Case):
             self.assertEqual(tensors_of(self.export(run, model=model)), new)
         self.assertEqual(tied, {False, True})
 
+    def test_a_preset_grows_too(self):
+        data = write_rows(self.folder / "new.safetensors", input_ids=[[3, 299, 257, 5]])
+        run = self.train(model="tiny", data=data, steps=1, vocabulary=300)
+        self.succeed("export", run=run, out=self.folder / "again", device=None, dtype=None)
+        for model in (run / "model", self.folder / "again"):
+            self.assertEqual((config_of(model)["vocab_size"], tensors_of(model)[EMBEDDING][1]), (300, [300, 128]))
+
     def test_new_tokens_are_learnt_and_resume_exactly(self):
         data = write_rows(self.folder / "new.safetensors", input_ids=[[3, 24, 23, 24, 23, 5]])
         options = {"model": LLAMA, "data": data, "lr": 0.03, "schedule": "constant", "deterministic": True}

@@ -46,8 +46,9 @@ class AgainstTransformers(Case):
     def test_muon_takes_the_blocks_matrices_and_adamw_the_rest(self):
         options = {"model": DECODERS / "llama", "data": DATA, "steps": 3, "no_shuffle": True, "schedule": "constant"}
         options |= {"optimizer": "muon", "weight_decay": 0.1, "clip": 0.5, "batch": 2, "accumulate": 2}
-        run = self.train(**options | OPTIMIZERS["adamw"])
-        self.assert_close(weights_of(run), expected("muon", "muon/0.5/weights"), 5e-5)
+        for name, variant in (("muon", "llama"), ("muon_gated", "qwen3_5_text")):
+            run = self.train(**options | OPTIMIZERS["adamw"] | {"model": DECODERS / variant})
+            self.assert_close(weights_of(run), expected(name, "muon/0.5/weights"), 5e-5)
         self.refuse(["--moments 8bit", "muon"], "train", out=self.folder / "no", moments="8bit", **options)
 
     def test_greedy_generation_and_its_end(self):

@@ -15,7 +15,7 @@ namespace laminate::detail {
 /// No layer in the megakernel has more columns.
 inline constexpr Index widest_in_megakernel = 256;
 
-/// Where a block keeps something.
+/// Where in a block's memory a copy of a weight, a saved activation or a gradient's sums lie.
 using Place = int;
 inline constexpr Place nowhere = -1;
 
@@ -171,7 +171,7 @@ struct OutputStep {
 struct MegakernelBatch {
   BatchRows input;
   Index rows;
-  std::span<const std::int64_t> state{};  ///< it makes a copy of this: see MegakernelSums
+  std::span<const std::int64_t> state{};  ///< the optimizer's, which the kernel copies to MegakernelSums::state
 };
 
 /// A gradient, as `count` partial sums.

@@ -21,7 +21,7 @@ struct UpdateAll {
   };
 
   UpdateStart start;       ///< without totals
-  const Progress* before;  ///< a copy from before the step, which the counts follow as they do the original
+  const Progress* before;  ///< a copy from before the step. Each weight's count of updates lies directly after it
   const Rule* rules;       ///< by group
 
   LAMINATE_HD void report(const BatchScore& score) const {

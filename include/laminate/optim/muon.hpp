@@ -60,16 +60,28 @@ struct MuonScale {
   }
 };
 
-/// The rows of `whole` that hold a part, in any order, since orthogonalising treats all rows alike.
-template <Floating T>
-View<T> rows_of_part(View<T> whole, const Part& part) {
+/// Evenly spaced rows of a parameter.
+struct RowRun {
+  Index first, count, spacing;
+
+  template <Floating T>
+  View<T> of(View<T> whole) const {
+    return {&whole(first, 0), count, whole.cols, spacing * whole.stride};
+  }
+};
+
+/// The rows that hold a part, in any order, since orthogonalising treats all rows alike.
+inline std::vector<RowRun> runs_of(const Part& part) {
   std::vector<Index> rows(static_cast<std::size_t>(part.size));
   for (Index i = 0; Index& row : rows) row = part.place ? part.place(i++) : i++;
   std::ranges::sort(rows);
   const Index spacing = rows.size() > 1 ? rows[1] - rows[0] : 1;
-  require(std::ranges::adjacent_find(rows, [&](Index a, Index b) { return b - a != spacing; }) == rows.end(),
-          "Muon needs the rows of ", part.name, " to be evenly spaced in its parameter");
-  return {&whole(rows.front(), 0), part.size, whole.cols, spacing * whole.stride};
+  std::vector<RowRun> runs;
+  for (const Index row : rows) {
+    if (runs.empty() || row != runs.back().first + runs.back().count * spacing) runs.push_back({row, 0, spacing});
+    ++runs.back().count;
+  }
+  return runs;
 }
 
 template <>
@@ -89,13 +101,32 @@ struct MatrixStep<Muon> {
     gradient.template into<Fp8Policy<P>>(ops, gradient.pairs.empty() ? "momentum" : "weight gradient + momentum",
                                          MuonMomentum<T, typename P::Moment>{momentum, update.view(), step, key});
     auto result = ops.template allocate<T>(gradient.rows, gradient.cols);
-    const auto orthogonalise = [&](View<T> from, View<T> to) {
-      NewtonSchulz<Ops, T>(ops, from, to).run(MuonScale{from.rows, from.cols, step});
-    };
-    if (weight.parameter.parts().empty()) orthogonalise(update.view(), result.view());
-    for (const Part& part : weight.parameter.parts())
-      orthogonalise(rows_of_part(update.view(), part), rows_of_part(result.view(), part));
+    if (weight.parameter.parts().empty()) orthogonalise(ops, update.view(), result.view(), step);
+    for (const Part& part : weight.parameter.parts()) orthogonalise_part(ops, part, update.view(), result.view(), step);
     return result;
+  }
+
+private:
+  template <Operations Ops, Floating T>
+  static void orthogonalise(Ops& ops, View<T> from, View<T> to, const WeightStep<Muon>* step) {
+    NewtonSchulz<Ops, T>(ops, from, to).run(MuonScale{from.rows, from.cols, step});
+  }
+
+  /// A part that lies in several runs, as a gated q_proj does, is gathered first.
+  template <Operations Ops, Floating T>
+  static void orthogonalise_part(Ops& ops, const Part& part, View<T> from, View<T> to, const WeightStep<Muon>* step) {
+    const std::vector<RowRun> runs = runs_of(part);
+    if (runs.size() == 1) return orthogonalise(ops, runs[0].of(from), runs[0].of(to), step);
+    const auto copy = [&](View<T> source, View<T> target) {
+      ops.map("copy rows", source.rows, source.cols, Read<T>{source}, Store<T>{target});
+    };
+    const auto gathered = ops.template allocate<T>(part.size, from.cols);
+    const auto result = ops.template allocate<T>(part.size, from.cols);
+    for (Index first = 0; const RowRun& run : runs)
+      copy(run.of(from), gathered.view().slice_rows(std::exchange(first, first + run.count), run.count));
+    orthogonalise(ops, gathered.view(), result.view(), step);
+    for (Index first = 0; const RowRun& run : runs)
+      copy(result.view().slice_rows(std::exchange(first, first + run.count), run.count), run.of(to));
   }
 };
 

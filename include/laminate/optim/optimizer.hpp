@@ -91,7 +91,7 @@ public:
                  [&](const auto& set, const auto& start, const auto& groups) { set.begin(ops, start, groups); });
   }
 
-  /// After the megakernel, which has copied `state`: that and every update, in a launch for each type of rule.
+  /// After the megakernel: does the work of `begin` and every update, in a launch for each type of rule.
   void update_all(Ops& ops, const MegakernelSums& sums, const Schedule& schedule, double clip, std::uint64_t seed,
                   const std::vector<Route>& routes) const {
     for_each_set(

@@ -60,10 +60,16 @@ LAMINATE_INLINE void GraphRunner::run(Recording& recording, FunctionRef<void()> 
 
 LAMINATE_INLINE void GraphRunner::capture(Recording& recording, FunctionRef<void()> body) {
   if (!maker_.makes_graphs()) return;
-  GraphMaker none;
-  ReplayCursor cursor(recording, recording.eager ? none : maker_);
+  if (recording.eager) {
+    GraphMaker none;
+    ReplayCursor counting(recording, none);
+    counting.wants_launch();
+    counting.end_segment(false);
+  }
+  Recording unused;  // eager work keeps no graph, but capturing it loads its kernels
+  ReplayCursor cursor(recording.eager ? unused : recording, maker_);
   const Override following(cursor_, &cursor);
-  recording.eager ? void(cursor.wants_launch()) : body();
+  body();
   cursor.end_segment(false);
 }
 

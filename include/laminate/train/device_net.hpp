@@ -10,7 +10,7 @@ namespace detail {
 template <AnyModel M>
 struct StepsOf {
   using Net = typename M::NetType;
-  using Maker = Expansion<typename M::DeviceType, typename M::Policy>;
+  using Maker = ExpansionFor<typename M::DeviceType, typename M::Policy, Net>;
   using Steps = decltype(std::declval<Maker&>().of_net(std::declval<const Net&>()));
   static_assert(
       M::DeviceType::Operations::has_megakernel && RunnableStep<Steps>,

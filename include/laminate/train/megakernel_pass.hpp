@@ -27,7 +27,7 @@ MegakernelCall<D, P> megakernel_call([[maybe_unused]] const Weights<P>& weights,
   using T = typename P::Compute;
   if constexpr (D::Operations::has_megakernel) {
     return [=, &weights, &net](Driver<D, P>& run, const Batch<T>& batch, const PassEnd<T>& end) -> MegakernelSums {
-      Expansion<D, P> expansion(weights, run.ops().dry_run());
+      ExpansionFor<D, P, Net> expansion(weights, run.ops().dry_run());
       [[maybe_unused]] auto steps = expansion.of_net(net);
       if (!expansion.why_not.empty()) return {expansion.why_not};
       if constexpr (!RunnableStep<decltype(steps)> || std::same_as<decltype(end_step(run, batch, end)), NoStep>) {

@@ -36,7 +36,11 @@ concept RunsAs =
 template <Index... Widths>
 inline constexpr bool narrow_widths = ((Widths > 0 && Widths <= widest_in_megakernel) && ...);
 
-template <Device D, PrecisionPolicy P>
+/// A kernel's parameters hold the steps.
+inline constexpr std::size_t most_step_bytes = 32'000;
+
+/// A Repeat whose count is dynamic has room for `Capacity` blocks.
+template <Device D, PrecisionPolicy P, int Capacity>
 class Expansion {
   using C = Context<D, P>;
   using T = typename P::Compute;
@@ -50,11 +54,16 @@ public:
     if (!weights.all_dense()) why_not = "a weight has an adapter or is in NF4";
   }
 
+  template <Layer Net>
+  static constexpr bool has_room() {
+    return sizeof(decltype(std::declval<Expansion&>().step_of(std::declval<const Net&>()))) <= most_step_bytes;
+  }
+
   /// The result is a RunnableStep unless the type rules that out.
   template <Layer Net>
   auto of_net(const Net& net) {
     using Steps = decltype(step_of(net));
-    if constexpr (sizeof(Steps) > most_step_bytes) {
+    if constexpr (!has_room<Net>()) {
       return refuse(net, "has too many layers for a kernel's parameters");
     } else if constexpr (RunnableStep<Steps> && !narrow_widths<Net::static_in>) {
       return refuse(net, "has no static width");
@@ -64,8 +73,6 @@ public:
   }
 
 private:
-  static constexpr std::size_t most_step_bytes = 32'000;
-
   template <HasWidths L>
   NoStep refuse(const L& layer, std::string_view clause) {
     const std::string_view name = weights_.layer_names().find(layer);
@@ -190,7 +197,7 @@ private:
     if constexpr (Count == 1 || !static_widths<Block, Block>().agrees || !RunnableStep<Step>) {
       return inner_step<Count == 1>(blocks.front());
     } else {
-      constexpr int capacity = Count == dynamic ? Index{most_step_bytes / 3 / sizeof(Step) + 1} : Count;
+      constexpr int capacity = Count == dynamic ? Capacity : Count;
       if (std::ssize(blocks) > capacity) refuse(repeat, message("has a dynamic count above ", capacity));
       RepeatStep<Step, capacity> steps{std::min(static_cast<int>(blocks.size()), capacity), {}};
       for (int index = 0; index < steps.count; ++index) new (steps.bytes[index]) Step(step_of(blocks[index]));
@@ -201,6 +208,18 @@ private:
   const Weights<P>& weights_;
   bool lists_;
 };
+
+template <Device D, PrecisionPolicy P, Layer Net, int Capacity = 256>
+consteval int repeat_capacity() {
+  if constexpr (Capacity == 1 || Expansion<D, P, Capacity>::template has_room<Net>()) {
+    return Capacity;
+  } else {
+    return repeat_capacity<D, P, Net, Capacity / 2>();
+  }
+}
+
+template <Device D, PrecisionPolicy P, Layer Net>
+using ExpansionFor = Expansion<D, P, repeat_capacity<D, P, Net>()>;
 
 struct LabelCheck {
   RangeCheck in_range;

@@ -30,7 +30,7 @@ struct TrainerOptions {
 
   CaptureOptions capture{};
 
-  /// Whether a small net may run forward, loss and backward as one megakernel. docs/capture.md says which nets can.
+  /// Whether a small net may run forward, loss and backward as one megakernel. docs/small-nets.md says which nets can.
   bool whole_stack = true;
 
   /// Two ways to fit the device's memory limit. What is left empty, the planner chooses.

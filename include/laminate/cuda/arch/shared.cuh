@@ -37,6 +37,8 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
 }
 
 /// The inverse of shared_address. The compiler cancels this conversion against those in loads, stores and cuda::ptx.
+/// Do not pass a member of an object that may stay in memory with no offset added: nvcc 13.0 then loads it as a
+/// pointer, and can loop for ever as it works out which memory that points to.
 template <class T = void>
 __device__ T* shared_pointer(std::uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));

@@ -12,6 +12,10 @@ namespace delta {
 
 static_assert(2 * stage_bytes <= portable_shared_bytes && ChunkGradient<false>::shared_bytes <= portable_shared_bytes);
 
+/// Always true. It depends on T so that only a program that launches the kernels compiles them.
+template <std::same_as<bf16> T>
+inline constexpr bool on_hopper = true;
+
 inline std::uint32_t* words_of(const Tensor<bf16>& tensor) {
   return reinterpret_cast<std::uint32_t*>(tensor.view().data);
 }
@@ -37,8 +41,6 @@ inline Index walkers(const DeltaProblem<bf16>& problem) { return 2 * problem.seq
 template <std::same_as<bf16> T>
 DeltaChunks run_delta_chunks(CudaQueue& queue, const DeltaProblem<T>& problem, View<T> out, View<float> final,
                              bool saves) {
-  constexpr bool hopper =
-      std::same_as<T, bf16>;  // depends on T, so that only a program that gets here compiles the kernels
   const Index items = problem.sequences() * ceil_div<Index>(problem.length, delta::chunk) * problem.heads.value_heads;
   DeltaChunks kept{queue.allocate<bf16>(items, sizeof(delta::Record) / sizeof(bf16)), {}, {}};
   if (saves) {
@@ -46,24 +48,25 @@ DeltaChunks run_delta_chunks(CudaQueue& queue, const DeltaProblem<T>& problem, V
     kept.states = queue.allocate<bf16>(items, Index{delta::head_size} * delta::head_size);
   }
   const delta::Chunks all = delta::arguments(problem, kept);
-  delta::launch(queue, "delta chunks", delta::prepare_kernel<hopper>, delta::prepare_kernel<!hopper>, items,
-                delta::threads, 0, all);
-  delta::launch(queue, "delta states", delta::forward_kernel<hopper>, delta::forward_kernel<!hopper>,
-                delta::walkers(problem), delta::threads, 2 * delta::stage_bytes, all, out, final);
+  delta::launch(queue, "delta chunks", delta::prepare_kernel<delta::on_hopper<T>>,
+                delta::prepare_kernel<!delta::on_hopper<T>>, items, delta::threads, 0, all);
+  delta::launch(queue, "delta states", delta::forward_kernel<delta::on_hopper<T>>,
+                delta::forward_kernel<!delta::on_hopper<T>>, delta::walkers(problem), delta::threads,
+                2 * delta::stage_bytes, all, out, final);
   return kept;
 }
 
 template <std::same_as<bf16> T>
 void run_delta_chunks_backward(CudaQueue& queue, const DeltaProblem<T>& problem, const DeltaChunks& chunks,
                                const DeltaGradient<T>& gradient) {
-  constexpr bool hopper = std::same_as<T, bf16>;
   const delta::Chunks all = delta::arguments(problem, chunks);
   const auto adjoints = queue.allocate<bf16>(chunks.states.rows(), chunks.states.cols());
-  delta::launch(queue, "delta states gradient", delta::backward_kernel<hopper>, delta::backward_kernel<!hopper>,
-                delta::walkers(problem), delta::threads, 2 * delta::stage_bytes, all, gradient,
-                delta::words_of(adjoints));
-  delta::launch(queue, "delta chunks gradient", delta::gradients_kernel<hopper>, delta::gradients_kernel<!hopper>,
-                adjoints.rows() / problem.heads.group(), delta::gradient_threads,
+  delta::launch(queue, "delta states gradient", delta::backward_kernel<delta::on_hopper<T>>,
+                delta::backward_kernel<!delta::on_hopper<T>>, delta::walkers(problem), delta::threads,
+                2 * delta::stage_bytes, all, gradient, delta::words_of(adjoints));
+  delta::launch(queue, "delta chunks gradient", delta::gradients_kernel<delta::on_hopper<T>>,
+                delta::gradients_kernel<!delta::on_hopper<T>>, adjoints.rows() / problem.heads.group(),
+                delta::gradient_threads,
                 queue.device().traits().wgmma ? delta::ChunkGradient<true>::shared_bytes
                                               : delta::ChunkGradient<false>::shared_bytes,
                 all, gradient, delta::words_of(adjoints));

@@ -27,13 +27,14 @@ struct MegakernelProblem {
   Net net;
 };
 
+/// It is rounded to the compute type, as a copy of it would be.
 template <int Width, KernelPolicy P>
 __device__ RowValues<P, Width> read_input(const RowWarp<P>& warp) {
   using T = typename P::Element;
   if constexpr (ElementTraits<T>::is_narrow && !P::embedded) {
     if (warp.arguments.input.narrow) return warp.template read<Width, T>(warp.arguments.input);
   }
-  return warp.template read<Width, float>(warp.arguments.input);
+  return {widen(warp.template read<Width, float>(warp.arguments.input).rounded())};
 }
 
 /// Brings the warp's 16 rows of input from `first` on into L2.
@@ -55,7 +56,7 @@ __device__ void each_shared_sum(const RowWarp<P>& warp, const Visit& visit) {
 
 template <KernelPolicy P>
 __device__ void write_score(const RowWarp<P>& warp, BlockScore own, BlockScore* to) {
-  auto* all = shared_pointer<BlockScore>(warp.shared);
+  auto* all = reinterpret_cast<BlockScore*>(block_memory());
   own = {warp_sum(own.loss), warp_count(own.targets), warp_count(own.faults)};
   if (warp.lane == 0) all[warp.index] = own;
   __syncthreads();

@@ -75,6 +75,7 @@ LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Inde
 LAMINATE_CUDA_INLINE std::string_view why_slower(const MegakernelNeeds& needs, const MegakernelLayout& layout,
                                                  Index rows) {
   if (needs.matrix_bytes > 1U << 20U) return "its matrices take more than 1 MiB, and every block would read them all";
+  if (rows > 8192 && needs.strict) return "tf32 is off, and then the layers' own kernels are faster beyond 8192 rows";
   // For each tile, a block adds to its sums in L2, where the layers' own kernels would move the tile's activations.
   const Index spilled_sums = Index{4} * (layout.sums_count - layout.shared_sums_count);
   if (rows > 8192 && 2 * spilled_sums > 5 * total_size(needs.inputs) * layout.threads)

@@ -16,7 +16,8 @@ inline constexpr int most_chunk_bytes = 32 * 1024;
 /// Shared memory starts with this much room for reductions across warps.
 inline constexpr int reduction_bytes = 512;
 
-/// A Place is an offset in shared memory or, from this on, in the block's scratch. One for sums counts floats instead.
+/// A Place is a byte offset in shared memory or, from this on, in the block's scratch. The Place of a gradient's sums
+/// is instead the index of its first float among all the sums.
 inline constexpr Place first_spilled = 1 << 20;
 
 struct MegakernelNeeds {
@@ -30,6 +31,7 @@ struct MegakernelNeeds {
   int most_blocks;       ///< on one multiprocessor, by their registers
   bool streams = false;  ///< some weight has several chunks
   bool deterministic = false;
+  bool strict = false;  ///< its GEMMs cannot use the tensor cores
   std::size_t matrix_bytes = 0;
   std::vector<Need> weights{};  ///< in bytes
   std::vector<Need> inputs{};   ///< of linear layers, in bytes for each thread
@@ -45,7 +47,10 @@ struct MegakernelLayout {
   Place shared_sums;  ///< the first `shared_sums_count` of the sums
   int shared_sums_count;
   int sums_count, spill_bytes, shared_bytes;  ///< for each block
-  int pools;  ///< unless 0, blocks add atomically to this power of two of sums, and have none of their own in L2
+
+  /// How many copies of the sums the blocks share in L2, and add to atomically: a power of two, or 0 if each has its
+  /// own.
+  int pools;
 };
 
 /// Fills in each need's place. A block may have `room` bytes of shared memory.

@@ -169,7 +169,7 @@ public:
     }
     for (int half = 0; half < 2; ++half) result[half] = quad_reduce(result[half], combine);
     if constexpr (P::column_warps > 1) {
-      auto* all = shared_pointer<Pack<float, 2>>(shared) + lane / 4;
+      auto* all = reinterpret_cast<Pack<float, 2>*>(block_memory()) + lane / 4;
       __syncthreads();
       if (lane % 4 == 0) all[8 * index] = result;
       __syncthreads();

@@ -164,6 +164,7 @@ MegakernelSums run_megakernel(CudaQueue& queue, const Net& net, const End& end, 
       net};
   StepSurvey<P> survey(problem.net, In);
   survey.needs.deterministic = device.options().deterministic;
+  survey.needs.strict = problem.arguments.strict && !MmaTraits<T>::mma_exact;
   if (survey.table.slot >= 0 && device.options().deterministic)
     return {"the run is to be deterministic, and the megakernel adds up a table's gradient in any order"};
   const MegakernelLayout& layout = problem.arguments.layout =
@@ -172,10 +173,10 @@ MegakernelSums run_megakernel(CudaQueue& queue, const Net& net, const End& end, 
   MegakernelSums sums = allocate_sums(queue, survey, problem);
   queue.log().count_gemm(batch.rows, 1, survey.products);
   queue.run("megakernel", Hopper ? Path::hopper : Path::portable, 1, [&](cudaStream_t stream) {
-    launch_kernel(
-        megakernel<P, In, Net, End>,
-        {stream, dim3(layout.blocks), dim3(layout.threads), layout.shared_bytes, 1, false, launches_early(device)},
-        problem);
+    launch_kernel(megakernel<P, In, Net, End>,
+                  {stream, dim3(layout.blocks), dim3(layout.threads), layout.shared_bytes, 1, false,
+                   launches_early(device), shared_room(device)},
+                  problem);
   });
   return sums;
 }

@@ -1,8 +1,5 @@
 #pragma once
 /// Forward and backward for each kind of step. Unless `WantsDx`, backward may return anything.
-///
-/// A layer's step is passed by value. Given references to those of a Repeat, nvcc 13.0 can loop for ever as it works
-/// out which memory they point to.
 
 #include <laminate/core/math.hpp>
 #include <laminate/cuda/megakernel/encodings.cuh>
@@ -125,52 +122,52 @@ __device__ RowValues<P, Width> backward(const RowWarp<P>& warp, const RepeatStep
   return dy;
 }
 
-/// A step and a direction. `values >> this` runs it, so that a fold runs a stack.
-template <KernelPolicy P, NetStep Step, bool Forward, bool WantsDx = true>
-struct StepCall {
-  const RowWarp<P>& warp;
-  const Step& step;
+/// In a long net, all layers of one type share these two functions.
+template <KernelPolicy P, int Width, NetStep Step>
+__device__ __noinline__ auto outlined_forward(const RowWarp<P>& warp, const Step& step, RowValues<P, Width> x) {
+  return forward(warp, step, x);
+}
 
-  template <int Width>
-  __device__ auto run(const RowValues<P, Width>& values) const {
-    if constexpr (Forward) {
-      return forward(warp, step, values);
-    } else {
-      return backward<WantsDx>(warp, step, values);
-    }
+template <bool WantsDx, KernelPolicy P, int Width, NetStep Step>
+__device__ __noinline__ auto outlined_backward(const RowWarp<P>& warp, const Step& step, RowValues<P, Width> dy) {
+  return backward<WantsDx>(warp, step, dy);
+}
+
+/// Runs `Count` of a stack's steps, from `First` on.
+template <int First, int Count, KernelPolicy P, int Width, NetStep Stack>
+__device__ auto forward_through(const RowWarp<P>& warp, const Stack& stack, const RowValues<P, Width>& x) {
+  if constexpr (constexpr int half = Count / 2; half > 0) {
+    return forward_through<First + half, Count - half>(warp, stack, forward_through<First, half>(warp, stack, x));
+  } else if constexpr (P::outlines) {
+    return outlined_forward(warp, nth<First>(stack), x);
+  } else {
+    return forward(warp, nth<First>(stack), x);
   }
+}
 
-  template <int Width>
-  __device__ __noinline__ auto run_outlined(RowValues<P, Width> values) const {
-    return run(values);
+/// `WantsDx` is for the first of those steps.
+template <bool WantsDx, int First, int Count, KernelPolicy P, int Width, NetStep Stack>
+__device__ auto backward_through(const RowWarp<P>& warp, const Stack& stack, const RowValues<P, Width>& dy) {
+  if constexpr (constexpr int half = Count / 2; half > 0) {
+    return backward_through<WantsDx, First, half>(warp, stack,
+                                                  backward_through<true, First + half, Count - half>(warp, stack, dy));
+  } else if constexpr (P::outlines) {
+    return outlined_backward<WantsDx>(warp, nth<First>(stack), dy);
+  } else {
+    return backward<WantsDx>(warp, nth<First>(stack), dy);
   }
+}
 
-  template <int Width>
-  __device__ friend auto operator>>(const RowValues<P, Width>& values, const StepCall& call) {
-    if constexpr (P::outlines) {
-      return call.run_outlined(values);
-    } else {
-      return call.run(values);
-    }
-  }
-};
-
-template <KernelPolicy P, int Width, std::size_t... Is, NetStep... Steps>
-__device__ auto forward(const RowWarp<P>& warp, const StackStep<std::index_sequence<Is...>, Steps...>& stack,
+template <KernelPolicy P, int Width, std::copyable Indices, NetStep... Steps>
+__device__ auto forward(const RowWarp<P>& warp, const StackStep<Indices, Steps...>& stack,
                         const RowValues<P, Width>& x) {
-  return (x >> ... >> StepCall<P, Steps, true>{warp, nth<Is>(stack)});
+  return forward_through<0, sizeof...(Steps)>(warp, stack, x);
 }
 
-template <bool WantsDx, KernelPolicy P, NetStep Step>
-__device__ StepCall<P, Step, false, WantsDx> backward_call(const RowWarp<P>& warp, const Step& step) {
-  return {warp, step};
-}
-
-template <bool WantsDx, KernelPolicy P, int Width, std::size_t... Is, NetStep... Steps>
-__device__ auto backward(const RowWarp<P>& warp, const StackStep<std::index_sequence<Is...>, Steps...>& stack,
+template <bool WantsDx, KernelPolicy P, int Width, std::copyable Indices, NetStep... Steps>
+__device__ auto backward(const RowWarp<P>& warp, const StackStep<Indices, Steps...>& stack,
                          const RowValues<P, Width>& dy) {
-  constexpr std::size_t last = sizeof...(Is) - 1;
-  return (dy >> ... >> backward_call<(WantsDx || Is != last)>(warp, nth<last - Is>(stack)));
+  return backward_through<WantsDx, 0, sizeof...(Steps)>(warp, stack, dy);
 }
 
 /// Starts to copy the weights that stay in shared memory.

@@ -2,6 +2,7 @@
 /// Launches a kernel that needs more than the triple chevrons offer: over 48 KB of shared memory, clusters, or a
 /// cooperative or early launch.
 
+#include <algorithm>
 #include <cstddef>
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/runtime/check.cuh>
@@ -17,6 +18,9 @@ struct LaunchShape {
   int cluster = 1;
   bool cooperative = false;  ///< its blocks wait for one another, so all must run at once
   bool early = false;        ///< it calls await_previous_kernel, so it may start before that has ended
+
+  /// For a kernel whose `shared_bytes` vary: their limit, which all host threads share.
+  int most_shared_bytes = 0;
 };
 
 template <Functor... Parameters>
@@ -38,7 +42,8 @@ void launch_kernel(void (*kernel)(Parameters...), const LaunchShape& shape,
   }
   const cudaLaunchConfig_t config{shape.grid,   shape.block, static_cast<std::size_t>(shape.shared_bytes),
                                   shape.stream, attributes,  count};
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             std::max(shape.shared_bytes, shape.most_shared_bytes)),
         "asking for shared memory");
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }

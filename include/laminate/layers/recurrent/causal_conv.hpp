@@ -25,18 +25,32 @@ struct ConvStrips {
 
   LAMINATE_HD int taps() const { return static_cast<int>(weight.cols); }
   LAMINATE_HD int in_sequence() const { return ceil_div(length, strip); }
+  LAMINATE_HD Index row_of(Index sequence, int token) const { return sequence * length + math::min(token, length - 1); }
   LAMINATE_HD ColumnSpan span(Index sequence, int token) const { return {sequence * length + token, 0, weight.rows}; }
   LAMINATE_HD ColumnSpan history(Index sequence, int back) const {
     return {sequence, (taps() - 1 - back) * weight.rows, weight.rows};
   }
 
   LAMINATE_HD Values input(Index sequence, int token, At at) const {
-    if (token >= 0) return token < length ? span(sequence, token).read(x, at) : Values{};
+    if (token >= 0) return span(sequence, token).read(x, at);
     return initial && -token < taps() ? history(sequence, -token).read(initial, at) : Values{};
   }
 
   LAMINATE_HD bool resets(Index sequence, int token) const {
-    return positions && token >= 0 && token < length && positions(sequence * length + token, 0) == 0;
+    return positions && token >= 0 && positions(sequence * length + token, 0) == 0;
+  }
+
+  /// Four tokens from `token` on, with no branch between their loads. Past the sequence's end, its last one repeats.
+  LAMINATE_HD Few<Stored<T, 4>, 4> four_rows(View<const T> from, Index sequence, int token, At at) const {
+    Few<Stored<T, 4>, 4> rows;
+    LAMINATE_UNROLL
+    for (int i = 0; i < 4; ++i) rows[i] = load_stored(from, At{row_of(sequence, token + i), at.col});
+    return rows;
+  }
+
+  LAMINATE_HD Pack<Token, 4> four_positions(Index sequence, int token) const {
+    if (!positions) return {1, 1, 1, 1};
+    return lanes<4>([&](int i) { return positions(row_of(sequence, token + i), 0); });
   }
 
   /// Each array starts with the latest token.
@@ -59,7 +73,8 @@ struct ConvStrips {
     }
   };
 
-  LAMINATE_HD Window window(At at) const {
+  /// As it is ahead of `token`.
+  LAMINATE_HD Window window(Index sequence, int token, At at) const {
     Window own;
     LAMINATE_UNROLL
     for (int back = 0; back < most_taps; ++back) {
@@ -67,6 +82,8 @@ struct ConvStrips {
         return back < taps() && at.col + i < weight.rows ? convert<R>(weight(at.col + i, taps() - 1 - back)) : 0;
       });
     }
+    for (int back = most_taps - 1; back > 0; --back)
+      own.push(input(sequence, token - back, at), resets(sequence, token - back));
     return own;
   }
 };
@@ -82,16 +99,14 @@ struct ConvolveStrips {
     const typename Strips::At at{0, 4 * cell};
     const Index sequence = static_cast<int>(strip) / own.in_sequence();
     const int first = static_cast<int>(strip) % own.in_sequence() * own.strip;
-    auto window = own.window(at);
-    for (int token = first - 4; token < math::min(first + own.strip, own.length); token += 4) {
-      typename Strips::Values inputs[4];
-      const auto resets = lanes<4>([&](int i) { return own.resets(sequence, token + i); });
-      LAMINATE_UNROLL
-      for (int i = 0; i < 4; ++i) inputs[i] = own.input(sequence, token + i, at);
+    auto window = own.window(sequence, first, at);
+    for (int token = first; token < math::min(first + own.strip, own.length); token += 4) {
+      const auto inputs = own.four_rows(own.x, sequence, token, at);
+      const auto positions = own.four_positions(sequence, token);
       LAMINATE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const auto sum = window.push(inputs[i], resets[i]);
-        if (token < first || token + i >= own.length) continue;
+        const auto sum = window.push(widen(inputs[i]), positions[i] == 0);
+        if (token + i >= own.length) continue;
         own.span(sequence, token + i)
             .write(y, at, own.silu ? lanes<4>([&](int k) { return SiluFunction{}(sum[k]); }) : sum);
       }
@@ -114,21 +129,17 @@ struct ConvolveStripsGradient {
     const Index sequence = static_cast<int>(strip) / own.in_sequence();
     const int first = static_cast<int>(strip) % own.in_sequence() * own.strip;
     const int end = math::min(first + own.strip, own.length);
-    auto window = own.window(at);
+    auto window = own.window(sequence, first, at);
     Values pending[Strips::most_taps]{};
     Values sums[Strips::most_taps]{};
-    for (int token = first - 4; token < end + 3; token += 4) {
-      Values inputs[4];
-      Values gradients[4];
-      const auto resets = lanes<4>([&](int i) { return own.resets(sequence, token + i); });
+    for (int token = first; token < end + 3; token += 4) {
+      const auto inputs = own.four_rows(own.x, sequence, token, at);
+      const auto gradients = own.four_rows(dy, sequence, token, at);
+      const auto positions = own.four_positions(sequence, token);
       LAMINATE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        inputs[i] = own.input(sequence, token + i, at);
-        gradients[i] = token >= first && token + i < own.length ? own.span(sequence, token + i).read(dy, at) : Values{};
-      }
-      LAMINATE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Values d_sum = through_activation(window.push(inputs[i], resets[i]), gradients[i]);
+        const Values sum = window.push(widen(inputs[i]), positions[i] == 0);
+        const Values d_sum = token + i < own.length ? through_activation(sum, widen(gradients[i])) : Values{};
         spread(window, d_sum, token < end, pending, sums);
         if (const int done = token + i - 3; done >= first && done < end)
           own.span(sequence, done).write(dx, at, pending[3]);

@@ -164,8 +164,9 @@ LAMINATE_INLINE void grow_vocabulary(HubConfig& config, Index tokens) {
   Index& vocabulary = config.decoder.shape.vocabulary;
   if (tokens <= vocabulary) return;
   detail::Json json = detail::parse_object(config.json, "the config's JSON");
-  detail::Json& text =
-      detail::family_of({json, "the config's JSON"}).tensors.exports_passed_over ? json["text_config"] : json;
+  const bool nested = json.contains("model_type") &&  // which a preset lacks
+                      detail::family_of({json, "the config's JSON"}).tensors.exports_passed_over;
+  detail::Json& text = nested ? json["text_config"] : json;
   text["vocab_size"] = tokens;
   if (config.decoder.padding) text["pad_token_id"] = *config.decoder.padding;  // it may have counted from the end
   detail::read_size({text, "the grown config"}, "vocab_size");

@@ -186,13 +186,7 @@ LAMINATE_INLINE PeftExport::PeftExport(const ParameterTable& weights, const Tens
     own.name.insert(0, PeftFolder::prefix);
     tensors.emplace_back(&weight, std::move(own));
   }
-  // peft wants all the weights of a module that it saves.
-  for (const WeightInfo& weight : weights.infos()) {
-    StoredWeight own = layout.in_transformers(weight.name);
-    if (!weights[weight.slot].in_base || !config.modules_to_save.contains(module_of(own.name))) continue;
-    own.name.insert(0, PeftFolder::prefix);
-    tensors.emplace_back(&weight, std::move(own));
-  }
+  save_modules_whole(weights, layout);
 
   // Servers expect short names, such as q_proj. Those serve if they pick nothing else, not even in a vision tower.
   std::set<std::string> last_names;
@@ -201,6 +195,25 @@ LAMINATE_INLINE PeftExport::PeftExport(const ParameterTable& weights, const Tens
     return !adapted.contains(path) && last_names.contains(path.substr(path.rfind('.') + 1));
   };
   config.target_modules = layout.exports_passed_over || std::ranges::any_of(others, is_picked) ? adapted : last_names;
+}
+
+/// peft copies a module that it saves with all the modules in it, and wants all their weights.
+LAMINATE_INLINE void PeftExport::save_modules_whole(const ParameterTable& weights, const TensorLayout& layout) {
+  const std::set<std::string> modules = config.modules_to_save;
+  const auto saved_around = [&](const std::string& path) {
+    return std::ranges::find_if(modules, [&](const std::string& module) { return path.starts_with(module + '.'); });
+  };
+  std::erase_if(config.modules_to_save, [&](const std::string& path) { return saved_around(path) != modules.end(); });
+  for (const WeightInfo& weight : weights.infos()) {
+    StoredWeight own = layout.in_transformers(weight.name);
+    const auto module = saved_around(own.name);
+    if (module == modules.end()) continue;
+    require(!weights[weight.slot].is_adapter, "a PEFT folder cannot hold both ", *module,
+            ", whose own weights train, and an adapter inside it");
+    if (!weights[weight.slot].in_base) continue;
+    own.name.insert(0, PeftFolder::prefix);
+    tensors.emplace_back(&weight, std::move(own));
+  }
 }
 
 /// OWNER/NAME for a folder in the Hugging Face hub's cache, and otherwise its path.

@@ -74,6 +74,9 @@ struct PeftExport {
   /// Like write_hub_folder. `origin` is null for a net that is no decoder.
   LAMINATE_INLINE void write(const fs::path& folder, const HubConfig* origin, bool replace,
                              const SafetensorsWriter& values) const;
+
+private:
+  LAMINATE_INLINE void save_modules_whole(const ParameterTable& weights, const TensorLayout& layout);
 };
 
 }  // namespace detail
