@@ -109,7 +109,7 @@ class Rows(TextCase):
         threading.Thread(target=pipe.write_text, args=[lines({"text": "a"})]).start()
         self.assertIn("--format json or --format text", self.refusal("tokenize", self.model, pipe))
 
-    def test_a_table_under_an_unknown_extension_is_not_taken_for_prose(self):
+    def test_a_table_under_an_unknown_extension_is_reported(self):
         rows, prose = lines({"text": "a"}, {"text": "b"}), '{"title": "Tides"}\nThe sea rose.'
         for name, content, kind in [
             ("a.jsonl.txt", rows, "json"),
@@ -118,7 +118,8 @@ class Rows(TextCase):
             ("long.txt", lines({"text": "a " * 50_000}), "json"),
             ("a.CSV.bak", "text\na\n", "csv"),
         ]:
-            self.assertIn(f"--format {kind} or", self.refusal("tokenize", self.model, self.file(name, content)))
+            self.convert("tokenize", self.model, self.file(name, content))
+            self.assertIn(f"--format {kind} or", self.said)
         for content, words, length in [
             (rows, ["--format=json"], 4),
             (rows, ["--format=text"], len(rows) + 1),
@@ -126,7 +127,7 @@ class Rows(TextCase):
             ("[1] {a}", [], 8),
         ]:
             columns = self.convert("tokenize", self.model, self.file("a.txt", content), *words)
-            self.assertEqual(len(columns["input_ids"]), length)
+            self.assertEqual((len(columns["input_ids"]), "--format" in self.said), (length, False))
 
     def test_json_of_another_layout_is_told_which_are_read(self):
         for content, words in [

@@ -83,19 +83,22 @@ def starts_like_json(text: str) -> bool:
     return text[end:].lstrip()[:1] in ("", "{", "[", ",", BOM)
 
 
-def expect_prose(start: str, path: Path) -> None:
-    """A table under an unknown extension must not pass for one document."""
+def expect_prose(start: str, path: Path, report: Report) -> None:
+    """A table must not pass unnoticed for one document. Any unknown extension says that it is one; a pipe does not."""
     is_csv = any(FORMATS.get(suffix.lower()) == "csv" for suffix in path.suffixes)
     if kind := "json" if starts_like_json(start) else "csv" if is_csv else None:
-        raise Refusal(f"{path} may be {kind.upper()} or plain text; say which with --format {kind} or --format text")
+        advice = f"say which with --format {kind} or --format text"
+        if not suffix_of(path):
+            raise Refusal(f"{path} may be {kind.upper()} or plain text; {advice}")
+        report.note(f"read {{}} files as plain text that may be {kind.upper()}; {advice}", str(path))
 
 
-def plain_text(text: IO[str], path: Path, *, is_stated: bool) -> Iterator[str]:
+def plain_text(text: IO[str], path: Path, report: Report, *, is_stated: bool) -> Iterator[str]:
     line = 1
     with reading(path):
         block = text.read(BLOCK)
         if not is_stated:
-            expect_prose(block, path)
+            expect_prose(block, path, report)
         while block:
             if bad := SURROGATE.search(block):
                 line += block.count("\n", 0, bad.start())
@@ -281,6 +284,6 @@ def read_rows(
             return
         with decode(file, path) as text:
             if kind == "text":
-                yield str(path), plain_text(text, path, is_stated=bool(stated))
+                yield str(path), plain_text(text, path, report, is_stated=bool(stated))
             else:
                 yield from (csv_rows if kind == "csv" else json_rows)(text, path, report)
