@@ -108,7 +108,7 @@ class Runs(Case):
         self.assertFalse((run / "model").exists())
 
     def test_a_saved_module_holds_the_modules_in_it(self):
-        base, mixer = DECODERS / "qwen3_5_text", "model.layers.1.linear_attn"
+        base, mixer = DECODERS / "qwen3_5_text", "model.layers.0.linear_attn"
         run = self.train(model=base, data=DATA, steps=1, lora=2, lora_targets="q_proj", modules_to_save=mixer)
         self.assertEqual(settings_of(run / "adapter")["modules_to_save"], [mixer])
         whole = {f"base_model.model.{name}" for name in read_tensors(base / "model.safetensors") if mixer in name}
