@@ -89,7 +89,7 @@ FAULTS = {
     ],
     ("megakernel/row_warp.cuh", "*Megakernel*"): [
         ("tail", "return row(half) < arguments.rows;", "return row(half) < arguments.rows - FAULT;"),
-        ("overwritten", "} else if (first_tile) {", "} else if (first_tile || FAULT) {"),
+        ("overwritten", "} else if (starts_sums) {", "} else if (starts_sums || FAULT) {"),
     ],
 }  # fmt: skip
 

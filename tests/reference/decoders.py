@@ -226,6 +226,8 @@ VARIANTS = {
             | {
                 "head_dim": 16,
                 "linear_conv_kernel_dim": 3,
+                # A head's output can be nearly zero. At the default, its norm then magnifies one ulp to 1e-4.
+                "rms_norm_eps": 0.03,
                 "tie_word_embeddings": True,
                 "layer_types": ["full_attention", "linear_attention"],
                 "rope_parameters": {"rope_type": "default", "rope_theta": 9.0, "mrope_section": [1, 1, 0]},

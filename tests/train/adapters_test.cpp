@@ -74,14 +74,13 @@ TEST_P(Adapters, ARealTimePredictorTakesBothForms) {
 #endif
 
 void expect_fused_adapters(const Plan& plan, Path path, bool fp8) {
-  for (const char* name : {"linear + rotary", "linear + swiglu"}) {
-    if (path == Path::portable) continue;
+  if (path == Path::portable) return;  // it fuses none of these, and its test fails if a Hopper kernel runs
+  for (const char* name : {"linear + rotary", "linear + swiglu"})
     EXPECT_TRUE(runs_on(path, plan.launches, message(fp8 ? "fp8 " : "", name)));
-  }
   const bool is_thin = std::ranges::any_of(plan.launches, [&](const Launch& own) {
     return own.name == "adapter output gradient + gradient of B" && own.path == path;
   });
-  EXPECT_EQ(is_thin, path != Path::portable);
+  EXPECT_TRUE(is_thin);
 }
 
 template <class M>
