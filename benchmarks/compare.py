@@ -57,7 +57,6 @@ ROWS = [
     Row("decoder/cuda/qwen3-1.7b/8x2048/clip", ("compiled", "liger")),
     Row("decoder/cuda/gemma3-1b/8x2048/clip", ("compiled", "liger")),
     Row("decoder/cuda/qwen3-30b-a3b-4-layers/4x2048/clip", ("compiled", "liger")),
-    Row("decoder/cuda/qwen3.5-2b/8x2048/clip", ("compiled", "liger")),
     Row("generate/cuda/7b/1x512/token", ("compiled", "eager")),
     Row("decoder/portable/7b/1x1024/adamw", ("transformers",)),
     Row("decoder/portable/135m/16x2048/adamw", ("transformers",)),

@@ -181,6 +181,7 @@ void in_lists(std::span<const UpdateJob<Weight>> jobs, const Launch& launch) {
 template <std::same_as<Nothing> Weight>
 Tensor<float> find_squares(CudaQueue& queue, MegakernelSums& sums) {
   std::vector<UpdateJob<Weight>> jobs;
+  jobs.reserve(sums.weights.size());
   for (const auto& weight : sums.weights) jobs.push_back({weight.gradient, {}});
   int blocks = 0;
   in_lists<Weight>(jobs, [&](const auto& list) { blocks += list.blocks_before[list.count]; });
