@@ -44,8 +44,9 @@ public:
     bool fused_names = false;        ///< q_proj, k_proj and v_proj are one weight, qkv_proj, as in Phi-3
     double scale = 0;                ///< multiplies the scores; 0 for 1 / √head_dim
     std::optional<QueryKeyNorm> qk_norm{};
-    bool gated =
-        false;  ///< q_proj follows each head's query with as many logits, whose sigmoids scale the head's output
+
+    /// q_proj follows each head's query with as many logits, whose sigmoids scale the head's output.
+    bool gated = false;
   };
 
   template <Floating T, std::movable X = detail::DenseOperand<T>>
