@@ -23,7 +23,7 @@ add_scenario(capture)
 add_scenario(mixers mixers/on_cpu.cpp)
 add_scenario(paged_experts)
 
-# nvcc's time grows with the square of a unit's size, so these nets stay out of the other scenarios' unit.
+# With libstdc++ 12, nvcc's time grows with the square of a unit's size, so these nets are units of their own.
 block()
   set(LAMINATE_JOIN_UNITS OFF)
   add_scenario(networks)

@@ -41,7 +41,7 @@ target_compile_options(sanitized_tests PRIVATE -O0 -fsanitize=address,undefined 
 target_link_options(sanitized_tests PRIVATE -fsanitize=address,undefined)
 
 if(LAMINATE_HAS_CUDA)
-  # nvcc's time grows with the square of a unit's size, so its units are smaller.
+  # With libstdc++ 12, nvcc's time grows with the square of a unit's size, so its units are smaller.
   laminate_join(layers.cu cuda/layers_test.cu)
   laminate_join(kernels.cu cuda/gemm_test.cu cuda/update_test.cu cuda/attention_test.cu)
   laminate_join(runtime.cu cuda/host_test.cu cuda/capture_test.cu cuda/nccl_test.cu cuda/large_test.cu)
