@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <laminate/core/callable.hpp>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -16,9 +17,9 @@ class FunctionRef;
 template <class Result, class... Arguments>
 class FunctionRef<Result(Arguments...)> {
 public:
-  template <class Callable>
-    requires(!std::same_as<Callable, FunctionRef> && std::invocable<const Callable&, Arguments...>)
-  FunctionRef(const Callable& callable) : callable_(std::addressof(callable)), call_(call<Callable>) {}
+  template <class Function>
+    requires(!std::same_as<Function, FunctionRef> && Callable<const Function&, Arguments...>)
+  FunctionRef(const Function& callable) : callable_(std::addressof(callable)), call_(call<Function>) {}
 
   Result operator()(Arguments... arguments) const { return call_(callable_, static_cast<Arguments&&>(arguments)...); }
 
@@ -30,9 +31,9 @@ public:
   }
 
 private:
-  template <std::invocable<Arguments...> Callable>
+  template <Callable<Arguments...> Function>
   static Result call(const void* callable, Arguments... arguments) {
-    return static_cast<Result>((*static_cast<const Callable*>(callable))(static_cast<Arguments&&>(arguments)...));
+    return static_cast<Result>((*static_cast<const Function*>(callable))(static_cast<Arguments&&>(arguments)...));
   }
 
   const void* callable_;

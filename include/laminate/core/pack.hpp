@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/view.hpp>
 
 namespace laminate {
@@ -25,7 +26,7 @@ struct alignas(sizeof(T) * W < 16 ? sizeof(T) * W : 16) Pack {
 };
 
 /// The pack whose lane i is `make(i)`.
-template <int W, std::invocable<int> Make>
+template <int W, detail::Callable<int> Make>
 LAMINATE_HD auto lanes(const Make& make) {
   Pack<decltype(make(0)), W> pack;
   LAMINATE_UNROLL
@@ -109,7 +110,7 @@ LAMINATE_HD Stored<T, W> narrow(const Pack<RealOf<T>, W>& pack) {
 namespace detail {
 
 /// Rounds to T, up or down with the odds that keep the mean. `noise(lane)` gives 16 uniform bits.
-template <Floating T, int W, std::invocable<int> Noise>
+template <Floating T, int W, Callable<int> Noise>
 LAMINATE_HD Stored<T, W> narrow_stochastically(const Pack<RealOf<T>, W>& pack, const Noise& noise) {
   if constexpr (ElementTraits<T>::is_narrow) {
     return lanes<W / 2>([&](int i) {

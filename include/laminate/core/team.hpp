@@ -30,7 +30,7 @@ public:
   LAMINATE_HD bool leads() const { return threads_.rank() == 0; }
 
   /// Calls `visit` on each cell of the row.
-  template <std::invocable<At> Visit>
+  template <detail::Callable<At> Visit>
   LAMINATE_HD void each(const Visit& visit) const {
 #ifdef __CUDA_ARCH__
 #pragma unroll 2
@@ -39,7 +39,7 @@ public:
   }
 
   /// The same from the end, where a pass that has just been made has left the most in cache.
-  template <std::invocable<At> Visit>
+  template <detail::Callable<At> Visit>
   LAMINATE_HD void each_backwards(const Visit& visit) const {
     const unsigned cells = cols_ > first_col() ? ceil_div(cols_ - first_col(), step()) : 0;
 #ifdef __CUDA_ARCH__
@@ -48,7 +48,7 @@ public:
     for (unsigned left = cells; left > 0; --left) visit(At{row_, first_col() + (left - 1) * step()});
   }
 
-  template <std::invocable<At> Values>
+  template <detail::Callable<At> Values>
   LAMINATE_HD R sum(const Values& values) const {
     Pack<R, width> sums{};
     each([&](At at) { sums = plus(sums, without_padding(values(at), at, cols_)); });
@@ -57,7 +57,7 @@ public:
 
   /// What `fetch` reads for each cell of the row. On a GPU, a thread's first few cells are read at once and stay in its
   /// registers, so that several passes over the row wait for memory only once.
-  template <std::invocable<At> Fetch>
+  template <detail::Callable<At> Fetch>
   class Held {
   public:
     using Fetched = std::invoke_result_t<Fetch, At>;
@@ -69,7 +69,7 @@ public:
       }
     }
 
-    template <std::invocable<At, const Fetched&> Visit>
+    template <detail::Callable<At, const Fetched&> Visit>
     LAMINATE_HD void each(const Visit& visit) const {
       LAMINATE_UNROLL
       for (int i = 0; i < count; ++i) {
@@ -79,12 +79,12 @@ public:
         visit(At{team_.row_, next}, fetch_(At{team_.row_, next}));
     }
 
-    template <std::invocable<const Fetched&> Values>
+    template <detail::Callable<const Fetched&> Values>
     LAMINATE_HD R mean(const Values& values) const {
       return mean_at([&](At /*at*/, const Fetched& cell) { return values(cell); });
     }
 
-    template <std::invocable<At, const Fetched&> Values>
+    template <detail::Callable<At, const Fetched&> Values>
     LAMINATE_HD R mean_at(const Values& values) const {
       Pack<R, width> sums{};
       each([&](At at, const Fetched& cell) { sums = plus(sums, without_padding(values(at, cell), at, team_.cols_)); });
@@ -101,17 +101,17 @@ public:
     Fetched cells_[count > 0 ? count : 1]{};
   };
 
-  template <std::invocable<At> Fetch>
+  template <detail::Callable<At> Fetch>
   LAMINATE_HD Held<Fetch> hold(const Fetch& fetch) const {
     return {*this, fetch};
   }
 
-  template <std::invocable<At> Values>
+  template <detail::Callable<At> Values>
   LAMINATE_HD R mean(const Values& values) const {
     return sum(values) / static_cast<R>(cols_);
   }
 
-  template <std::invocable<At> Values>
+  template <detail::Callable<At> Values>
   LAMINATE_HD R max(const Values& values) const {
     R top = math::lowest;
     each([&](At at) { top = math::max(top, largest_lane(without_padding(values(at), at, cols_, top))); });
@@ -119,7 +119,7 @@ public:
   }
 
   /// log Σ exp(values), in one pass and without overflow.
-  template <std::invocable<At> Values>
+  template <detail::Callable<At> Values>
   LAMINATE_HD R log_sum_exp(const Values& values) const {
     R top = math::lowest;
     R total = 0;

@@ -26,7 +26,7 @@ struct QueryBlock {
   }
 
   /// exp(score − normaliser(row, scores)) where the query sees the key, and 0 elsewhere.
-  template <std::invocable<Index, const Eigen::Array<R, 1, Eigen::Dynamic>&> Normaliser>
+  template <Callable<Index, const Eigen::Array<R, 1, Eigen::Dynamic>&> Normaliser>
   Dense<R> probabilities(const Normaliser& normaliser) const {
     Dense<R> p = Dense<R>::Zero(count, keys);
     multiply_add<Form::abt, R>(q, k, as_view(p));

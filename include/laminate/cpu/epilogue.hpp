@@ -6,7 +6,7 @@
 namespace laminate::detail::cpu {
 
 /// Passes `values(at)` to the epilogue for the cells of a row from column `first` to `end`.
-template <Epilogue E, std::invocable<Cell<row_padding>> Values>
+template <Epilogue E, Callable<Cell<row_padding>> Values>
 void finish_row(const E& epilogue, Index row, Index first, Index end, const Values& values) {
   using At = Cell<row_padding>;
   const auto finish = [&](At at) { return epilogue.finish(at, values(at), epilogue.fetch(at)); };

@@ -46,7 +46,7 @@ private:
 };
 
 /// Calls `body` on each of 0 … Count − 1 as a constant, so that the arrays it indexes stay in registers.
-template <int Count, std::invocable<std::integral_constant<int, 0>> Body>
+template <int Count, Callable<std::integral_constant<int, 0>> Body>
 EIGEN_ALWAYS_INLINE void unrolled(const Body& body) {
   [&]<int... Is>(std::integer_sequence<int, Is...>) {
     (body(std::integral_constant<int, Is>{}), ...);

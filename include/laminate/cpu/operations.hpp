@@ -32,7 +32,7 @@ struct OneThread {
   LAMINATE_HD Index rank() const { return 0; }
   LAMINATE_HD Index size() const { return 1; }
 
-  template <std::floating_point R, std::invocable<R, R> Combine>
+  template <std::floating_point R, Callable<R, R> Combine>
   LAMINATE_HD R reduce(R value, const Combine& /*combine*/) const {
     return value;
   }
@@ -343,7 +343,7 @@ private:
   using At = Cell<row_padding>;
 
   /// For work that holds all its arguments by value.
-  template <std::invocable Work>
+  template <detail::Callable Work>
   void launch_or_record(std::string_view name, const Work& work) {
     static_assert(std::is_trivially_copy_constructible_v<Work> && alignof(Work) <= 64);
     tape_ != nullptr ? tape_->add(work, &work, sizeof work) : launch(name, work);

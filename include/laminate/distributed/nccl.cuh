@@ -148,7 +148,7 @@ private:
     detail::check(status, "waiting for the GPU");
   }
 
-  template <std::invocable<ncclComm_t> Use>
+  template <detail::Callable<ncclComm_t> Use>
   void with_communicator(const Use& use) {
     const std::scoped_lock lock(mutex_);
     ncclComm_t communicator = communicator_;
@@ -157,7 +157,7 @@ private:
     use(communicator);
   }
 
-  template <std::invocable Work>
+  template <detail::Callable Work>
   void abort_on_error(const Work& work) {
     try {
       work();

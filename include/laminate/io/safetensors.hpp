@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/element.hpp>
 #include <laminate/core/extent.hpp>
 #include <laminate/io/file.hpp>
@@ -120,7 +121,7 @@ private:
   /// The tensors must fill the rest of the file, with neither gaps nor overlaps.
   LAMINATE_INLINE void check_layout(std::size_t next, std::size_t size) const;
 
-  template <Scalar T, Scalar Raw, std::invocable<Raw> Decode>
+  template <Scalar T, Scalar Raw, detail::Callable<Raw> Decode>
   std::vector<T> read_as(const TensorEntry& from, const Decode& decode) const {
     std::vector<T> values(from.bytes / sizeof(Raw));
     std::vector<Raw> piece(std::min<std::size_t>(values.size(), 1U << 18U));
@@ -141,7 +142,7 @@ private:
 class SafetensorsWriter {
 public:
   /// `values()` returns the tensor's elements as a std::vector.
-  template <std::invocable Values>
+  template <detail::Callable Values>
   void add(const std::string& name, const std::vector<Index>& shape, Values values) {
     using T = typename std::invoke_result_t<Values>::value_type;
     const std::size_t bytes = sizeof(T) * detail::element_count(shape);

@@ -89,7 +89,7 @@ std::vector<T> read_stored(const SafetensorsReader& file, const StoredWeight& st
 }
 
 /// The reverse. `shape` and `values` are the weight's own.
-template <TensorWriter Writer, std::invocable Values>
+template <TensorWriter Writer, Callable Values>
 void add_stored(Writer& writer, const StoredWeight& stored, const std::vector<Index>& shape, const Values& values) {
   if (!stored.transposed) return writer.add(stored.name, shape, values);
   writer.add(stored.name, {shape[1], shape[0]}, [=] { return transposed_values(values(), shape[1]); });
@@ -148,7 +148,7 @@ public:
       : shard_bytes_(shard_bytes), dtype_(std::move(dtype)) {}
 
   /// As SafetensorsWriter::add.
-  template <std::invocable Values>
+  template <Callable Values>
   void add(const std::string& name, const std::vector<Index>& shape, const Values& values) {
     using T = typename std::invoke_result_t<Values>::value_type;
     if (dtype_.empty() || dtype_ == ElementTraits<T>::name)

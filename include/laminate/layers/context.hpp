@@ -218,7 +218,7 @@ public:
   }
 
   /// Runs `body` in another mode.
-  template <std::invocable Body>
+  template <detail::Callable Body>
   auto in_mode(Mode mode, const Body& body) {
     const detail::Override inner(state_.mode, mode);
     return body();
@@ -244,7 +244,7 @@ public:
   RangeCheck range_check() const { return {state_.totals, state_.note}; }
 
   /// A table that layers share for the length of a micro-batch. The first to ask for `key` makes it.
-  template <std::invocable Make>
+  template <detail::Callable Make>
   Tensor<Real> shared_table(const std::string& key, const Make& make) {
     auto& table = state_.tables[key];
     const auto muting = this->ops().mute(false);  // the next to ask may be on the side of a branch that runs

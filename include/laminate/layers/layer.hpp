@@ -79,7 +79,7 @@ template <class... Items>
 inline constexpr bool is_value<std::tuple<Items...>> = (is_value<Items> && ...);
 
 template <class Visit, class V>
-inline constexpr bool visits = std::invocable<const Visit&, V&>;
+inline constexpr bool visits = Callable<const Visit&, V&>;
 template <class Visit, class... Items>
 inline constexpr bool visits<Visit, std::tuple<Items...>> = (visits<Visit, std::remove_reference_t<Items>> && ...);
 template <class Visit, class... Items>

@@ -64,7 +64,7 @@ private:
     return rate == 0 ? std::move(layer) : then(std::move(layer), Dropout(rate));
   }
 
-  template <std::invocable<RmsNorm<>> Use>
+  template <detail::Callable<RmsNorm<>> Use>
   static Any with_norm(const DecoderConfig& config, const Use& use) {
     const Index width = config.shape.width;
     if (config.design.norm == DecoderDesign::Norm::layer) return use(LayerNorm<>({width, config.norm_eps}));

@@ -77,7 +77,7 @@ struct DecoderParts {
   }
 
   /// `make(config, index, window, rotates)` returns each block.
-  template <Layer Block, std::invocable<const DecoderConfig&, Index, Index, bool> Make>
+  template <Layer Block, Callable<const DecoderConfig&, Index, Index, bool> Make>
   static auto blocks(const DecoderConfig& config, const Make& make) {
     const Index layers = checked_extent("the number of layers", S.layers, config.shape.layers);
     require(config.windows.empty() || std::ssize(config.windows) == layers, "there are ", config.windows.size(),

@@ -152,7 +152,7 @@ inline void check_generation(const std::vector<std::vector<Token>>& prompts, con
 using Contexts = std::vector<std::span<const Token>>;
 
 /// The tokens that are added to each text. `next_logits` returns Logits with a row for each context.
-template <std::invocable<const Contexts&> NextLogits>
+template <Callable<const Contexts&> NextLogits>
 std::vector<std::vector<Token>> continue_texts(std::vector<std::vector<Token>> texts, const GenerateOptions& options,
                                                const NextLogits& next_logits) {
   check_generation(texts, options);

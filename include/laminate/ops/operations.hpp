@@ -282,13 +282,13 @@ public:
   }
 
   /// The same for work that decides nothing.
-  template <std::invocable Work>
+  template <Callable Work>
   void on_host(std::string_view reason, const Work& work) {
     ops_.on_host(reason, [&] { work(); });
   }
 
   /// Runs `body`, but its launches only if `taken`. It allocates either way, so that one plan is exact for both.
-  template <std::invocable Body>
+  template <Callable Body>
   auto only_if(bool taken, const Body& body) {
     return ops_.only_if(taken, body);
   }

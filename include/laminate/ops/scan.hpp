@@ -1,6 +1,7 @@
 #pragma once
 /// Describes a scan to either back end.
 
+#include <laminate/core/callable.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/recurrence.hpp>
 #include <laminate/memory/tensor.hpp>
@@ -18,7 +19,7 @@ template <Recurrence C>
 inline constexpr int scan_chunk = C::sizes.gates > 0 ? 32 : 64;
 
 /// The state whose part p is `part(p)`.
-template <Recurrence C, std::invocable<int> Part>
+template <Recurrence C, Callable<int> Part>
 LAMINATE_HD typename C::State state_from(const Part& part) {
   if constexpr (state_parts<C> == 1) {
     return part(0);

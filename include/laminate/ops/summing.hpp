@@ -27,7 +27,7 @@ struct KeepCellSums : Inner {
 };
 
 /// `summed_product` by way of memory. `run` passes a result of [rows, cols] to the epilogue that it is given.
-template <Operations Ops, SummingEpilogue E, std::invocable<const KeepCellSums<E>&> Run>
+template <Operations Ops, SummingEpilogue E, Callable<const KeepCellSums<E>&> Run>
 void sum_through_cells(Ops& ops, std::string_view name, Index rows, Index cols, const E& epilogue, double* total,
                        const Run& run) {
   using R = RealOf<typename E::Element>;

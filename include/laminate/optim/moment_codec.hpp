@@ -52,7 +52,7 @@ LAMINATE_HD Pack<float, W> decode(MomentKind kind, const CodedCell<W>& cell) {
 }
 
 /// `peak` is the group's, and `noise(lane)` gives 16 uniform bits.
-template <int W, std::invocable<int> Noise>
+template <int W, Callable<int> Noise>
 LAMINATE_HD CodedCell<W> encode(MomentKind kind, const Pack<float, W>& levels, std::uint32_t peak, const Noise& noise) {
   CodedCell<W> cell{{}, scale_above(peak)};
   const float scale = float_of(cell.scale << 16U);

@@ -2,6 +2,7 @@
 /// One expert's weights and moments, as a page of host memory and as a file. docs/formats.md describes the file.
 
 #include <array>
+#include <laminate/core/callable.hpp>
 #include <laminate/io/checksum.hpp>
 #include <laminate/io/saved_state.hpp>
 #include <laminate/memory/tensor.hpp>
@@ -34,8 +35,8 @@ public:
   std::size_t bytes() const { return bytes_; }
 
   /// Calls `visit` with a view of the field in `page`.
-  template <std::invocable<View<typename P::Master>> Visit>
-    requires std::invocable<Visit, View<typename P::Moment>>
+  template <Callable<View<typename P::Master>> Visit>
+    requires Callable<Visit, View<typename P::Moment>>
   static void with_view(const Field& field, std::byte* page, const Visit& visit) {
     field.moment < 0 ? visit(view<typename P::Master>(field, page)) : visit(view<typename P::Moment>(field, page));
   }
@@ -94,7 +95,7 @@ public:
   }
 
 private:
-  template <std::invocable<typename P::Master> Visit>
+  template <Callable<typename P::Master> Visit>
   void each_value(std::byte* page, const Visit& visit) const {
     for (const Field& field : fields_) {
       with_view(field, page, [&]<Floating T>(View<T> values) {

@@ -208,7 +208,7 @@ private:
   }
 
   /// Calls `use` with a device view of one of an expert's matrices. An absent expert borrows slot 0 meanwhile.
-  template <std::invocable<const WeightInfo&, View<typename M::Policy::Master>, Index> Use>
+  template <detail::Callable<const WeightInfo&, View<typename M::Policy::Master>, Index> Use>
   void visit(Index expert, const std::string& matrix, const Use& use) {
     require(expert >= 0 && expert < size(), "there is no expert ", expert, " in a pool of ", size());
     const bool down = matrix == "down_proj";

@@ -122,7 +122,7 @@ public:
   }
 
   /// Each expert's demand. Queues the scoring kernels after the step, runs `meanwhile` on the host, and synchronises.
-  template <std::invocable Work>
+  template <Callable Work>
   std::vector<double> want(const Work& meanwhile) {
     ops_.streams().wait(residency_->settled);
     hold_ballot(ops_, ballot_);
@@ -205,7 +205,7 @@ private:
   }
 
   /// Runs `work` on the inbound stream. Nobody waits for its fence: the residency's events order it.
-  template <std::invocable Work>
+  template <Callable Work>
   void inbound(const Work& work) {
     static_cast<void>(ops_.streams().fork(Stream::inbound, work));
   }

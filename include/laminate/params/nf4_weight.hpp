@@ -84,25 +84,33 @@ struct Quantise {
   std::uint8_t* codes;
 
   LAMINATE_HD void operator()(Index /*row*/, Index block) const {
-    float values[nf4_block];
     float largest = 0;
+    each_value(block, [&](Index /*element*/, float value) {
+      // A NaN stays, so that the block's values are NaN too.
+      if (largest == largest && !(std::fabs(value) <= largest))  // NOLINT(misc-redundant-expression)
+        largest = std::fabs(value);
+    });
+    scales[block] = largest;
+    const float factor = 1 / std::fmax(largest, 1e-38F);
+    unsigned latest = 0;
+    each_value(block, [&](Index element, float value) {
+      latest = latest << 4U | nf4_code(value * factor);
+      if (element % 2 == 1) codes[element / 2] = static_cast<std::uint8_t>(latest);
+    });
+  }
+
+private:
+  template <Callable<Index, float> Visit>
+  LAMINATE_HD void each_value(Index block, const Visit& visit) const {
     Index row = block * nf4_block / in.cols;
     Index col = block * nf4_block % in.cols;
-    for (Index i = 0; i < nf4_block; ++i) {
-      values[i] = block * nf4_block + i < size ? convert<float>(in(places != nullptr ? places[row] : row, col)) : 0;
-      // A NaN stays, so that the block's values are NaN too.
-      if (largest == largest && !(std::fabs(values[i]) <= largest))  // NOLINT(misc-redundant-expression)
-        largest = std::fabs(values[i]);
+    LAMINATE_NO_UNROLL
+    for (Index element = block * nf4_block; element < (block + 1) * nf4_block; ++element) {
+      visit(element, element < size ? convert<float>(in(places != nullptr ? places[row] : row, col)) : 0);
       if (++col == in.cols) {
         col = 0;
         ++row;
       }
-    }
-    scales[block] = largest;
-    const float factor = 1 / std::fmax(largest, 1e-38F);
-    for (Index i = 0; i < nf4_block; i += 2) {
-      codes[(block * nf4_block + i) / 2] =
-          static_cast<std::uint8_t>(nf4_code(values[i] * factor) << 4U | nf4_code(values[i + 1] * factor));
     }
   }
 };

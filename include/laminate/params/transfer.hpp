@@ -37,7 +37,7 @@ std::vector<T> transposed_values(const std::vector<T>& matrix, Index cols) {
 }
 
 /// Calls `visit(index in the weight, index in the stored tensor)` on each element.
-template <std::invocable<std::size_t, std::size_t> Visit>
+template <Callable<std::size_t, std::size_t> Visit>
 void for_each_element(const WeightInfo& weight, Index stride, const Visit& visit) {
   const bool vector = weight.shape.size() == 1;
   const Index run = vector ? 1 : weight.shape[1];

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstring>
+#include <laminate/core/callable.hpp>
 #include <laminate/memory/arena.hpp>
 #include <laminate/memory/tensor.hpp>
 #include <laminate/runtime/host_scalar.hpp>
@@ -57,7 +58,7 @@ public:
 
   LAMINATE_INLINE void on_host(std::string_view reason, detail::FunctionRef<void()> work);
 
-  template <std::invocable Body>
+  template <detail::Callable Body>
   auto only_if(bool taken, const Body& body) {
     const detail::Override conditional(conditional_, true);
     const auto muting = mute(muted_ || !taken);

@@ -87,7 +87,7 @@ public:
   ///
   /// Weights that are stored fused, such as q_proj, k_proj and v_proj, are sorted apart in place for their visits,
   /// during which the model cannot run. Afterwards their rows are mixed again, alike in the values and in the gradient.
-  template <std::invocable<const std::string&, View<typename M::Policy::Master>, View<Real>> Visit>
+  template <detail::Callable<const std::string&, View<typename M::Policy::Master>, View<Real>> Visit>
   void for_each(const Visit& visit) {
     core_.for_each([&](const std::string& name, View<typename M::Policy::Master> values, View<Real> gradient) {
       visit(name, values, gradient);

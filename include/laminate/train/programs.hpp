@@ -58,7 +58,7 @@ public:
 
   /// The program for a shape. If there is none, or the model's `revision` or a host scalar has changed, `plan`
   /// fills in a new one.
-  template <std::invocable<Program&> Make>
+  template <Callable<Program&> Make>
   Program& find(std::vector<Index> shape, int revision, const Make& plan) {
     const auto outdated = [](const Program& program) {
       return std::ranges::any_of(program.plan.host_scalars, &SeenScalar::changed);

@@ -5,8 +5,8 @@
 ///   values 4j and 4j + 1      in row l / 4
 ///   values 4j + 2 and 4j + 3  in row l / 4 + 8
 
-#include <concepts>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/sizes.cuh>
 
@@ -32,7 +32,7 @@ __device__ void to_operand(const float (&values)[Count], std::uint32_t (&pairs)[
 }
 
 /// Reduces a value over a quad: the four lanes that share a row.
-template <std::invocable<float, float> Combine>
+template <Callable<float, float> Combine>
 __device__ float quad_reduce(float value, const Combine& combine) {
   value = combine(value, __shfl_xor_sync(whole_warp, value, 1));
   return combine(value, __shfl_xor_sync(whole_warp, value, 2));

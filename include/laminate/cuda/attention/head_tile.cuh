@@ -2,8 +2,8 @@
 /// The building blocks of the portable flash attention kernels: a tile in shared memory that cp.async fills, and its
 /// GEMMs through ldmatrix and mma.sync, in bf16 or TF32. All of these exist from sm_80 on.
 
-#include <concepts>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/element.cuh>
@@ -17,7 +17,7 @@ namespace laminate::detail::gpu {
 
 /// Calls `use(step, stage)` for each step in turn, once the copies that `fetch(step, stage)` started have arrived. With
 /// two stages, those of the next step are in flight meanwhile.
-template <int Stages, std::invocable<int, int> Fetch, std::invocable<int, int> Use>
+template <int Stages, Callable<int, int> Fetch, Callable<int, int> Use>
   requires(Stages == 1 || Stages == 2)
 __device__ void pipelined(int steps, const Fetch& fetch, const Use& use) {
   fetch(0, 0);

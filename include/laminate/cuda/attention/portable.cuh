@@ -10,7 +10,7 @@
 /// The backward pass computes the scores twice, so that each gradient has one writer and a fixed order of summation.
 
 #include <algorithm>
-#include <concepts>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
@@ -70,7 +70,7 @@ struct KeyStream {
   int top = static_cast<int>((gridDim.x - 1 - blockIdx.x) / shape.heads) * Tiles::kept_rows;
 
   /// Calls `use(masked scores, their place, keys, values)` on each tile of keys, from the last backwards.
-  template <std::invocable<typename Tiles::Scores&, FragmentPlace<Drops>, Streamed, Streamed> Use>
+  template <Callable<typename Tiles::Scores&, FragmentPlace<Drops>, Streamed, Streamed> Use>
   __device__ void each(View<const T> qkv, const Use& use) const {
     const auto queries = Tiles::kept(0);
     queries.fetch(qkv, top, head, shape.head_dim);

@@ -59,7 +59,7 @@ private:
 
   /// Calls `launch` with two constants: the narrowest of the flash kernels' head sizes that holds this one, and whether
   /// there is dropout.
-  template <std::invocable<std::integral_constant<int, 64>, std::true_type> Launch>
+  template <Callable<std::integral_constant<int, 64>, std::true_type> Launch>
   void with_constants(const Launch& launch) const {
     const auto at = [&](auto size) {
       shape_.dropout ? launch(size, std::true_type{}) : launch(size, std::false_type{});
@@ -73,7 +73,7 @@ private:
   Tensor<float> statistics_table() { return queue_.template allocate<float>(Index{2} * shape_.heads, padded_rows()); }
 
   /// The workspace has `floats` for each query and head, and a little more.
-  template <std::invocable<const Call&> Work>
+  template <Callable<const Call&> Work>
   void with_vendor(std::string_view name, Index floats, const Work& work) {
     const Index rows = shape_.rows / shape_.length * round_up(shape_.length, attention_tile);
     const auto bytes = static_cast<std::size_t>(rows * shape_.heads * floats) * sizeof(float) + (1U << 20U);

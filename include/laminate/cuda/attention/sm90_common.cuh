@@ -7,8 +7,8 @@
 /// A kernel's HeadDim is 64, 128 or 256. It serves any narrower head too, which TMA pads with zeros.
 
 #include <algorithm>
-#include <concepts>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/arch/ldmatrix.cuh>
 #include <laminate/cuda/arch/mbarrier.cuh>
@@ -50,7 +50,7 @@ __device__ inline Mbarrier begin_task(StageBarriers barriers, PipelineState<1>& 
 
 /// For a consumer: calls `work` on each task, once its tiles have arrived. Every consumer thread reads `slot`, so every
 /// one must arrive on the empty barrier.
-template <std::invocable<FlashTask> Work>
+template <Callable<FlashTask> Work>
 __device__ void each_task(StageBarriers barriers, const FlashTask& slot, const Work& work) {
   for (PipelineState<1> tasks;; tasks.advance()) {
     barriers.full().wait(tasks.phase);
@@ -89,7 +89,7 @@ public:
   }
 
   /// Calls `work(top, head)` on each task that this block takes, with its first head.
-  template <std::invocable<int, int> Work>
+  template <Callable<int, int> Work>
   __device__ void each(bool last_tile_first, const Work& work) const {
     for (int index = static_cast<int>(blockIdx.x); index < tiles_ * batch_heads_;
          index = counter_.next(static_cast<int>(gridDim.x), tiles_ * batch_heads_)) {
@@ -133,7 +133,7 @@ __device__ void write_operand(std::uint32_t to, const std::uint32_t* pairs) {
 
 /// A warp's store through shared memory. Once its previous TMA store has read the staging memory, all lanes `fill` that
 /// memory, and then one lane calls `send` to issue the next store.
-template <std::invocable Fill, std::invocable Send>
+template <Callable Fill, Callable Send>
 __device__ void staged_store(const Fill& fill, const Send& send) {
   tma_store_wait();
   __syncwarp();

@@ -5,7 +5,7 @@
 /// Tiles run over the rows of the whole batch. The bounds of sequences, packed documents and sliding windows are all
 /// expressed as one mask.
 
-#include <concepts>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/cuda/arch/fragment.cuh>
@@ -122,7 +122,7 @@ public:
   }
 
 private:
-  template <std::invocable<int> Range>
+  template <Callable<int> Range>
   __device__ explicit Mask(const Range& range)
       : seen_{range(0), range(1)},
         common_{__reduce_max_sync(whole_warp, seen_[1].x), __reduce_min_sync(whole_warp, seen_[0].y)} {}
@@ -186,7 +186,7 @@ private:
 
 /// For the backward pass's transposed fragments, whose columns are queries. Calls `change(value&, i, statistic)` on
 /// each value, with its query's entry in `statistics`.
-template <int Count, std::invocable<float&, int, float> Change>
+template <int Count, Callable<float&, int, float> Change>
 __device__ void with_each_query(float (&values)[Count], const float* statistics, const Change& change) {
 #pragma unroll
   for (int first = 0; first < Count; first += 4) {

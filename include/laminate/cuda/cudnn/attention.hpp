@@ -96,7 +96,7 @@ private:
   }
 
   /// `key` tells apart the graphs of one shape.
-  template <std::invocable<Graph&> Describe>
+  template <Callable<Graph&> Describe>
   void execute(const AttentionShape& shape, CudnnGraphs::Key key, const Describe& describe, Pointers& pointers) const {
     key.second.insert(key.second.end(),
                       {shape.rows, shape.length, shape.heads, shape.kv_heads, shape.head_dim, shape.window});

@@ -32,7 +32,7 @@ public:
     handle_.reset(handle);
   }
 
-  template <Floating T, std::invocable<Graph&> Describe>
+  template <Floating T, Callable<Graph&> Describe>
   void execute(const Vendor::Call& call, const Key& key, const Describe& describe, Pointers& pointers,
                const Choice& choice) {
     using cudnn_frontend::DataType_t;

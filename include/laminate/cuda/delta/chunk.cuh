@@ -17,6 +17,7 @@
 #include <laminate/cuda/arch/tma.cuh>
 #include <laminate/cuda/arch/warpgroup.cuh>
 #include <laminate/cuda/gemm/core_tile.cuh>
+#include <laminate/cuda/reduce/warp.cuh>
 #include <laminate/ops/delta_rule.hpp>
 
 namespace laminate::detail::gpu::delta {
@@ -91,7 +92,7 @@ struct Task {
 
   /// Shares out the chunk's part of `cols` columns from `first` on, of at most `Cols`, among a block's threads. Calls
   /// `visit(address in the tile, pointer, inside)` on this one's runs of 16 bytes.
-  template <int Threads, int Cols, OperandTile Tile, Bf16 Element, std::invocable<std::uint32_t, Element*, bool> Visit>
+  template <int Threads, int Cols, OperandTile Tile, Bf16 Element, Callable<std::uint32_t, Element*, bool> Visit>
   __device__ void each_run(Tile tile, View<Element> matrix, int first, int cols, const Visit& visit) const {
     constexpr int across = Cols / 8;
     constexpr int down = Threads / across;
@@ -172,14 +173,8 @@ __device__ inline Pack<float, 2> row_dots(const Square& values, HeadTile tile) {
 
 /// The inclusive running sums of a warp's 64 values, two to a lane.
 __device__ inline Pack<float, 2> running_sums(Pack<float, 2> values) {
-  float sum = values[0] + values[1];
-#pragma unroll
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const float other = __shfl_up_sync(whole_warp, sum, distance);
-    if (lane_id() >= distance) sum += other;
-  }
-  const float before = __shfl_up_sync(whole_warp, sum, 1);
-  return {lane_id() > 0 ? before + values[0] : values[0], sum};
+  const float first = warp_sum_before(values[0] + values[1]) + values[0];
+  return {first, first + values[1]};
 }
 
 /// What differs between the two paths.

@@ -83,7 +83,7 @@ public:
   }
 
   /// Calls `visit(i, element)` on the lane's elements of a carried state.
-  template <class Carried, std::invocable<int, Carried&> Visit>
+  template <class Carried, Callable<int, Carried&> Visit>
     requires std::same_as<const Carried, const float>
   __device__ void each_carried(View<Carried> states, const Visit& visit) const {
     Carried* first = &states(sequence_, heads_.state_col(head_, fragment_col()) + value_col(0));
@@ -105,7 +105,7 @@ private:
   __device__ int value_col(int half) const { return warp_col_ + lane_id() / 8 * 4 + 2 * half + lane_id() / 4 % 2; }
 
   /// Calls `visit(i, at, inside)` on each four columns that are a lane's pairs `i` and `i` + 1, before the transpose.
-  template <Bf16 Element, std::invocable<int, Element*, bool> Visit>
+  template <Bf16 Element, Callable<int, Element*, bool> Visit>
   __device__ void each_four(const Task& task, View<Element> matrix, int first, const Visit& visit) const {
     const int col = warp_col_ + lane_id() % 4 * 4;
     const int below = col < heads_.value_dim ? task.rows - lane_id() / 4 : 0;

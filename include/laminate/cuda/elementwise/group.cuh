@@ -25,7 +25,7 @@ __device__ void share(Peaks<Count>& peaks) {
 
 /// Finishes and commits a lane's cell, of which `inside` elements lie in the matrix; that is 0 or less past its edge.
 /// `finish()` calls the epilogue's. As for `share`, lanes beyond the edge must call this too.
-template <GroupEpilogue E, int W, std::invocable Finish>
+template <GroupEpilogue E, int W, Callable Finish>
 __device__ void finish_in_group(const E& epilogue, Cell<W> at, int inside, const Finish& finish) {
   decltype(finish()) levels{};
   if (inside > 0) levels = finish();

@@ -76,7 +76,7 @@ void gemm_on_sm90(CudaQueue& queue, std::string_view name, const Gemm<F, T>& gem
 
 /// Each consumer warp keeps one sum for each tile, so their order does not depend on which block took it.
 /// `run` passes a GEMM to the epilogue that it is given, and `shape` is its warp_sums_shape.
-template <SummingEpilogue E, std::invocable<const sm90::WithWarpSums<E>&> Run>
+template <SummingEpilogue E, Callable<const sm90::WithWarpSums<E>&> Run>
 void sum_through_warps(CudaQueue& queue, std::pair<Index, Index> shape, const E& epilogue, double* total,
                        const Run& run) {
   const auto [down, across] = shape;

@@ -140,7 +140,7 @@ private:
   __device__ Mbarrier full(int turn) const { return barrier(bands + turn % (bands * warps)); }
 
   /// `await` returns once the band is in shared memory.
-  template <std::invocable Await>
+  template <Callable Await>
   __device__ void finish_band(const E& epilogue, TileCoord tile, int band, const Await& await) const {
     const int lane = gpu::lane_id();
     const int top = tile.row + band * band_rows;

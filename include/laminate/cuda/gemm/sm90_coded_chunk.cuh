@@ -102,13 +102,13 @@ private:
         [&](int half, int k) { scales[half][k] = __byte_perm(scales[half][k], cells[half][k].scale, 0x5432); });
   }
 
-  template <std::invocable<int, int> Visit>
+  template <Callable<int, int> Visit>
   __device__ static void for_each_code(const Visit& visit) {
 #pragma unroll
     for (int i = 0; i < pairs * coded; ++i) visit(i / coded, i % coded);
   }
 
-  template <std::invocable<int, int> Visit>
+  template <Callable<int, int> Visit>
   __device__ static void for_each_scale(const Visit& visit) {
 #pragma unroll
     for (int i = 0; i < 2 * coded; ++i) visit(i / coded, i % coded);
@@ -123,7 +123,7 @@ private:
   }
 
   /// Calls `visit(held, stored)` on each of this lane's words of two scales. `stored` is null where there is none.
-  template <std::invocable<std::uint32_t&, std::uint32_t*> Visit>
+  template <Callable<std::uint32_t&, std::uint32_t*> Visit>
   __device__ void for_own_scales(const E& epilogue, TileCoord tile, int rows, const Visit& visit) {
     const int chunk = gpu::lane_id() % 4;
     const int col = tile.col + chunk % 2 * cols;

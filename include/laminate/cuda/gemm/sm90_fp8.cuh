@@ -68,7 +68,7 @@ class Fp8Sums;
 template <>
 class Fp8Sums<Promotion::each_block> {
 public:
-  template <std::invocable Release>
+  template <Callable Release>
   __device__ void add(float (&acc)[128], const Fp8Tile& tile, int /*index*/, const Release& release) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -92,7 +92,7 @@ public:
 template <>
 class Fp8Sums<Promotion::seldom> {
 public:
-  template <std::invocable Release>
+  template <Callable Release>
   __device__ void add(float (&acc)[128], const Fp8Tile& tile, int index, const Release& release) {
     const float ratios[] = {math::divide(units_.x, tile.scales.x), math::divide(units_.y, tile.scales.y)};
     // A much smaller unit could overflow the sums, and NaN has to reach the totals.

@@ -41,7 +41,7 @@ inline constexpr int table_run = F::features % 2 == 0 ? 2 : 1;
 /// Two neighbouring lanes hold four adjacent columns of a row, and look them up together: each takes one side of the
 /// cell, so that their two entries mostly go as one request. `visit(column, offset, weight)` gets the column among
 /// the four, and where in the table the `table_run` elements from there on lie.
-template <KernelPolicy P, Floating T, TableLookup F, std::invocable<int, int, float> Visit>
+template <KernelPolicy P, Floating T, TableLookup F, Callable<int, int, float> Visit>
 __device__ void each_entry(const RowWarp<P>& warp, const TableStep<T, F>& step, const Few<float, F::in>& point, int i,
                            const Visit& visit) {
 #pragma unroll

@@ -48,7 +48,7 @@ __device__ void prefetch_input(const RowWarp<P>& warp, Index first) {
 }
 
 /// Calls `visit` on each four of the sums in shared memory, with their index.
-template <KernelPolicy P, std::invocable<Pack<float, 4>&, int> Visit>
+template <KernelPolicy P, Callable<Pack<float, 4>&, int> Visit>
 __device__ void each_shared_sum(const RowWarp<P>& warp, const Visit& visit) {
   for (int i = warp.thread; i < warp.layout().shared_sums_count / 4; i += warp.threads)
     visit(reinterpret_cast<Pack<float, 4>*>(warp.shared_sums())[i], i);

@@ -130,7 +130,7 @@ public:
   }
 
   /// Value number i is `make(i)`, or in the padding zero.
-  template <int Width, std::invocable<int> Make>
+  template <int Width, Callable<int> Make>
   __device__ Values<Width> values(const Make& make) const {
     Values<Width> all;
 #pragma unroll
@@ -160,7 +160,7 @@ public:
   }
 
   /// Combines each row's values. The result has the upper row's, and then the lower one's.
-  template <int Width, std::invocable<int> Value, std::invocable<float, float> Combine>
+  template <int Width, Callable<int> Value, Callable<float, float> Combine>
   __device__ Pack<float, 2> reduce_rows(float start, const Value& value, const Combine& combine) const {
     Pack<float, 2> result{start, start};
 #pragma unroll
@@ -180,7 +180,7 @@ public:
     return result;
   }
 
-  template <int Width, std::invocable<int> Value>
+  template <int Width, Callable<int> Value>
   __device__ Pack<float, 2> sum_rows(const Value& value) const {
     return reduce_rows<Width>(0, value, [](float a, float b) { return a + b; });
   }

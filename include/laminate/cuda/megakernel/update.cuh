@@ -44,7 +44,7 @@ struct UpdateJobs {
   }
 
   /// Calls `visit(index, sums)` on this block's share of a job's groups of four elements, after a barrier.
-  template <std::invocable<int, Pack<float, 4>> Visit>
+  template <Callable<int, Pack<float, 4>> Visit>
   __device__ void each_sum(int number, const Visit& visit) const {
     __shared__ Pack<float, 4> partials[summing_threads];
     const GradientParts& parts = jobs[number].gradient;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(summing_threads + warp_size)
 }
 
 /// Calls `launch(list)` on the jobs, a list at a time, and at least once.
-template <Functor Weight, std::invocable<const UpdateJobs<Weight>&> Launch>
+template <Functor Weight, Callable<const UpdateJobs<Weight>&> Launch>
 void in_lists(std::span<const UpdateJob<Weight>> jobs, const Launch& launch) {
   for (std::size_t first = 0; first == 0 || first < jobs.size(); first += UpdateJobs<Weight>::capacity) {
     UpdateJobs<Weight> list;

@@ -27,7 +27,7 @@ struct RowThreads {
   LAMINATE_HD Index rank() const { return thread; }
   LAMINATE_HD Index size() const { return count; }
 
-  template <std::floating_point R, std::invocable<R, R> Combine>
+  template <std::floating_point R, Callable<R, R> Combine>
   LAMINATE_HD R reduce(R value, [[maybe_unused]] const Combine& combine) const {
 #ifdef __CUDA_ARCH__
     value = warp_reduce(value, combine);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
+#include <laminate/core/callable.hpp>
 #include <laminate/cuda/runtime/check.cuh>
 #include <list>
 
@@ -46,7 +46,7 @@ public:
   }
 
   /// Captures what `body` queues on `stream`.
-  template <std::invocable Body>
+  template <Callable Body>
   void capture(cudaStream_t stream, const Body& body) {
     begin(stream);
     try {

@@ -1,9 +1,9 @@
 #pragma once
 /// One lane's share of a scan: a run of tokens in two columns, which are two real channels or one complex channel.
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/element.cuh>
@@ -57,7 +57,7 @@ public:
   }
 
   /// Writes `value(t)` for each token in turn.
-  template <std::invocable<int> Value>
+  template <Callable<int> Value>
   __device__ void write(const Value& value) const {
 #pragma unroll
     for (int first = 0; first < L::run; first += 4) {
@@ -117,7 +117,7 @@ public:
   __device__ int col(int i) const { return block_.x_col(ScanBlock<L>::column(i)); }
 
   /// The pair whose channel c is `make(c)`.
-  template <std::invocable<int> Make>
+  template <Callable<int> Make>
   __device__ static Pair pair_of(const Make& make) {
     if constexpr (channels == 1) {
       return make(0);

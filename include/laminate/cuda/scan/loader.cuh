@@ -1,9 +1,9 @@
 #pragma once
 /// Loads a scan's tiles into shared memory with cp.async, and stores its results from there.
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
@@ -82,7 +82,7 @@ private:
 
   /// Calls `move(shared, global, present, Cell<width>)` on each of this thread's units. If the tensor's columns are not
   /// aligned, it is called on each element instead, with a width of 1.
-  template <Floating U, std::invocable<std::byte*, U*, bool, Cell<1>> Move>
+  template <Floating U, Callable<std::byte*, U*, bool, Cell<1>> Move>
   __device__ void each(std::byte* plane, View<U> tensor, int first_token, int gate, const Move& move) const {
     const int slot = static_cast<int>(threadIdx.x / units);
     plane += L::offset(slot, column());

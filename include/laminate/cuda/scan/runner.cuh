@@ -63,7 +63,7 @@ private:
   /// more than they bring.
   static constexpr int most_splits = 33;
 
-  template <bool Backward, std::invocable<std::type_identity<GivenGates<ScanLayout<C, T, Backward>>>> Use>
+  template <bool Backward, Callable<std::type_identity<GivenGates<ScanLayout<C, T, Backward>>>> Use>
   void choose(const Use& use) const {
     const ScanFusion fused = fusion();
     if constexpr (can_fuse_gates) {

@@ -5,9 +5,9 @@
 /// shared memory. The GEMMs are transposed, gatesᵀ = W xᵀ, and each warpgroup takes 64 channels. wgmma then leaves each
 /// gate in the lane that scans its channel and token.
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
 #include <laminate/cuda/arch/tma.cuh>
@@ -65,7 +65,7 @@ public:
 
   /// dx += d_gates W. Each thread calls this after writing its gates' gradients to their planes. `meanwhile` runs while
   /// the GEMMs are in flight, and may read those planes.
-  template <std::invocable Meanwhile>
+  template <Callable Meanwhile>
   __device__ void backpropagate(gpu::TwoReals (&dx)[L::run], const Meanwhile& meanwhile) const {
     if constexpr (built_for_hopper) {
       float acc[2 * L::run];

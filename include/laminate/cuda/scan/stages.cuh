@@ -1,8 +1,8 @@
 #pragma once
 /// The cp.async pipeline of the scan kernels: a ring of shared-memory stages, through which a block's tiles pass.
 
-#include <concepts>
 #include <cstddef>
+#include <laminate/core/callable.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/shared.cuh>
 #include <laminate/cuda/scan/layout.cuh>
@@ -27,8 +27,8 @@ struct StagedTile {
 ///   use(tile, previous)  to compute on the current tile
 ///
 /// One __syncthreads in each iteration is enough, since a thread overwrites only the bytes that it has itself stored.
-template <AnyScanLayout L, std::invocable<StagedTile> Fetch, std::invocable Fence,
-          std::invocable<StagedTile, StagedTile> Use, std::invocable<StagedTile> StoreResults>
+template <AnyScanLayout L, Callable<StagedTile> Fetch, Callable Fence, Callable<StagedTile, StagedTile> Use,
+          Callable<StagedTile> StoreResults>
 __device__ void for_each_tile(const ScanBlock<L>& block, const Fetch& fetch, const Fence& fence, const Use& use,
                               const StoreResults& store) {
   constexpr int ahead = L::stages - 1 - L::lag;

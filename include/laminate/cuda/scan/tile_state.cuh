@@ -4,8 +4,8 @@
 /// The memory is filled with `unpublished` before the kernel starts. Each word therefore shows by itself whether it has
 /// been written, and neither a status flag nor a fence is needed.
 
-#include <concepts>
 #include <cstdint>
+#include <laminate/core/callable.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/pack.hpp>
 
@@ -62,7 +62,7 @@ public:
   }
 
   /// Waits until the states are published, and calls `read` on the values of each, in order.
-  template <std::invocable<Pack<float, Words>> Read>
+  template <Callable<Pack<float, Words>> Read>
   __device__ void read_all(const Read& read) {
 #pragma unroll 1
     for (; count_ > 0; count_ -= batch, states_ += batch * stride_, loaded_[0][0] = unpublished) {

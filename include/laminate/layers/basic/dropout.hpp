@@ -7,7 +7,7 @@ namespace laminate {
 namespace detail {
 
 /// Calls `run` with the epilogue that drops, adds the Ending's addend if there is one, and stores to y.
-template <LayerContext C, std::invocable<Drop<Store<typename C::Element>>> Run>
+template <LayerContext C, Callable<Drop<Store<typename C::Element>>> Run>
 void drop_into(const TensorOf<C>& y, const DropMask& mask, const Ending<C>& ending, const Run& run) {
   using T = typename C::Element;
   if (!ending.addend) return run(Drop<Store<T>>{mask, Store(y.view())});

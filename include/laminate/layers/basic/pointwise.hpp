@@ -106,7 +106,7 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
   }
 
   /// `wrap` makes an epilogue around the one that stores the output.
-  template <LayerContext C, std::invocable<Store<typename C::Element>> Wrap>
+  template <LayerContext C, detail::Callable<Store<typename C::Element>> Wrap>
   auto forward_through(C& ctx, std::string_view name, TensorOf<C> x, const Wrap& wrap) const {
     using T = typename C::Element;
     auto input = linear.for_forward(ctx, std::move(x));
@@ -124,7 +124,7 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
   }
 
   /// `wrap` makes a source around that of the activation's gradient.
-  template <LayerContext C, std::invocable<detail::ThroughDerivative<F, typename C::Element>> Wrap>
+  template <LayerContext C, detail::Callable<detail::ThroughDerivative<F, typename C::Element>> Wrap>
   TensorOf<C> backward_through(C& ctx, std::string_view name, Saved<typename C::Element, detail::OperandOf<C>> saved,
                                TensorOf<C> dy, const Wrap& wrap) const {
     auto gradient = dy.unique() ? dy : ctx.overwrite(saved.before);

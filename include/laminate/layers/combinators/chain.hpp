@@ -41,7 +41,7 @@ template <Value V>
 struct Piped {
   V value;
 
-  template <std::invocable<V> Next>
+  template <Callable<V> Next>
   auto operator>>(const Next& next) && {
     return Piped<std::invoke_result_t<Next, V>>{next(std::move(value))};
   }

@@ -72,7 +72,7 @@ public:
 
 private:
   template <class Visit>
-    requires(std::invocable<const Visit&, std::size_t, Layers&> && ...)
+    requires(detail::Callable<const Visit&, std::size_t, Layers&> && ...)
   void each_layer(const Visit& visit) {
     [&]<std::size_t... Is>(std::index_sequence<Is...>) {
       (visit(Is, detail::item<Is>(layers_)), ...);

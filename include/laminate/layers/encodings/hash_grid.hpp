@@ -19,7 +19,7 @@ struct GridLookup {
   Few<GridLevel, Levels> levels;
   bool smoothstep;
 
-  template <std::invocable<int, float> Visit>
+  template <Callable<int, float> Visit>
   LAMINATE_HD void each_corner(const float* x, int col, int side, const Visit& visit) const {
     const GridCell<float, Dims> cell(levels[col / Features], x, smoothstep);
     LAMINATE_UNROLL

@@ -19,7 +19,7 @@ struct NormBlocks {
   LAMINATE_HD Index band_of(Index row) const { return Banded ? static_cast<int>(row) / static_cast<int>(rows) : 0; }
 
   /// The mean of `value(channel)` over a channel's group.
-  template <std::invocable<Index> OfChannel>
+  template <Callable<Index> OfChannel>
   LAMINATE_HD auto group_mean(Index channel, const OfChannel& value) const {
     decltype(value(0)) total = 0;
     const Index first = channel / channels * channels;

@@ -79,7 +79,7 @@ public:
   }
 
   /// Calls `visit(tap, input row)` on each tap of an output pixel that is not in the padding.
-  template <std::invocable<int, Index> Visit>
+  template <Callable<int, Index> Visit>
   LAMINATE_HD void for_each_input(Index row, const Visit& visit) const {
     const Pixel first = corner(row);
     for (int i = 0; i < down_.kernel; ++i) {
@@ -90,7 +90,7 @@ public:
   }
 
   /// Calls `visit(tap, output row)` on each output pixel that has a tap on an input pixel.
-  template <std::invocable<int, Index> Visit>
+  template <Callable<int, Index> Visit>
   LAMINATE_HD void for_each_output(Index row, const Visit& visit) const {
     const Pixel at = pixel(row, down_.in, across_.in);
     const int last_x = last_out(across_, out_.width, at.x);

@@ -99,7 +99,7 @@ public:
   }
 
 private:
-  template <std::invocable<std::integral_constant<int, 0>> Visit>
+  template <detail::Callable<std::integral_constant<int, 0>> Visit>
   static void for_each_term(const Visit& visit) {
     [&]<int... Is>(std::integer_sequence<int, Is...>) {
       (visit(std::integral_constant<int, Is>{}), ...);

@@ -61,7 +61,7 @@ struct ExpertMlps {
   }
 
   /// `through_router` takes the gradient of the choices' weights, [tokens, top], and returns its share of u's.
-  template <LayerContext C, Floating T, std::invocable<const Tensor<RealOf<T>>&> ThroughRouter>
+  template <LayerContext C, Floating T, Callable<const Tensor<RealOf<T>>&> ThroughRouter>
   Tensor<T> backward(C& ctx, Routed<T>& saved, const Tensor<T>& dy, const ThroughRouter& through_router) const {
     const Index tokens = dy.rows();
     const Index width = dy.cols();

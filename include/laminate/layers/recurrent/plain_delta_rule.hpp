@@ -96,7 +96,7 @@ public:
   }
 
   /// Takes in a token, and calls `visit(at, e, o)`.
-  template <std::invocable<At, Values, Values> Visit>
+  template <Callable<At, Values, Values> Visit>
   LAMINATE_HD void advance(const Inputs& own, const Visit& visit) const {
     team_.each([&](At at) {
       Values e = own.value.read(problem_.qkv, at);

@@ -45,7 +45,7 @@ public:
   }
 
   /// As SafetensorsWriter::add, with the decoder's name and shape.
-  template <std::invocable Values>
+  template <Callable Values>
   void add(const std::string& weight, const std::vector<Index>& shape, const Values& values) {
     add_stored(shards_, layout_.stored(weight), shape, values);
   }

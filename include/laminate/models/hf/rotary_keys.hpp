@@ -73,7 +73,7 @@ inline double read_rotary_fraction(const Fields& fields, const Family& family, d
 }
 
 /// `refuse_unsupported` gets the object with the rotary settings, which may hold keys of the top level too.
-template <std::invocable<const Fields&> Refuse>
+template <Callable<const Fields&> Refuse>
 Rotary read_rotary(const Fields& fields, const Family& family, Index head_dim, Index context_length,
                    const Refuse& refuse_unsupported) {
   Rotary rotary{.theta = fields.get("rope_theta", 1e4), .fraction = read_rotary_fraction(fields, family, 1)};
