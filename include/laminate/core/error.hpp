@@ -23,8 +23,8 @@ LAMINATE_INLINE std::string printable(std::string_view text, std::size_t most = 
 /// What the library throws. The message names the cause. Whatever it quotes from a file, it is safe to print.
 class Error : public std::runtime_error {
 public:
-  explicit Error(const std::string& what) : std::runtime_error(detail::printable(what, 1800)) {}
-  explicit Error(const char* what) : Error(std::string(what)) {}
+  [[gnu::cold]] explicit Error(const std::string& what) : std::runtime_error(detail::printable(what, 1800)) {}
+  [[gnu::cold]] explicit Error(const char* what) : Error(std::string(what)) {}
 };
 
 template <class T>

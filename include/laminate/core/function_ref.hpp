@@ -1,7 +1,7 @@
 #pragma once
 
 #include <concepts>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <memory>
 #include <type_traits>
 #include <utility>

@@ -10,7 +10,7 @@ namespace laminate {
 
 /// Kernels receive functors by value.
 template <class F>
-concept Functor = std::is_trivially_copyable_v<F>;
+concept Functor = detail::TriviallyCopyable<F>;
 
 /// What a layer that needs nothing saves, and what an epilogue that reads nothing fetches.
 struct Nothing {};

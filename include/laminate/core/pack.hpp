@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/view.hpp>
 
 namespace laminate {
@@ -42,8 +42,7 @@ using Stored = Pack<typename ElementTraits<T>::Word, W / ElementTraits<T>::per_w
 namespace detail {
 
 /// Reads memory that is aligned for a P.
-template <class P, Scalar T>
-  requires std::is_trivially_copyable_v<P>
+template <TriviallyCopyable P, Scalar T>
 LAMINATE_HD P read_aligned(const T* from) {
 #ifdef __CUDA_ARCH__
   return *reinterpret_cast<const P*>(from);

@@ -60,7 +60,7 @@ public:
   template <detail::Callable<At> Fetch>
   class Held {
   public:
-    using Fetched = std::invoke_result_t<Fetch, At>;
+    using Fetched = decltype(std::declval<const Fetch&>()(At{}));
 
     LAMINATE_HD Held(const Team& team, const Fetch& fetch) : team_(team), fetch_(fetch) {
       LAMINATE_UNROLL

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/function_ref.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/params/shard.hpp>
@@ -111,22 +112,28 @@ private:
 namespace detail {
 
 /// Ranks::gather for as many values as each rank has in `own`, end to end. Null `ranks` are this process alone.
-template <class T>
-  requires std::is_trivially_copyable_v<T>
+template <TriviallyCopyable T>
 std::vector<T> gather_all(Ranks* ranks, const std::vector<T>& own) {
   if (ranks == nullptr) return own;
   const auto size = static_cast<std::size_t>(ranks->size());
   std::vector<T> all(size * own.size());
-  std::ranges::copy(own, all.begin() + ranks->rank() * std::ssize(own));
+  std::copy(own.begin(), own.end(), all.begin() + ranks->rank() * std::ssize(own));
   ranks->finish(ranks->start({Collective::Kind::gather, reinterpret_cast<std::byte*>(all.data()),
                               std::vector<std::size_t>(size, own.size() * sizeof(T)), 1}));
   return all;
 }
 
+/// Whether all ranks have the same value.
+template <TriviallyCopyable T>
+bool agree(Ranks& ranks, const T& own) {
+  const auto all = ranks.gather(own);
+  return std::count(all.begin(), all.end(), own) == ranks.size();
+}
+
 /// The text of the first rank whose own is not empty, or else an empty one.
 inline std::string first_text(Ranks* ranks, std::string own) {
   const auto sizes = gather_all(ranks, std::vector{own.size()});
-  const auto first = std::ranges::find_if(sizes, [](std::size_t size) { return size > 0; });
+  const auto first = std::find_if(sizes.begin(), sizes.end(), [](std::size_t size) { return size > 0; });
   if (first == sizes.end()) return own;
   own.resize(*first);
   const auto all = gather_all(ranks, std::vector(own.begin(), own.end()));

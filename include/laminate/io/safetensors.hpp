@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/element.hpp>
 #include <laminate/core/extent.hpp>
 #include <laminate/io/file.hpp>

@@ -10,7 +10,7 @@
 namespace laminate {
 
 /// What ctx.forward keeps for ctx.backward. It is empty if no gradient will come this way.
-template <std::movable Saved, Value X>
+template <detail::Movable Saved, Value X>
 struct Trace {
   std::optional<Saved> saved;
   bool wants_input_gradient = false;
@@ -194,7 +194,7 @@ public:
 
   /// Runs a layer backward, and adds `addend`, if there is one. The result is empty if the layer's input was
   /// not tracked.
-  template <HasWidths L, std::movable Saved, Value X, Value Y>
+  template <HasWidths L, detail::Movable Saved, Value X, Value Y>
   X backward(const L& layer, Trace<Saved, X> trace, Y dy, Tensor<Element> addend = {}) {
     if (!trace.saved) return {};
     if (!trace.wants_input_gradient) addend = {};

@@ -119,7 +119,7 @@ std::optional<SampleGrid> grid_of(const V& value) {
 }  // namespace detail
 
 /// What `forward` returns: the output, and what `backward` will need.
-template <Value Y, std::movable S>
+template <Value Y, detail::Movable S>
 struct Forward {
   using Output = Y;
   using Saved = S;
@@ -127,7 +127,7 @@ struct Forward {
   S saved;
 };
 
-template <Value Y, std::movable S>
+template <Value Y, detail::Movable S>
 Forward(Y, S) -> Forward<Y, S>;
 
 /// A Context, of any device and precision.

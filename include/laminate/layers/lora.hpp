@@ -119,7 +119,7 @@ public:
     HostMatrix<Token> sources(out_, 2);
     HostMatrix<Token> a_picks(this->a.rows(), 1);
     HostMatrix<Token> b_picks(this->b.rows(), 1);
-    std::ranges::fill(sources.values, -1);
+    std::fill(sources.values.begin(), sources.values.end(), -1);
     for (Index index = 0, b_row = 0; const WeightInfo& weight : picked_) {
       for (Index row = 0; row < rank_; ++row)
         a_picks(index * rank_ + row, 0) = convert<Token>(index * padded_rank_ + row);

@@ -1,7 +1,7 @@
 #pragma once
 /// Describes a scan to either back end.
 
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/recurrence.hpp>
 #include <laminate/memory/tensor.hpp>

@@ -26,12 +26,15 @@ struct LagPlan {
   int multiprocessors = 0;  ///< that the updates have to themselves
 
   explicit operator bool() const { return !sums.empty(); }
-  bool has(int slot) const { return std::ranges::find(sums, slot, &Sum::slot) != sums.end(); }
+  auto find(int slot) const {
+    return std::find_if(sums.begin(), sums.end(), [&](const Sum& sum) { return sum.slot == slot; });
+  }
+  bool has(int slot) const { return find(slot) != sums.end(); }
 
   /// The sum of a weight whose update lags; empty for any other.
   template <Floating T>
   Tensor<T> sum_of(int slot, const ParameterTable& weights, const Arena& arena) const {
-    const auto found = std::ranges::find(sums, slot, &Sum::slot);
+    const auto found = find(slot);
     if (found == sums.end()) return {};
     return {arena.at(base + found->offset), weights[slot].parameter.rows(), weights[slot].parameter.cols()};
   }

@@ -73,7 +73,7 @@ public:
   template <Device D>
   void evacuate(D& device, const Offloaded& wanted) {
     const auto must_leave = [&](int slot) { return !offloaded_.contains(slot) && !(*this)[slot].empty(); };
-    if (std::ranges::none_of(wanted, must_leave)) return;
+    if (std::none_of(wanted.begin(), wanted.end(), must_leave)) return;
     for (int slot = 0; slot < weights_.size(); ++slot) {
       if (!must_leave(slot)) continue;
       std::vector<Tensor<Moment>> moved;

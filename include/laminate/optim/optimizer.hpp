@@ -31,7 +31,8 @@ public:
   int add_group(const std::vector<int>& slots, const Rule& rule) {
     check(rule);
     check_new_group(slots, &type_tag<Rule>);
-    auto set = std::ranges::find(sets_, &type_tag<Rule>, [](const auto& own) { return own->traits().type; });
+    auto set =
+        std::find_if(sets_.begin(), sets_.end(), [](const auto& own) { return own->traits().type == &type_tag<Rule>; });
     if (set == sets_.end()) set = sets_.insert(set, std::make_unique<TypedRuleSet<D, P, Rule>>(weights_, moments_));
     const auto group = static_cast<int>(groups_.size());
     groups_.push_back(set->get());
@@ -74,8 +75,9 @@ public:
 
   /// Whether `update_all` can apply every rule.
   bool has_plain_rules() const {
-    return std::ranges::all_of(
-        sets_, [](const auto& set) { return set->traits().coded_kinds.empty() && !set->traits().whole_matrices; });
+    return std::all_of(sets_.begin(), sets_.end(), [](const auto& set) {
+      return set->traits().coded_kinds.empty() && !set->traits().whole_matrices;
+    });
   }
 
   /// Of a weight's rule.

@@ -191,7 +191,8 @@ void GradientRouter<Ops, T>::on_own_stream(FunctionRef<void()> work, bool is_gem
   const Index most_gemms = aside_ == Aside::near ? 4 : INT64_MAX;
   const Override inside(aside_, Aside::no);
   behind_.push_back({ops_.streams().fork(Stream::side, work), is_gemm});
-  while (behind_.size() > 10 || std::ranges::count(behind_, true, &Behind::is_gemm) > most_gemms) wait_for_oldest();
+  const auto multiplies = [](const Behind& work) { return work.is_gemm; };
+  while (behind_.size() > 10 || std::count_if(behind_.begin(), behind_.end(), multiplies) > most_gemms) wait_for_oldest();
 }
 
 template <Operations Ops, Floating T>

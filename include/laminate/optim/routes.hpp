@@ -72,7 +72,7 @@ public:
   bool any_conditional() const { return any_conditional_; }
 
   bool all_single() const {
-    return std::ranges::all_of(entries_, [](const Entry& entry) { return entry.uses <= 1; });
+    return std::all_of(entries_.begin(), entries_.end(), [](const Entry& entry) { return entry.uses <= 1; });
   }
 
   /// Each slot's route.

@@ -99,7 +99,7 @@ void TypedRuleSet<D, P, Rule>::begin(Ops& ops, UpdateStart start, std::span<cons
   for (std::size_t first = 0; first < groups.size(); first += most) {
     const auto own = groups.subspan(first, std::min(most, groups.size() - first));
     BeginUpdate<Rule> functor{start, device_rules(), device_steps(), static_cast<int>(first), {}};
-    std::ranges::copy(own, functor.groups);
+    std::copy(own.begin(), own.end(), functor.groups);
     ops.each("begin update", 1, std::ssize(own), functor);
     start.progress = nullptr;
   }

@@ -2,7 +2,7 @@
 /// One expert's weights and moments, as a page of host memory and as a file. docs/formats.md describes the file.
 
 #include <array>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/io/checksum.hpp>
 #include <laminate/io/saved_state.hpp>
 #include <laminate/memory/tensor.hpp>

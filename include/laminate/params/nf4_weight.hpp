@@ -18,7 +18,8 @@ struct Nf4Weights {
     std::erase_if(all, [&](int slot) { return declared.parameters()[static_cast<std::size_t>(slot)].is_vector(); });
     require(!all.empty(), "\"", picked.description(), "\" matches no matrix, and NF4 is only for those");
     for (const WeightInfo& weight : declared.weights()) {
-      require(!declared.declaration(weight.declaration).is_table() || !std::ranges::binary_search(all, weight.slot),
+      require(!declared.declaration(weight.declaration).is_table() ||
+                  !std::binary_search(all.begin(), all.end(), weight.slot),
               weight.name, " is an embedding, which cannot be held in NF4");
     }
     return all;

@@ -29,7 +29,8 @@ LAMINATE_INLINE const Adapter* ParameterTable::adapter_of(const Parameter& param
 
 LAMINATE_INLINE const Adapter* ParameterTable::adapter_of(const WeightInfo& weight) const {
   const Adapter* adapter = adapter_of(declared_.declaration(weight.declaration));
-  return adapter != nullptr && std::ranges::count(adapter->weights, weight.name) > 0 ? adapter : nullptr;
+  return adapter != nullptr && std::count(adapter->weights.begin(), adapter->weights.end(), weight.name) > 0 ? adapter
+                                                                                                             : nullptr;
 }
 
 LAMINATE_INLINE bool ParameterTable::adapters_untie(const WeightInfo& weight) const {

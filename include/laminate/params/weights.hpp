@@ -31,7 +31,7 @@ public:
     std::vector<WeightHandle<P>> handles(added.size());
     std::vector<std::pair<std::size_t, std::size_t>> offsets(added.size());
     for (std::size_t i = 0; i < added.size(); ++i) {
-      if (const Parameter& p = added[i]; std::ranges::binary_search(quantised, p.slot())) {
+      if (const Parameter& p = added[i]; std::binary_search(quantised.begin(), quantised.end(), p.slot())) {
         handles[i].nf4 = std::make_shared<Nf4Weight>(p, layout);
       } else {
         const std::size_t master = layout.add<Master>(p.rows(), p.cols());
@@ -65,7 +65,7 @@ public:
   /// Picks the weights that are in NF4 here, if there are any.
   std::optional<Nf4Weights> quantised() const {
     const auto is_nf4 = [this](const WeightInfo& weight) { return handle(weight.slot).nf4 != nullptr; };
-    if (std::ranges::none_of(infos(), is_nf4)) return std::nullopt;
+    if (std::none_of(infos().begin(), infos().end(), is_nf4)) return std::nullopt;
     return Nf4Weights({"the weights in NF4", is_nf4});
   }
 

@@ -79,7 +79,7 @@ public:
 
   /// Notes, once, that some work takes a path much slower than the device's best. `reason` is a whole clause.
   void note_slow_path(const std::string& reason) {
-    if (std::ranges::find(slow_paths_, reason) == slow_paths_.end()) slow_paths_.push_back(reason);
+    if (std::find(slow_paths_.begin(), slow_paths_.end(), reason) == slow_paths_.end()) slow_paths_.push_back(reason);
   }
 
   const std::vector<std::string>& slow_paths() const { return slow_paths_; }

@@ -2,7 +2,7 @@
 
 #include <concepts>
 #include <cstring>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/memory/arena.hpp>
 #include <laminate/memory/tensor.hpp>
 #include <laminate/runtime/host_scalar.hpp>

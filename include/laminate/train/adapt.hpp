@@ -94,7 +94,7 @@ std::vector<typename P::Master> merged_values(const ModelCore<D, P>& model, cons
   const auto scale = static_cast<R>(adapter->options.scale());
   std::vector<R> sums(static_cast<std::size_t>(cols));
   for (Index row = 0; row < weight.shape[0]; ++row) {
-    std::ranges::fill(sums, 0);
+    std::fill(sums.begin(), sums.end(), 0);
     for (Index k = 0; k < rank; ++k) {
       const R own = left[static_cast<std::size_t>(row * rank + k)];
       std::transform(sums.begin(), sums.end(), right.begin() + k * cols, sums.begin(),

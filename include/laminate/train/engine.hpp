@@ -160,8 +160,8 @@ private:
 
   /// If the application is capturing its own graph, throws if the plan has host work or reads a HostScalar.
   void check_capture(const Plan& plan) const {
-    const auto host = std::ranges::find(plan.launches, Path::host, &Launch::path);
-    if ((plan.host_scalars.empty() && host == plan.launches.end()) || !device().capturing()) return;
+    const Launch* host = plan.host_work();
+    if ((plan.host_scalars.empty() && host == nullptr) || !device().capturing()) return;
     require(plan.host_scalars.empty(),
             "the application's graph would keep a HostScalar's value for ever: use a DeviceScalar");
     throw Error(reason_for(*host) + ", so it cannot run inside a graph capture");

@@ -45,8 +45,8 @@ struct Explanation {
   }
 
   int graphs() const {
-    return static_cast<int>(
-        std::ranges::count_if(segments, [](const Segment& segment) { return !segment.launches.empty(); }));
+    return static_cast<int>(std::count_if(segments.begin(), segments.end(),
+                                          [](const Segment& segment) { return !segment.launches.empty(); }));
   }
 
   /// Why the step is split, once for each break.

@@ -165,7 +165,7 @@ void ModelCore<D, P>::choose_fp8(const Selector& selector, Fp8Choice choice) {
   this->weights().settle();
   const std::vector<int> slots = selector.slots(this->weights().infos());
   const auto is_matrix = [&](int slot) { return !this->weights()[slot].parameter.is_vector(); };
-  require(choice != Fp8Choice::always || std::ranges::any_of(slots, is_matrix), selector.description(),
+  require(choice != Fp8Choice::always || std::any_of(slots.begin(), slots.end(), is_matrix), selector.description(),
           " picks no matrix, and FP8 is only for those");
   for (const int slot : slots) this->weights().handle(slot).fp8 = choice;
   this->revise();

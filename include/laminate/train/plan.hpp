@@ -60,7 +60,16 @@ struct Plan {
   bool megakernel = false;
   std::string why_not_megakernel{};
 
-  bool lags() const { return std::ranges::any_of(weights, &WeightPlan::lags); }
+  /// The first launch that runs on the host, or null.
+  const Launch* host_work() const {
+    const auto first =
+        std::find_if(launches.begin(), launches.end(), [](const Launch& own) { return own.path == Path::host; });
+    return first != launches.end() ? &*first : nullptr;
+  }
+
+  bool lags() const {
+    return std::any_of(weights.begin(), weights.end(), [](const WeightPlan& own) { return own.lags; });
+  }
   std::size_t peak_bytes() const { return parameter_bytes + optimizer_bytes + working_bytes; }
 };
 

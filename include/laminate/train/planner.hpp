@@ -98,8 +98,7 @@ private:
       if (weights().handle(slot).residency) return false;
     }
     // A lagged update always runs, which that of a weight behind a host's branch must not.
-    if (uses.any_conditional() || std::ranges::count(program_.plan.launches, Path::host, &Launch::path) > 0)
-      return false;
+    if (uses.any_conditional() || program_.plan.host_work() != nullptr) return false;
     const StepDetails& details = program_.details;
     return step_.options.ranks == nullptr && !details.megakernel && details.strategy.backward_passes == 1 &&
            details.strategy.offloaded.empty();

@@ -61,10 +61,13 @@ public:
   template <Callable<Program&> Make>
   Program& find(std::vector<Index> shape, int revision, const Make& plan) {
     const auto outdated = [](const Program& program) {
-      return std::ranges::any_of(program.plan.host_scalars, &SeenScalar::changed);
+      const auto& seen = program.plan.host_scalars;
+      return std::any_of(seen.begin(), seen.end(), [](const SeenScalar& scalar) { return scalar.changed(); });
     };
-    if (std::exchange(revision_, revision) != revision || std::ranges::any_of(programs_, outdated)) clear();
-    if (const auto known = std::ranges::find(programs_, shape, &Program::shape); known != programs_.end()) {
+    if (std::exchange(revision_, revision) != revision || std::any_of(programs_.begin(), programs_.end(), outdated))
+      clear();
+    const auto fits = [&](const Program& program) { return program.shape == shape; };
+    if (const auto known = std::find_if(programs_.begin(), programs_.end(), fits); known != programs_.end()) {
       programs_.splice(programs_.begin(), programs_, known);
       return programs_.front();
     }

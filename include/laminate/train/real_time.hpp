@@ -25,8 +25,8 @@ public:
     require(is_plain(buffers.options), "of the batch's options, a real-time prediction takes only the length");
     require(plan.host_scalars.empty(),
             "a real-time prediction would keep a HostScalar's value for ever: use a DeviceScalar");
-    const auto host = std::ranges::find(plan.launches, Path::host, &Launch::path);
-    if (host != plan.launches.end()) throw Error(reason_for(*host) + ", so it cannot run in real time");
+    const Launch* host = plan.host_work();
+    if (host != nullptr) throw Error(reason_for(*host) + ", so it cannot run in real time");
     for (int thread = 0; thread < threads; ++thread) copies_.emplace_back(model, buffers, net, plan.working_bytes);
   }
 
@@ -44,8 +44,8 @@ public:
     require(!model.weights().any_sorted(),
             "the model cannot run while for_each is visiting a weight that is stored fused");
     require(model.weights().lagging().trainer == nullptr, "a trainer's update is lagging: call its finish() first");
-    const auto free =
-        std::ranges::find_if(copies_, [](Copy& copy) { return !copy.busy.test_and_set(std::memory_order_acquire); });
+    const auto free = std::find_if(copies_.begin(), copies_.end(),
+                                   [](Copy& copy) { return !copy.busy.test_and_set(std::memory_order_acquire); });
     require(free != copies_.end(), "more threads are predicting than the ", copies_.size(), " that were prepared for");
     const std::unique_ptr<std::atomic_flag, Release> held(&free->busy);
     const Override alone(real_time, true);

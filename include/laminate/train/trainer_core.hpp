@@ -140,7 +140,7 @@ TrainerCore<D, P>::TrainerCore(ModelCore<D, P>& model, Optimizer<D, P>& optimize
                                          exchange.shard_sums ? 1U : 0U,
                                          exchange.narrow ? 1U : 0U,
                                          static_cast<std::uint64_t>(exchange.bucket_size)};
-  require(std::ranges::count(options.ranks->gather(own), own) == options.ranks->size(),
+  require(agree(*options.ranks, own),
           "the ranks differ in their model's size or seed, in clip, in backward_passes or in exchange");
 }
 
@@ -166,8 +166,7 @@ void TrainerCore<D, P>::step(const Objective<Ctx>& objective, const BatchBuffers
   require(options().ranks == nullptr || objective.identity() == 0, "a trainer with ranks cannot update from Gradients");
   wait_for_ranks();
   if (const Index own = buffers.options.micro_batches; step_.sums_shards()) {
-    require(std::ranges::count(options().ranks->gather(own), own) == options().ranks->size(),
-            "with shard_sums, all ranks need the same micro_batches, but they differ");
+    require(agree(*options().ranks, own), "with shard_sums, all ranks need the same micro_batches, but they differ");
   }
   StepProgram& program = prepare(objective, buffers);
   take_step(program, objective, buffers, uses_nccl() ? nullptr : &recording(program));
@@ -178,7 +177,7 @@ auto TrainerCore<D, P>::plan(const Objective<Ctx>& objective, const BatchBuffers
   // What is frozen is part of the key, so that steps that freeze in turn each keep their plan and graph.
   std::vector<Index> key{objective.identity()};
   for (int slot = 0; slot < model_.weights().size(); ++slot) key.push_back(model_.weights()[slot].frozen);
-  std::ranges::copy(shape_key(buffers), std::back_inserter(key));
+  for (const Index part : shape_key(buffers)) key.push_back(part);
   return programs_.find(std::move(key), model_.revision(), [&](StepProgram& program) {
     StepPlanner<D, P>(step_, program).plan(objective, buffers, placed_);
   });
@@ -212,7 +211,7 @@ template <Device D, PrecisionPolicy P>
 void TrainerCore<D, P>::warm_up(const Objective<Ctx>& objective, const BatchBuffers<Ctx>& buffers) {
   StepProgram& program = prepare(objective, buffers);
   require(!model_.device().capturing(), "warm_up cannot run inside a graph capture");
-  if (uses_nccl() || std::ranges::count(program.plan.launches, Path::host, &Launch::path) > 0) return;
+  if (uses_nccl() || program.plan.host_work() != nullptr) return;
   model_.capture(program.plan, buffers, compute(program, objective), recording(program));
 }
 

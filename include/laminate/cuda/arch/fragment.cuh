@@ -6,7 +6,7 @@
 ///   values 4j + 2 and 4j + 3  in row l / 4 + 8
 
 #include <cstdint>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/sizes.cuh>
 

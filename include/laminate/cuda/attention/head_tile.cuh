@@ -3,7 +3,7 @@
 /// GEMMs through ldmatrix and mma.sync, in bf16 or TF32. All of these exist from sm_80 on.
 
 #include <cstdint>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/element.cuh>

@@ -10,7 +10,7 @@
 /// The backward pass computes the scores twice, so that each gradient has one writer and a fixed order of summation.
 
 #include <algorithm>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/functor.hpp>
 #include <laminate/cuda/arch/ldmatrix.cuh>
 #include <laminate/cuda/arch/mbarrier.cuh>

@@ -5,7 +5,7 @@
 /// Tiles run over the rows of the whole batch. The bounds of sequences, packed documents and sliding windows are all
 /// expressed as one mask.
 
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/view.hpp>
 #include <laminate/cuda/arch/fragment.cuh>

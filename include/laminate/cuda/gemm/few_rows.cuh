@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(FewRows::warps* warp_size, FewRows::resident_b
 inline bool has_few_rows(const Gemm<Form::abt, bf16>& gemm) {
   const auto in_cells = [](const Factors<bf16>& term) { return term.a.cols % row_padding == 0; };
   return gemm.rows() <= FewRows::most_rows && gemm.cols() * gemm.k() >= Index{1} << 18 &&
-         gemm.terms.size() <= FewRows::most_terms && std::ranges::all_of(gemm.terms, in_cells);
+         gemm.terms.size() <= FewRows::most_terms && std::all_of(gemm.terms.begin(), gemm.terms.end(), in_cells);
 }
 
 template <Epilogue E>
@@ -120,7 +120,7 @@ void few_rows_gemm(CudaQueue& queue, std::string_view name, const Gemm<Form::abt
       round_up<Index>(ceil_div<Index>(prefetched * groups, Index{early} * FewRows::weight_rows), 128);
   FewRows problem{
       {}, groups, early, static_cast<int>(std::min<Index>(row_bytes, gemm.terms[0].b.cols * Index{sizeof(bf16)}))};
-  std::ranges::copy(gemm.terms, problem.terms);
+  std::copy(gemm.terms.begin(), gemm.terms.end(), problem.terms);
   queue.launch(message(name, " for few rows"), [&](cudaStream_t stream) {
     launch_kernel(few_rows_kernel<E>,
                   {.stream = stream,

@@ -64,8 +64,9 @@ template <Epilogue E, Form F, Floating T>
 bool takes_wide_tiles(const Gemm<F, T>& problem, int multiprocessors) {
   if (!has_wide_tiles<T, E>) return false;
   // TMA takes twice as long over a row that straddles two cache lines, and square tiles then wait for their operands.
-  const bool aligned = std::ranges::all_of(
-      problem.terms, [](const Factors<T>& term) { return (term.a.stride | term.b.stride) % box_cols<T> == 0; });
+  const bool aligned = std::all_of(problem.terms.begin(), problem.terms.end(), [](const Factors<T>& term) {
+    return (term.a.stride | term.b.stride) % box_cols<T> == 0;
+  });
   // Times are in steps of K. A card at its power limit runs the wide mainloop about 6% faster. An asynchronous
   // epilogue has only three warps, so a short mainloop waits for it.
   constexpr std::size_t fetched = sizeof(std::declval<E>().fetch(Cell<row_padding>{}));

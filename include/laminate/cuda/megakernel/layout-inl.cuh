@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <laminate/cuda/megakernel/layout.cuh>
-#include <ranges>
 
 namespace laminate::detail::gpu {
 
@@ -60,7 +59,8 @@ LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Inde
   streams ? void(layout.chunk = take(most_chunk_bytes)) : take_weights();
   if (used + inputs > room) layout.input_tile = take(tile);
   for (const auto* list : {&needs.inputs, &needs.saved}) {
-    for (const auto& [size, place] : *list | std::views::reverse) {
+    for (auto need = list->rbegin(); need != list->rend(); ++need) {
+      const auto& [size, place] = *need;
       const int bytes = size * layout.threads;
       *place = used + bytes <= room ? take(bytes)
                                     : first_spilled + std::exchange(layout.spill_bytes, layout.spill_bytes + bytes);

@@ -2,7 +2,7 @@
 /// Reductions over the lanes of a warp, by shuffles.
 
 #include <concepts>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/element.hpp>
 #include <laminate/cuda/arch/sizes.cuh>
 

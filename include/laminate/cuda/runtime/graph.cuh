@@ -1,7 +1,7 @@
 #pragma once
 
 #include <algorithm>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/cuda/runtime/check.cuh>
 #include <list>
 
@@ -28,7 +28,7 @@ public:
     cudaGraph_t graph = nullptr;
     check(cudaStreamEndCapture(stream, &graph), "ending a graph capture");
     nodes_.reset(graph);
-    const auto updated = std::ranges::find_if(executables_, [&](const Executable& executable) {
+    const auto updated = std::find_if(executables_.begin(), executables_.end(), [&](const Executable& executable) {
       cudaGraphExecUpdateResultInfo result{};
       if (cudaGraphExecUpdate(executable.get(), graph, &result) == cudaSuccess) return true;
       cudaGetLastError();

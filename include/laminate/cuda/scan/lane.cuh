@@ -3,7 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/pack.hpp>
 #include <laminate/cuda/arch/element.cuh>

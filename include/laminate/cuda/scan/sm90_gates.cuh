@@ -7,7 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/sm90.cuh>
 #include <laminate/cuda/arch/tma.cuh>

@@ -2,7 +2,7 @@
 /// The cp.async pipeline of the scan kernels: a ring of shared-memory stages, through which a block's tiles pass.
 
 #include <cstddef>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/cuda/arch/async_copy.cuh>
 #include <laminate/cuda/arch/shared.cuh>
 #include <laminate/cuda/scan/layout.cuh>

@@ -5,7 +5,7 @@
 /// been written, and neither a status flag nor a fence is needed.
 
 #include <cstdint>
-#include <laminate/core/callable.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/core/math.hpp>
 #include <laminate/core/pack.hpp>
 

@@ -94,7 +94,7 @@ struct Fusion<Linear<In, Out>, Pointwise<F>> : LayerBase<In, Out> {
   Fusion(const Linear<In, Out>& first, const Pointwise<F>& second)
       : LayerBase<In, Out>(first), linear(first), activation(second) {}
 
-  template <Floating T, std::movable X = detail::DenseOperand<T>>
+  template <Floating T, detail::Movable X = detail::DenseOperand<T>>
   struct Saved {
     X x;
     Tensor<T> before;

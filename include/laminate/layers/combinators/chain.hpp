@@ -8,32 +8,32 @@
 
 namespace laminate::detail {
 
-template <std::size_t I, std::move_constructible T>
+template <std::size_t I, Movable T>
 struct Item {
   T value;
 };
 
-template <class Indices, std::move_constructible... Ts>
+template <class Indices, Movable... Ts>
 struct ItemList;
 
-template <std::size_t... Is, std::move_constructible... Ts>
+template <std::size_t... Is, Movable... Ts>
 struct ItemList<std::index_sequence<Is...>, Ts...> : Item<Is, Ts>... {};
 
 /// A tuple without the nested bases of std::tuple.
-template <std::move_constructible... Ts>
+template <Movable... Ts>
 using Items = ItemList<std::index_sequence_for<Ts...>, Ts...>;
 
-template <std::size_t I, std::move_constructible T>
+template <std::size_t I, Movable T>
 T& item(Item<I, T>& holder) {
   return holder.value;
 }
 
-template <std::size_t I, std::move_constructible T>
+template <std::size_t I, Movable T>
 const T& item(const Item<I, T>& holder) {
   return holder.value;
 }
 
-template <std::size_t I, std::move_constructible... Ts>
+template <std::size_t I, Movable... Ts>
 using TypeAt = std::remove_reference_t<decltype(item<I>(std::declval<Items<Ts...>&>()))>;
 
 /// `Piped{x} >> f >> g` gives Piped{g(f(x))}. Each value is dropped as soon as the next exists.
@@ -43,7 +43,7 @@ struct Piped {
 
   template <Callable<V> Next>
   auto operator>>(const Next& next) && {
-    return Piped<std::invoke_result_t<Next, V>>{next(std::move(value))};
+    return Piped<decltype(next(std::move(value)))>{next(std::move(value))};
   }
 };
 
@@ -145,7 +145,7 @@ class Chain : public LayerBase<any_width, unknown_width> {
     using Result = ForwardOf<typename Stage<0>::type, C, X>;
   };
 
-  template <LayerContext C, std::size_t S, std::movable Traces>
+  template <LayerContext C, std::size_t S, Movable Traces>
   struct StepForward {
     const Chain& chain;
     C& ctx;
@@ -162,7 +162,7 @@ class Chain : public LayerBase<any_width, unknown_width> {
     }
   };
 
-  template <LayerContext C, std::size_t S, std::movable Traces>
+  template <LayerContext C, std::size_t S, Movable Traces>
   struct StepBackward {
     const Chain& chain;
     C& ctx;
@@ -185,7 +185,7 @@ class Chain : public LayerBase<any_width, unknown_width> {
     return Forward{std::move(y), std::move(traces)};
   }
 
-  template <LayerContext C, std::movable Traces, Value Y, std::size_t... Ss>
+  template <LayerContext C, Movable Traces, Value Y, std::size_t... Ss>
   auto backward_stages(C& ctx, Traces& traces, Y dy, TensorOf<C>& addend, std::index_sequence<Ss...> /*stages*/) const {
     return (Piped<Y>{std::move(dy)} >> ... >>
             StepBackward<C, stages.count - 1 - Ss, Traces>{*this, ctx, traces, addend})
@@ -202,7 +202,7 @@ public:
     return forward_stages(ctx, std::move(x), ending, std::make_index_sequence<stages.count>{});
   }
 
-  template <LayerContext C, std::movable Traces, Value Y>
+  template <LayerContext C, Movable Traces, Value Y>
   auto backward(C& ctx, Traces traces, Y dy, TensorOf<C> addend) const {
     return backward_stages(ctx, traces, std::move(dy), addend, std::make_index_sequence<stages.count>{});
   }

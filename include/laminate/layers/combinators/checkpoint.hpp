@@ -31,7 +31,7 @@ public:
 
   void parameters(ParameterVisitor& visitor) { block_.parameters(visitor); }
 
-  template <std::movable BlockTrace, Value X>
+  template <detail::Movable BlockTrace, Value X>
   struct Saved {
     BlockTrace trace;
     std::optional<X> input;
@@ -53,7 +53,7 @@ public:
     return Forward{std::move(result.output), std::move(saved)};
   }
 
-  template <LayerContext C, std::movable BlockTrace, Value X, Value Y>
+  template <LayerContext C, detail::Movable BlockTrace, Value X, Value Y>
   X backward(C& ctx, Saved<BlockTrace, X> saved, Y dy) const {
     if (saved.input) {
       const auto same_keys = ctx.draw_again(saved.draws);

@@ -31,7 +31,7 @@ public:
     std::optional<Index> window{};
   };
 
-  template <Floating T, std::movable BlockTrace>
+  template <Floating T, detail::Movable BlockTrace>
   struct Saved {
     struct OnePass {
       Tensor<T> before;  ///< empty for the first
@@ -108,7 +108,7 @@ public:
     return Forward{all ? all : state, std::move(saved)};
   }
 
-  template <LayerContext C, std::movable BlockTrace>
+  template <LayerContext C, detail::Movable BlockTrace>
   TensorOf<C> backward(C& ctx, Saved<typename C::Element, BlockTrace> saved, TensorOf<C> dy) const {
     using T = typename C::Element;
     using R = typename C::Real;

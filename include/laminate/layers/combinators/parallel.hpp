@@ -37,7 +37,7 @@ public:
     std::apply([&](auto&... branch) { (visitor.child(std::to_string(index++), branch), ...); }, branches_);
   }
 
-  template <Value X, std::movable Traces>
+  template <Value X, detail::Movable Traces>
   struct Saved {
     Traces traces;
   };
@@ -48,7 +48,7 @@ public:
     return forward_branches(ctx, x, Indices{});
   }
 
-  template <LayerContext C, Value X, std::movable Traces, Value Y>
+  template <LayerContext C, Value X, detail::Movable Traces, Value Y>
   X backward(C& ctx, Saved<X, Traces> saved, Y dy) const {
     X dx;
     backward_branches(ctx, saved.traces, dy, dx, Indices{});
@@ -74,7 +74,7 @@ private:
                    Saved<X, decltype(traces)>{std::move(traces)}};
   }
 
-  template <std::size_t I, LayerContext C, std::movable Traces, Value Y, Value X>
+  template <std::size_t I, LayerContext C, detail::Movable Traces, Value Y, Value X>
   void backward_branch(C& ctx, Traces& traces, Y& dy, X& dx) const {
     auto own = ctx.backward(std::get<I>(branches_), std::move(std::get<I>(traces)), std::move(std::get<I>(dy)));
     if constexpr (detail::is_tensor<X>) {
@@ -84,7 +84,7 @@ private:
     }
   }
 
-  template <LayerContext C, std::movable Traces, Value Y, Value X, std::size_t... Is>
+  template <LayerContext C, detail::Movable Traces, Value Y, Value X, std::size_t... Is>
   void backward_branches(C& ctx, Traces& traces, Y& dy, X& dx, std::index_sequence<Is...> /*branches*/) const {
     (backward_branch<sizeof...(Is) - 1 - Is>(ctx, traces, dy, dx), ...);
   }

@@ -57,7 +57,7 @@ public:
     return Forward{std::move(x), std::move(traces)};
   }
 
-  template <LayerContext C, std::movable Traces, Value X>
+  template <LayerContext C, detail::Movable Traces, Value X>
   X backward(C& ctx, Traces traces, X dy) const {
     for (std::size_t i = blocks_.size(); i-- > 0;) dy = ctx.backward(blocks_[i], std::move(traces[i]), std::move(dy));
     return dy;

@@ -37,7 +37,7 @@ public:
     return ctx.forward(body_, std::move(x), std::move(ending));
   }
 
-  template <LayerContext C, std::movable Saved>
+  template <LayerContext C, detail::Movable Saved>
   TensorOf<C> backward(C& ctx, Saved saved, TensorOf<C> dy) const {
     return ctx.backward(body_, std::move(saved), dy, dy);
   }

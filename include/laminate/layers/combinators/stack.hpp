@@ -57,7 +57,7 @@ public:
     return followed_by().forward(ctx, std::move(x), std::move(ending));
   }
 
-  template <LayerContext C, std::movable Saved, Value Y>
+  template <LayerContext C, detail::Movable Saved, Value Y>
   auto backward(C& ctx, Saved saved, Y dy, TensorOf<C> addend = {}) const {
     return followed_by().backward(ctx, std::move(saved), std::move(dy), std::move(addend));
   }

@@ -16,7 +16,7 @@ public:
   }
 
 protected:
-  template <std::movable Choice, std::movable ThenTrace, std::movable OtherwiseTrace>
+  template <Movable Choice, Movable ThenTrace, Movable OtherwiseTrace>
   struct Saved {
     Choice choice;
     ThenTrace then;

@@ -73,7 +73,7 @@ public:
     return Forward{std::move(y), Saved{std::move(condition), std::move(then.saved), std::move(otherwise.saved)}};
   }
 
-  template <LayerContext C, std::movable Saved>
+  template <LayerContext C, detail::Movable Saved>
   TensorOf<C> backward(C& ctx, Saved saved, TensorOf<C> dy) const {
     using T = typename C::Element;
     const auto share = [&](View<const T> a, View<const T> b) {

@@ -35,7 +35,7 @@ public:
     return Forward{std::move(y), Saved{taken, std::move(then), std::move(otherwise)}};
   }
 
-  template <LayerContext C, std::movable Saved>
+  template <LayerContext C, detail::Movable Saved>
   TensorOf<C> backward(C& ctx, Saved saved, TensorOf<C> dy) const {
     TensorOf<C> dx;
     ctx.only_if(saved.choice, [&] { join(ctx, ctx.backward(this->then_, std::move(saved.then), dy), dx); });

@@ -95,7 +95,7 @@ public:
     std::optional<Init> out_init{};  ///< of out_proj, where that differs
   };
 
-  template <Floating T, std::movable X = detail::DenseOperand<T>>
+  template <Floating T, detail::Movable X = detail::DenseOperand<T>>
   struct Saved {
     X x;
     Tensor<T> projected, qkv, mixed;

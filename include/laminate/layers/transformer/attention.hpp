@@ -49,7 +49,7 @@ public:
     bool gated = false;
   };
 
-  template <Floating T, std::movable X = detail::DenseOperand<T>>
+  template <Floating T, detail::Movable X = detail::DenseOperand<T>>
   struct Saved {
     X x;
     Tensor<T> qkv;

@@ -136,7 +136,7 @@ public:
     bool fused_names = false;        ///< gate_proj and up_proj are one weight, gate_up_proj, as in Phi-3
   };
 
-  template <Floating T, std::movable X = DenseOperand<T>>
+  template <Floating T, Movable X = DenseOperand<T>>
   struct Saved {
     X x;
     Tensor<T> both;
