@@ -78,28 +78,38 @@ TEST_P(DeltaNet, BadSettingsAreNamed) {
   EXPECT_TRUE(throws([&] { model_of<float>(device(), odd_mixer).predict(random_matrix(4, 7, 1)); }, {"length"}));
 }
 
+void expect_fused(const Plan& plan, Path tuned, bool shares_heads) {
+  for (const char* name : {"delta chunks", "delta states", "delta states gradient", "delta chunks gradient"})
+    EXPECT_TRUE(runs_on(tuned, plan.launches, name));
+  const auto count = [&](std::string_view name) { return std::ranges::count(plan.launches, name, &Launch::name); };
+  EXPECT_EQ(count("causal conv") + count("causal conv gradient"), 0);
+  EXPECT_EQ(count("input gradient + gated head norm"), shares_heads && tuned == Path::hopper ? 1 : 0);
+}
+
 /// On a GPU, that is the chunked form against the plain one.
 TEST_P(DeltaNetInBf16, AgreesWithFp32AtAnyDecayAndLength) {
   const bool large = !TestDevice::uses_host_memory;
   const GatedDeltaNet<> whole({.width = 64, .key_heads = 2, .value_heads = 4});
   const GatedDeltaNet<> partial({.width = 48, .key_heads = 3, .value_heads = 3, .key_dim = 24, .value_dim = 72});
+  const GatedDeltaNet<> wide({.width = 64, .key_heads = 5, .value_heads = 15, .key_dim = 32, .taps = 3});
   for (const auto& [mixer, length, log_rate] : {std::tuple{&whole, 333, -4.0F},
                                                 {&whole, 128, -30.0F},
                                                 {&whole, 70, 0.0F},
+                                                {&wide, 900, -3.0F},
                                                 {&partial, 191, -3.0F},
                                                 {&partial, 65, 2.0F},
                                                 {&partial, 2, 8.0F}}) {
-    if (!large && mixer == &whole) continue;
+    if (!large && mixer != &partial) continue;
     const auto x = random_matrix(3 * Index{length}, mixer->in(), 1);
     const auto dy = random_matrix(x.rows, x.cols, 2);
-    const auto positions = positions_with(3, length, {length + 17, length + 18, length + 64, length + 150});
-    const BatchOptions batch{.length = length, .positions = buffer(positions)};
+    const auto positions =
+        positions_with(3, length, {length + 17, length + 18, length + 64, length + 127, length + 129, length + 150});
     const auto results = [&](auto model) {
-      if (large && std::same_as<typename decltype(model)::Element, bf16>) {
-        const Plan plan = Trainer(model, MeanSquaredError{}, Sgd{}).plan(x, dy, batch);
-        for (const char* name : {"delta chunks", "delta states", "delta states gradient", "delta chunks gradient"})
-          EXPECT_TRUE(runs_on(tuned_path(), plan.launches, name));
-      }
+      const auto state = random_matrix<double>(3, model.state_width(), 3);
+      const BatchOptions batch = length == 70 ? BatchOptions{.length = length, .initial_state = buffer(state)}
+                                              : BatchOptions{.length = length, .positions = buffer(positions)};
+      if (large && std::same_as<typename decltype(model)::Element, bf16>)
+        expect_fused(Trainer(model, MeanSquaredError{}, Sgd{}).plan(x, dy, batch), tuned_path(), mixer != &partial);
       HostMatrix<float> y(x.rows, x.cols);
       Gradients gradients(model);
       gradients.forward(x, y, batch);

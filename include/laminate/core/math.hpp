@@ -102,6 +102,18 @@ LAMINATE_HD R sigmoid(R x) {
   return divide(R{1}, R{1} + exp(-x));
 }
 
+/// x σ(x).
+template <std::floating_point R>
+LAMINATE_HD R silu(R x) {
+  return x * sigmoid(x);
+}
+
+template <std::floating_point R>
+LAMINATE_HD R silu_derivative(R x) {
+  const R s = sigmoid(x);
+  return s * (1 + x * (1 - s));
+}
+
 /// ln(1 + eˣ).
 template <std::floating_point R>
 LAMINATE_HD R softplus(R x) {

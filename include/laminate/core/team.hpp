@@ -81,13 +81,8 @@ public:
 
     template <detail::Callable<const Fetched&> Values>
     LAMINATE_HD R mean(const Values& values) const {
-      return mean_at([&](At /*at*/, const Fetched& cell) { return values(cell); });
-    }
-
-    template <detail::Callable<At, const Fetched&> Values>
-    LAMINATE_HD R mean_at(const Values& values) const {
       Pack<R, width> sums{};
-      each([&](At at, const Fetched& cell) { sums = plus(sums, without_padding(values(at, cell), at, team_.cols_)); });
+      each([&](At at, const Fetched& cell) { sums = plus(sums, without_padding(values(cell), at, team_.cols_)); });
       return team_.total(sums) / static_cast<R>(team_.cols_);
     }
 

@@ -102,7 +102,12 @@ public:
     const detail::Gemm<F, T> problem{terms};
     problem.check();
     log().count_gemm(problem.rows(), problem.cols(), problem.k());
-    detail::gpu::run_gemm(*this, name, problem, epilogue);
+    if constexpr (detail::TallyingEpilogue<E>) {
+      require(detail::gpu::suits_sm90_gemm(device(), problem), "only Hopper's GEMM takes an epilogue that tallies");
+      detail::gpu::gemm_on_sm90(*this, name, problem, epilogue);
+    } else {
+      detail::gpu::run_gemm(*this, name, problem, epilogue);
+    }
   }
 
   template <Floating T>

@@ -117,7 +117,7 @@ public:
     return ops_.thin_products(name, gemms);
   }
 
-  /// Whether x Wᵀ and attention_backward can take an epilogue that `sums_heads`: in this type, and for heads of this
+  /// Whether a GEMM and attention_backward can take an epilogue that `sums_heads`: in this type, and for heads of this
   /// size.
   template <Floating T>
   static constexpr bool may_share_heads = std::same_as<T, bf16> && requires { Ops::shares_heads(Index{}); };

@@ -6,16 +6,18 @@
 
 namespace laminate::detail {
 
-/// Whether an epilogue calls head_sum. Its result's rows must be whole heads. One that follows a GEMM has `cells()` in
+/// Whether an epilogue calls head_sum. Its result's rows must be whole heads. One that follows x Wᵀ has `cells()` in
 /// a head, and also takes the head's sum of squares as a last argument of `finish`, for a kernel that finds it sooner.
 template <class>
 inline constexpr bool sums_heads = false;
 template <Epilogue Next>
 inline constexpr bool sums_heads<AddBias<Next>> = sums_heads<Next>;
 
-/// Such an epilogue for attention_backward, whose `finish` also returns a pack to be summed over rows.
+/// Such an epilogue whose `finish` also returns a pack to be summed over rows. It is for attention_backward, or with
+/// strips of 16 for a dy W that `fuses_epilogue`.
 ///   rows_in_strip               how many rows each sum has
 ///   keep(strip, col, sums)      takes the sums of one cell's columns
+///   reads                       after a GEMM, the views that `fetch` reads, which are shaped like the result
 template <class E>
 concept TallyingEpilogue = sums_heads<E> && (E::rows_in_strip > 0);
 
@@ -32,17 +34,19 @@ LAMINATE_HD Pack<float, Count> head_sums(Pack<float, Count> values, [[maybe_unus
   return values;
 }
 
-/// The same for one value, in any heads of a warp.
-LAMINATE_HD inline float head_sum(float value, [[maybe_unused]] int cells) {
+/// The same in any heads of a warp.
+template <int Count>
+LAMINATE_HD Pack<float, Count> head_sum(Pack<float, Count> values, [[maybe_unused]] int cells) {
 #ifdef __CUDA_ARCH__
   // A shuffle among only some lanes is several times as slow.
-  if (__activemask() == 0xffffffffU) return head_sums(Pack<float, 1>{value}, cells)[0];
+  if (__activemask() == 0xffffffffU) return head_sums(values, cells);
   unsigned lane = 0;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
   const unsigned members = 0xffffffffU >> (32 - cells) << (lane & -cells);
-  for (int apart = cells / 2; apart > 0; apart /= 2) value += __shfl_xor_sync(members, value, apart);
+  for (int apart = cells / 2; apart > 0; apart /= 2)
+    values = plus(values, lanes<Count>([&](int i) { return __shfl_xor_sync(members, values[i], apart); }));
 #endif
-  return value;
+  return values;
 }
 
 }  // namespace laminate::detail

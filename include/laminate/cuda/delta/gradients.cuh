@@ -11,8 +11,10 @@
 ///
 /// All that involves dO, dV, U, S and Λ sums over the value columns, so those pass through a ring of stages, 32 columns
 /// at a time. Each of two warpgroups takes half of the key columns. The first also forms X, and the second Y.
+///
+/// If there is a convolution, dV goes back through it while the ring fills, and dQ and dK on their way out.
 
-#include <laminate/cuda/delta/chunk.cuh>
+#include <laminate/cuda/delta/convolution.cuh>
 #include <laminate/cuda/reduce/warp.cuh>
 
 namespace laminate::detail::gpu::delta {
@@ -58,11 +60,13 @@ class ChunkGradient {
 public:
   static constexpr int shared_bytes = 2 * head_tile_bytes + stages * Slice::bytes + sizeof(DecayTerms);
 
-  __device__ ChunkGradient(const Chunks& all, const DeltaGradient<bf16>& gradient, const std::uint32_t* adjoints)
+  __device__ ChunkGradient(const Chunks& all, const DeltaGradient<bf16>& gradient, const std::uint32_t* adjoints,
+                           View<bf16> seams)
       : all_(all),
         heads_(all.problem.heads),
         gradient_(gradient),
         adjoints_(adjoints),
+        seams_(seams),
         group_(heads_.group()),
         task_(all, static_cast<int>(blockIdx.x) / heads_.key_heads,
               static_cast<int>(blockIdx.x) % heads_.key_heads * group_),
@@ -74,6 +78,14 @@ public:
     task_.start_queries_and_keys<gradient_threads>(all_, query_col, shared_);
 #pragma unroll 1
     for (int number = 0; number < stages - 1; ++number) start_slice(number);
+    const int own_col = query_col + half_ * heads_.key_col(0);  // of Q for the first warpgroup, and of K for the second
+    const ConvProblem<bf16>& conv = all_.problem.conv;
+    if (conv.x) {
+      task_.prefetch_head(conv.x, own_col, heads_.key_dim);
+#pragma unroll 1
+      for (int index = half_; index < group_; index += 2)
+        back_through_convolution(gradient_.d_qkv, heads_.value_col(task_.head + index), heads_.value_dim);
+    }
 #pragma unroll 1
     for (int index = 0; index < group_; ++index) add_head(index);
 
@@ -87,6 +99,7 @@ public:
     replace(q(), dq_, terms().ending, scales.query, static_cast<float>(heads_.key_dim));
     replace(k(), dk_, terms().leaving, scales.key, 1);
     __syncthreads();
+    if (conv.x) return back_through_convolution(half_ == 0 ? q() : k(), own_col, heads_.key_dim);
     write(q(), query_col);
     write(k(), heads_.key_col(0) + query_col);
   }
@@ -104,6 +117,17 @@ private:
 
   __device__ DecayTerms& terms() const {
     return *shared_pointer<DecayTerms>(shared_ + shared_bytes - sizeof(DecayTerms));
+  }
+
+  /// For a warpgroup, while the ring's last stage is free. `dy` is a tile, or a matrix in global memory.
+  template <Functor From>
+  __device__ __forceinline__ void back_through_convolution(From dy, int first_col, int cols) const {
+    static_assert(2 * sizeof(ConvStrip::Exchange) <= Slice::bytes);
+    const auto barrier = [&] { sm90::named_barrier_sync<threads>(1 + half_); };
+    const ConvStrip strip(all_, task_, warp_in_group(), first_col, cols);
+    strip.backward(strip.read(dy), gradient_.conv, seams_,
+                   shared_pointer<ConvStrip::Exchange>(slice(stages - 1).address)[half_], barrier);
+    barrier();
   }
 
   /// Slices are numbered through the block's value heads.
@@ -165,7 +189,7 @@ private:
     M::template start<chunk>(dk_, by_rows(last.pairs(1)), by_cols(own_cols(k())));
     M::template start<chunk>(dk_, by_cols(last.pairs(1)), by_cols(own_cols(k())));
     M::finish(dq_, dk_);
-    if (threadIdx.x < warp_size) write_decay_gradient(task_.head + index);
+    if (threadIdx.x < warp_size) write_decay_gradient(last.tokens(), task_.head + index);
   }
 
   /// This thread's part of a slice's S · Λ.
@@ -221,7 +245,8 @@ private:
     for (int lower = 0; lower < 2; ++lower) {
       ending[lower] = quad_reduce(ending[lower], [](float a, float b) { return a + b; });
       if (const int row = row_of(2 * lower); half_ == 1 && row < task_.rows && holds_diagonal())
-        gradient_.d_gates(task_.top + row, head) = scales.beta[row] > 1e-18F ? diagonal[lower] / scales.beta[row] : 0;
+        gradient_.through_beta(task_.top + row, head, scales.beta[row],
+                               scales.beta[row] > 1e-18F ? diagonal[lower] / scales.beta[row] : 0);
     }
     return ending;
   }
@@ -243,7 +268,7 @@ private:
   }
 
   /// For warp 0.
-  __device__ __forceinline__ void write_decay_gradient(int head) const {
+  __device__ __forceinline__ void write_decay_gradient(const TokenScales& scales, int head) const {
     const DecayTerms& own = terms();
     const auto of_warps = [](const float* first, int stride) {
       return sum_of_lanes(lanes<8>([&](int warp) { return first[warp * stride]; }));
@@ -261,7 +286,8 @@ private:
     for (int i = 0; i < 2; ++i) {
       const float later = __shfl_xor_sync(whole_warp, from_last[1 - i], warp_size - 1);
       if (const int token = 2 * lane_id() + i; token < task_.rows)
-        gradient_.d_gates(task_.top + token, heads_.value_heads + head) = later + earlier[i];
+        gradient_.through_decay(task_.top + token, head, scales.log_decay[token], scales.slope[token],
+                                later + earlier[i]);
     }
   }
 
@@ -291,6 +317,7 @@ private:
   const DeltaHeads& heads_;
   const DeltaGradient<bf16>& gradient_;
   const std::uint32_t* adjoints_;
+  View<bf16> seams_;
   int group_;
   Task task_;  ///< of the first value head
   std::uint32_t shared_;
@@ -302,9 +329,9 @@ template <bool Hopper>
 __global__ void __launch_bounds__(gradient_threads, 1)
     gradients_kernel([[maybe_unused]] const __grid_constant__ Chunks all,
                      [[maybe_unused]] const __grid_constant__ DeltaGradient<bf16> gradient,
-                     [[maybe_unused]] const std::uint32_t* adjoints) {
+                     [[maybe_unused]] const std::uint32_t* adjoints, [[maybe_unused]] View<bf16> seams) {
   if constexpr (Mma<Hopper>::can_run) {
-    ChunkGradient<Hopper>(all, gradient, adjoints).run();
+    ChunkGradient<Hopper>(all, gradient, adjoints, seams).run();
   } else {
     __trap();
   }

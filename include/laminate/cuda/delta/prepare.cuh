@@ -1,21 +1,53 @@
 #pragma once
 /// Writes a Record. The block forms K Kᵀ and Q Kᵀ, and then each of 64 threads finds one column of the triangular
-/// inverse, by substitution in its registers.
+/// inverse, by substitution in its registers. If there is a convolution, it makes Q and K on their way in, and the
+/// other 64 threads convolve V.
 
-#include <laminate/cuda/delta/chunk.cuh>
+#include <laminate/cuda/delta/convolution.cuh>
 
 namespace laminate::detail::gpu::delta {
 
-/// For warp 0.
-__device__ inline void read_gates(const DeltaProblem<bf16>& problem, const Task& task, float* betas, float* sums) {
+/// For a thread of each token.
+__device__ inline void find_gate(const DeltaProblem<bf16>& problem, const Task& task, int token, TokenScales& to) {
+  const DeltaGate<float> gate = token < task.rows ? problem.gate(task.top + token, task.head) : DeltaGate<float>{};
+  to.beta[token] = gate.beta;
+  to.log_decay[token] = gate.log_decay;
+  to.slope[token] = gate.slope;
+}
+
+/// For one warp.
+__device__ inline void sum_decays(TokenScales& scales) {
   const int first = 2 * lane_id();
-  Pack<float, 2> decays{};
-  for (int i = 0; i < 2; ++i) {
-    const bool present = first + i < task.rows;
-    betas[first + i] = present ? problem.beta(task.top + first + i, task.head) : 0;
-    if (present) decays[i] = math::max(problem.log_decay(task.top + first + i, task.head), least_log_decay);
+  Pack<float, 2> decays;
+  for (int i = 0; i < 2; ++i) decays[i] = math::max(scales.log_decay[first + i], least_log_decay);
+  write_aligned(scales.sums + first, running_sums(decays));
+}
+
+/// Q goes to `q`, and K after it. The first value head of a group also keeps them for the later kernels.
+__device__ inline void convolve_queries_and_keys(const Chunks& all, const Task& task, HeadTile q) {
+  const DeltaHeads& heads = all.problem.heads;
+  const bool keeps = task.head % heads.group() == 0;
+#pragma unroll 1
+  for (int part = 0; part < 2; ++part) {
+    const ConvStrip strip(all, task, warp_in_group(), heads.query_col(task.head) + part * heads.key_col(0),
+                          heads.key_dim);
+    ConvStrip::Writer write(strip, all.problem.qkv, keeps);
+    strip.forward([&](int i, const ConvStrip::Four& result) {
+      strip.in(HeadTile{q.address + part * head_tile_bytes}, i) = result;
+      write(result);
+    });
   }
-  write_aligned(sums + first, running_sums(decays));
+}
+
+/// For a warp, which takes one `half` of the chunk.
+__device__ inline void convolve_values(const Chunks& all, const Task& task, int half) {
+  const DeltaHeads& heads = all.problem.heads;
+#pragma unroll 1
+  for (int number = 2 * half; number < 2 * half + 2; ++number) {
+    const ConvStrip strip(all, task, number, heads.value_col(task.head), heads.value_dim);
+    ConvStrip::Writer write(strip, all.problem.qkv);
+    strip.forward([&](int /*i*/, const ConvStrip::Four& result) { write(result); });
+  }
 }
 
 /// From the diagonal of the rows' products with each other.
@@ -69,9 +101,17 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] co
     Record& record = all.records[task.item];
     const HeadTile q{shared_address(tiles)};
     const HeadTile k{q.address + head_tile_bytes};
-    task.start_queries_and_keys<threads>(all, heads.query_col(task.head), q.address);
+    const ConvProblem<bf16>& conv = all.problem.conv;
+    if (conv.x) {
+      task.prefetch_head(conv.x, heads.query_col(task.head), heads.key_dim);
+      task.prefetch_head(conv.x, heads.key_col(task.head), heads.key_dim);
+      task.prefetch_head(conv.x, heads.value_col(task.head), heads.value_dim);
+    } else {
+      task.start_queries_and_keys<threads>(all, heads.query_col(task.head), q.address);
+    }
     commit_copies();
-    if (threadIdx.x < warp_size) read_gates(all.problem, task, scales.beta, scales.sums);
+    if (threadIdx.x < chunk) find_gate(all.problem, task, static_cast<int>(threadIdx.x), scales);
+    if (conv.x) convolve_queries_and_keys(all, task, q);
     M::finish_copies();
     find_inverse_lengths(M::template product<head_size>(by_rows(q), by_rows(q)),
                          math::rsqrt(static_cast<float>(heads.key_dim)), scales.query);
@@ -81,6 +121,7 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] co
     M::template start_product<head_size>(a, by_rows(q), by_rows(k));
     M::finish(keys, a);
     find_inverse_lengths(keys, 1, scales.key);
+    if (threadIdx.x < warp_size) sum_decays(scales);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < chunk / 2; ++i) {
@@ -102,10 +143,13 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] co
     if (role < chunk) return solve<warp_size>(tiles, own, scales.beta[own], record.t_transposed);
     const float entering = math::exp(record.tokens.sums[own] = scales.sums[own]);
     record.tokens.beta[own] = scales.beta[own];
+    record.tokens.log_decay[own] = scales.log_decay[own];
+    record.tokens.slope[own] = scales.slope[own];
     record.states.query[own] = entering * (record.tokens.query[own] = scales.query[own]);
     record.states.key[own] = entering * (record.tokens.key[own] = scales.key[own]);
     record.states.leaving[own] = math::exp(scales.sums[chunk - 1] - scales.sums[own]) * scales.key[own];
     if (own == chunk - 1) record.states.decay = entering;
+    if (conv.x) convolve_values(all, task, own / warp_size);
   } else {
     __trap();
   }

@@ -47,7 +47,7 @@ public:
 
   /// Calls `step(task, stage, pairs, load_next)` on each chunk, with the transpose of this block's columns of `values`.
   /// The step calls `load_next()` once.
-  template <std::copy_constructible Step>
+  template <Movable Step>
   __device__ void run(const Step& step) const {
     Pairs next;
     load(0, next);

@@ -24,11 +24,13 @@ class Prefetches {
 public:
   template <Epilogue E>
   explicit Prefetches([[maybe_unused]] const E& epilogue) {
-    const auto add_plane = [&](View<bf16> plane) {
+    const auto add_plane = [&](View<const bf16> plane) {
       if (plane) add(plane.data, plane.stride * 2, 2 * group_size);
     };
     if constexpr (InPlaceEpilogue<E>) {
       for (int k = 0; k < E::planes; ++k) add_plane(epilogue.plane(k));
+    } else if constexpr (TallyingEpilogue<E>) {
+      for (const auto& plane : epilogue.reads) add_plane(plane);
     } else if constexpr (InPlaceGroupEpilogue<E>) {
       add_plane(epilogue.plane(0));
       for (int k = 0; k < E::coded_planes; ++k) {
@@ -162,6 +164,7 @@ private:
     fetch(0);
     await();
     float sum = 0;
+    [[maybe_unused]] Pack<float, row_padding> tally{};
 #pragma unroll 1
     for (int first = 0; first < rows; first += batch) {
       Fetched ready[batch];
@@ -175,7 +178,7 @@ private:
       fetch(first + batch);
       // The rows' shuffles overlap here, where inside `finish` each would wait for the one before.
       [[maybe_unused]] Pack<float, batch> squares;
-      if constexpr (sums_heads<E>) {
+      if constexpr (sums_heads<E> && !TallyingEpilogue<E>) {
         squares = head_sums(lanes<batch>([&](int i) {
                               const auto values = plus(widen(cells[i]), widen(bias));
                               return sum_of_lanes(times(values, values));
@@ -186,7 +189,9 @@ private:
       for (int i = 0; i < batch; ++i) {
         const At at{top + first + i, col};
         const int inside = first + i < rows ? elements : 0;
-        if constexpr (sums_heads<E>) {
+        if constexpr (TallyingEpilogue<E>) {
+          if (inside > 0) tally = plus(tally, epilogue.finish(at, widen(cells[i]), ready[i]));
+        } else if constexpr (sums_heads<E>) {
           if (inside > 0) epilogue.next.finish(at, plus(widen(cells[i]), widen(bias)), ready[i], squares[i]);
         } else if constexpr (adds_bias<E>) {
           finish_cell(epilogue.next, at, inside, plus(widen(cells[i]), widen(bias)), ready[i], sum);
@@ -196,6 +201,10 @@ private:
       }
     }
     if constexpr (SummingEpilogue<E>) epilogue.keep(top / band_rows, tile.col / Tile::cols, sum);
+    if constexpr (TallyingEpilogue<E>) {
+      static_assert(E::rows_in_strip == band_rows);
+      if (rows > 0 && elements > 0) epilogue.keep(top / band_rows, col, tally);
+    }
   }
 
   const Setup& setup_;

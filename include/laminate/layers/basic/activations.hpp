@@ -62,13 +62,12 @@ private:
 struct SiluFunction {
   template <std::floating_point R>
   LAMINATE_HD R operator()(R x) const {
-    return x * math::sigmoid(x);
+    return math::silu(x);
   }
 
   template <std::floating_point R>
   LAMINATE_HD R derivative(R x) const {
-    const R s = math::sigmoid(x);
-    return s * (1 + x * (1 - s));
+    return math::silu_derivative(x);
   }
 };
 

@@ -1,58 +1,16 @@
 #pragma once
-/// The recurrence of a GatedDeltaNet, with its gates.
+/// The recurrence of a GatedDeltaNet, with its gates. A convolution may come first.
 
-#include <laminate/layers/context.hpp>
+#include <laminate/layers/recurrent/causal_conv.hpp>
 #include <laminate/layers/recurrent/plain_delta_rule.hpp>
 
 namespace laminate::detail {
-
-/// β = σ(b) and g = −exp(A_log) softplus(a + dt_bias). For `each` over the rows and value heads.
-template <Floating T, Floating Master>
-struct DeltaGates {
-  using R = RealOf<T>;
-  View<const T> logits;  ///< each head's b, and then each one's a. It may start at any column
-  View<const Master> log_rates, biases;
-  View<const Token> positions;
-  View<R> gates;
-
-  LAMINATE_HD Index heads() const { return biases.cols; }
-  LAMINATE_HD bool resets(Index row) const { return positions && positions(row, 0) == 0; }
-  LAMINATE_HD R rate(Index head) const { return math::exp(convert<R>(log_rates(0, head))); }
-  LAMINATE_HD R shifted(Index row, Index head) const {
-    return convert<R>(logits(row, heads() + head)) + convert<R>(biases(0, head));
-  }
-
-  LAMINATE_HD void operator()(Index row, Index head) const {
-    gates(row, head) = math::sigmoid(convert<R>(logits(row, head)));
-    gates(row, heads() + head) =
-        resets(row) ? static_cast<R>(-INFINITY) : -rate(head) * math::softplus(shifted(row, head));
-  }
-};
-
-template <Floating T, Floating Master>
-struct DeltaGatesGradient {
-  using R = RealOf<T>;
-  DeltaGates<T, Master> forward;
-  View<const R> d_gates;
-  View<T> d_logits;
-  View<R> d_log_rates, d_biases;  ///< each row's terms
-
-  LAMINATE_HD void operator()(Index row, Index head) const {
-    const Index second = forward.heads() + head;
-    const R dg = forward.resets(row) ? 0 : d_gates(row, second);
-    const R da = -dg * forward.rate(head) * math::sigmoid(forward.shifted(row, head));
-    d_logits(row, head) = convert<T>(d_gates(row, head) * (1 - forward.gates(row, head)));
-    d_logits(row, second) = convert<T>(da);
-    d_biases(row, head) = da;
-    d_log_rates(row, head) = forward.resets(row) ? 0 : dg * forward.gates(row, second);
-  }
-};
 
 class DeltaRule {
 public:
   template <Floating T>
   struct Saved {
-    Tensor<RealOf<T>> gates, initial;
+    Tensor<RealOf<T>> initial;
     DeltaChunks chunks;
   };
 
@@ -71,17 +29,25 @@ public:
     visitor.add(state_);
   }
 
-  template <LayerContext C, Floating T = typename C::Element>
-  Forward<Tensor<T>, Saved<T>> forward(C& ctx, View<const T> qkv, View<const T> logits) const {
+  /// As in a DeltaProblem.
+  template <Floating T>
+  struct Inputs {
+    View<T> qkv;
+    View<const T> logits;
+    ConvProblem<T> conv{};
+  };
+
+  template <LayerContext C, Floating T>
+  Forward<Tensor<T>, Saved<T>> forward(C& ctx, const Inputs<T>& inputs) const {
     using R = RealOf<T>;
     const Carried<R> carried = ctx.carried(state_);
-    require_continued_sequences(ctx.sequences(), qkv.rows, "GatedDeltaNet", carried.initial || carried.final);
-    Saved<T> saved{ctx.template allocate<R>(qkv.rows, 2 * Index{heads_.value_heads}), carried.initial, {}};
-    ctx.each("delta gates", qkv.rows, heads_.value_heads, gates(ctx, logits, saved));
-    const DeltaProblem<T> problem{heads_, ctx.sequences().length, qkv, saved.gates, saved.initial};
-    auto out = ctx.tensor(qkv.rows, heads_.outputs());
+    require_continued_sequences(ctx.sequences(), inputs.qkv.rows, "GatedDeltaNet", carried.initial || carried.final);
+    Saved<T> saved{carried.initial, {}};
+    const DeltaProblem<T> problem = problem_for(ctx, inputs, saved);
+    auto out = ctx.tensor(inputs.qkv.rows, heads_.outputs());
     saved.chunks = ctx.try_delta_chunks(problem, out.view(), carried.final.view(), ctx.saves());
     if (!saved.chunks.records) {
+      if (inputs.conv.x) ConvolveStrips<T>{inputs.conv, inputs.qkv}.run(ctx);
       const auto states = ctx.template allocate<R>(teams(problem) * heads_.key_dim, heads_.value_dim);
       ctx.rows("delta rule", teams(problem), heads_.value_dim,
                PlainDeltaRule<T>{problem, states.view(), out.view(), carried.final.view()});
@@ -90,22 +56,18 @@ public:
   }
 
   template <LayerContext C, Floating T>
-  void backward(C& ctx, Saved<T> saved, View<const T> qkv, View<const T> logits, View<const T> d_out, View<T> d_qkv,
-                View<T> d_logits) const {
-    using R = RealOf<T>;
-    const DeltaProblem<T> problem{heads_, ctx.sequences().length, qkv, saved.gates, saved.initial};
-    const auto d_gates = ctx.template allocate<R>(qkv.rows, saved.gates.cols());
-    const DeltaGradient<T> gradient{d_out, d_qkv, d_gates.view()};
+  void backward(C& ctx, Saved<T> saved, const Inputs<T>& inputs, View<const T> d_out, View<T> d_qkv, View<T> d_logits,
+                const ConvGradient<T>& d_conv = {}) const {
+    const DeltaProblem<T> problem = problem_for(ctx, inputs, saved);
+    const auto d_log_rates = ctx.template allocate<RealOf<T>>(d_out.rows, heads_.value_heads);
+    const auto d_biases = ctx.template allocate<RealOf<T>>(d_out.rows, heads_.value_heads);
+    const DeltaGradient<T> gradient{d_out, d_qkv, d_conv, d_logits, d_log_rates.view(), d_biases.view()};
     if (saved.chunks.records) {
       ctx.delta_chunks_backward(problem, std::exchange(saved.chunks, {}), gradient);
     } else {
       plain_backward(ctx, problem, gradient);
+      if (inputs.conv.x) ConvolveStripsGradient<T>{inputs.conv, d_qkv, d_conv}.run(ctx);
     }
-    const auto d_log_rates = ctx.template allocate<R>(qkv.rows, heads_.value_heads);
-    const auto d_biases = ctx.template allocate<R>(qkv.rows, heads_.value_heads);
-    ctx.each("delta gates gradient", qkv.rows, heads_.value_heads,
-             DeltaGatesGradient<T, typename C::Master>{gates(ctx, logits, saved), d_gates, d_logits, d_log_rates.view(),
-                                                       d_biases.view()});
     ctx.sink().add_column_sums(log_rates_, d_log_rates);
     ctx.sink().add_column_sums(biases_, d_biases);
   }
@@ -117,8 +79,16 @@ private:
   }
 
   template <LayerContext C, Floating T>
-  DeltaGates<T, typename C::Master> gates(C& ctx, View<const T> logits, const Saved<T>& saved) const {
-    return {logits, ctx.master(log_rates_), ctx.master(biases_), ctx.sequences().positions, saved.gates.view()};
+  DeltaProblem<T> problem_for(C& ctx, const Inputs<T>& inputs, const Saved<T>& saved) const {
+    return {heads_,
+            ctx.sequences().length,
+            inputs.conv,
+            inputs.qkv,
+            inputs.logits,
+            MasterVector<T>::of(ctx.master(log_rates_)),
+            MasterVector<T>::of(ctx.master(biases_)),
+            ctx.sequences().positions,
+            saved.initial};
   }
 
   template <LayerContext C, Floating T>

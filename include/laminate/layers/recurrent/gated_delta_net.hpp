@@ -1,79 +1,10 @@
 #pragma once
 
-#include <laminate/layers/recurrent/causal_conv.hpp>
 #include <laminate/layers/recurrent/delta_rule.hpp>
+#include <laminate/layers/recurrent/gated_head_norm.hpp>
 #include <laminate/layers/transformer/attention.hpp>
 
 namespace laminate {
-
-namespace detail {
-
-/// y = weight × rmsnorm(o) × SiLU(z), over one head. A team takes a head of a row.
-template <Floating T>
-struct GatedHeadNorm {
-  using R = RealOf<T>;
-  using Element = R;  // so that a whole warp has work on a head of 128
-  NormedSpans<T> heads;
-  View<const T> o;
-  View<const T> projected;
-  Index first_gate;  ///< z's column there
-  View<T> y;
-
-  LAMINATE_HD ColumnSpan gate(const ColumnSpan& head) const { return {head.row, first_gate + head.first, head.size}; }
-
-  template <Threads Group>
-  LAMINATE_HD void operator()(const Team<Group, R>& team) const {
-    const ColumnSpan own = heads.span(team.row());
-    const auto cells = team.hold([&](Cell<Group::width> at) {
-      return Few<Pack<R, Group::width>, 2>{own.read(o, at), gate(own).read(projected, at)};
-    });
-    using Held = typename decltype(cells)::Fetched;
-    const R scale = math::rsqrt(heads.eps + cells.mean([](const Held& cell) { return times(cell[0], cell[0]); }));
-    cells.each([&](Cell<Group::width> at, const Held& cell) {
-      own.write(y, at, heads.weighted(at, lanes<Group::width>([&](int i) {
-                                        return cell[0][i] * scale * SiluFunction{}(cell[1][i]);
-                                      })));
-    });
-  }
-};
-
-/// Turns the gradient in `forward.y` into o's, and tallies the weight's.
-template <Floating T>
-struct GatedHeadNormGradient {
-  using R = RealOf<T>;
-  using Element = R;
-  GatedHeadNorm<T> forward;
-  View<T> d_projected;
-
-  template <Threads Group>
-  LAMINATE_HD void operator()(const Team<Group, R>& team, const Tally<R>& weight_gradient = {}) const {
-    constexpr int width = Group::width;
-    using Held = Few<Pack<R, width>, 3>;
-    const NormedSpans<T>& heads = forward.heads;
-    const ColumnSpan own = heads.span(team.row());
-    const auto cells = team.hold([&](Cell<width> at) {
-      return Held{own.read(forward.o, at), forward.gate(own).read(forward.projected, at), own.read(forward.y, at)};
-    });
-    const auto gated = [](const Held& cell) {
-      return lanes<width>([&](int i) { return cell[2][i] * SiluFunction{}(cell[1][i]); });
-    };
-    const R scale = math::rsqrt(heads.eps + cells.mean([](const Held& cell) { return times(cell[0], cell[0]); }));
-    const R slope = scale * cells.mean_at([&](Cell<width> at, const Held& cell) {
-      return times(heads.weighted(at, gated(cell)), cell[0]);
-    });
-    cells.each([&](Cell<width> at, const Held& cell) {
-      const auto unit = scaled(cell[0], scale);
-      const auto normed = heads.weighted(at, unit);
-      own.write(forward.y, at, scaled(plus(heads.weighted(at, gated(cell)), scaled(unit, -slope)), scale));
-      forward.gate(own).write(d_projected, at, lanes<width>([&](int i) {
-                                return cell[2][i] * normed[i] * SiluFunction{}.derivative(cell[1][i]);
-                              }));
-      weight_gradient.add(at, times(gated(cell), unit));
-    });
-  }
-};
-
-}  // namespace detail
 
 /// The mixer of Qwen3.5, with its weights' names. One projection gives q, k and v, a gate z, and two logits for each
 /// value head. q, k and v go through a CausalConv with SiLU, and then the gated delta rule of ops/delta_rule.hpp. Each
@@ -130,12 +61,13 @@ public:
     x = in_.for_forward(ctx, std::move(x));
     saved.projected = in_.project(ctx, x);
     saved.x = in_.keep(ctx, std::move(x));
-    auto convolved = conv_.forward(ctx, saved.projected.slice_cols(0, heads().channels()));
-    saved.qkv = std::move(convolved.output);
-    saved.conv = std::move(convolved.saved);
-    auto mixed = rule_.template forward<C, T>(ctx, saved.qkv, logits(saved.projected));
-    saved.mixed = std::move(mixed.output);
-    saved.rule = std::move(mixed.saved);
+    saved.qkv = ctx.tensor(saved.projected.rows(), heads().channels());
+    saved.conv = conv_.forward_by(
+        ctx, saved.projected.slice_cols(0, heads().channels()), [&](const detail::ConvProblem<T>& conv) {
+          auto mixed = rule_.template forward<C, T>(ctx, {saved.qkv.view(), logits(saved.projected), conv});
+          saved.mixed = std::move(mixed.output);
+          saved.rule = std::move(mixed.saved);
+        });
     auto gated = ctx.tensor(saved.mixed.rows(), saved.mixed.cols());
     ctx.rows("gated head norm", gated.rows() * heads().value_heads, heads().value_dim, norm(ctx, saved, gated));
     auto operand = out_.for_forward(ctx, std::move(gated));
@@ -158,22 +90,56 @@ public:
     using T = typename C::Element;
     const Index rows = dy.rows();
     dy = out_.for_backward(ctx, std::move(dy), saved.gated);
-    auto d_mixed = out_.input_gradient(ctx, dy);
-    out_.learn(ctx, std::move(saved.gated), std::move(dy));
+    auto d_mixed = ctx.tensor(rows, heads().outputs());
     auto d_projected = ctx.tensor(rows, saved.projected.cols());
-    ctx.sink().add_dense(
-        norm_, ctx.tallied_rows("gated head norm gradient", rows * heads().value_heads, heads().value_dim,
-                                detail::GatedHeadNormGradient<T>{norm(ctx, saved, d_mixed), d_projected.view()}));
+    back_through_norm(ctx, saved, dy, d_mixed, d_projected);
+    out_.learn(ctx, std::move(saved.gated), std::move(dy));
     saved.mixed = {};
-    const auto d_qkv = ctx.tensor(rows, heads().channels());
-    rule_.template backward<C, T>(ctx, std::move(saved.rule), saved.qkv, logits(saved.projected), d_mixed, d_qkv.view(),
-                                  logits(d_projected));
-    d_mixed = saved.qkv = saved.projected = {};
-    conv_.backward_into(ctx, std::exchange(saved.conv, {}), d_qkv.view(), d_projected.view());
+    conv_.backward_by(ctx, saved.conv, d_projected.view(),
+                      [&](const detail::ConvProblem<T>& conv, const detail::ConvGradient<T>& d_conv) {
+                        const auto d_qkv = ctx.tensor(rows, heads().channels());
+                        rule_.template backward<C, T>(ctx, std::move(saved.rule),
+                                                      {saved.qkv.view(), logits(saved.projected), conv}, d_mixed,
+                                                      d_qkv.view(), logits(d_projected), d_conv);
+                      });
+    saved.conv = {};
+    saved.qkv = saved.projected = {};
     return d_projected;
   }
 
 private:
+  /// From the layer's dy to the gradients of the rule's output, of z and of the norm's weight.
+  template <LayerContext C, Floating T>
+  void back_through_norm(C& ctx, const Saved<T, detail::OperandOf<C>>& saved, const detail::OperandOf<C>& dy,
+                         const Tensor<T>& d_mixed, const Tensor<T>& d_projected) const {
+    using Fused = detail::ThroughGatedHeadNorm;
+    const Index rows = dy.rows();
+    // Beside an FP8 GEMM, an epilogue has too few registers for this.
+    if constexpr (C::template may_share_heads<T> && !C::has_fp8) {
+      if (ctx.shares_heads(heads().value_dim) && heads().channels() % row_padding == 0 &&
+          ctx.template fuses_epilogue<T>(heads().outputs(), this->out())) {
+        const auto gate = [&](const Tensor<T>& all) {
+          return all.view().slice_cols(heads().channels(), heads().outputs());
+        };
+        const auto tallies =
+            ctx.template allocate<float>(ceil_div(rows, Fused::rows_in_strip) * heads().value_heads, heads().value_dim);
+        const Fused through{{},
+                            {saved.mixed, gate(saved.projected)},
+                            ctx.weight(norm_),
+                            static_cast<float>(eps_),
+                            d_mixed.view(),
+                            gate(d_projected),
+                            tallies.view()};
+        ctx.linear_input_gradient(out_.weight, dy, through, "input gradient + gated head norm");
+        return ctx.sink().add_column_sums(norm_, tallies);
+      }
+    }
+    ctx.linear_input_gradient(out_.weight, dy, Store(d_mixed.view()));
+    ctx.sink().add_dense(
+        norm_, ctx.tallied_rows("gated head norm gradient", rows * heads().value_heads, heads().value_dim,
+                                detail::GatedHeadNormGradient<T>{norm(ctx, saved, d_mixed), d_projected.view()}));
+  }
+
   static detail::DeltaHeads heads_from(const Options& options) {
     const auto size = [](const char* name, Index value) {
       require(value > 0 && value <= 1024, "a GatedDeltaNet's ", name, " must be from 1 to 1024, but is ", value);

@@ -60,10 +60,11 @@ public:
         state_(states.slice_rows(team.row() * heads_.key_dim, heads_.key_dim)) {}
 
   LAMINATE_HD Inputs inputs(Index row) const {
+    const DeltaGate<R> gate = problem_.gate(row, head);
     return {{&problem_.qkv(row, heads_.query_col(head)), heads_.key_dim, true},
             {&problem_.qkv(row, heads_.key_col(head)), heads_.key_dim, false},
-            problem_.beta(row, head),
-            math::exp(problem_.log_decay(row, head)),
+            gate.beta,
+            math::exp(gate.log_decay),
             {row, heads_.value_col(head), heads_.value_dim},
             {row, Index{head} * heads_.value_dim, heads_.value_dim}};
   }
@@ -172,8 +173,9 @@ struct PlainDeltaGradient {
     constexpr R negligible = std::same_as<R, float> ? -16 : -36;
     R sum = 0;
     for (Index row = walk.end; team.leads() && row-- > walk.first;) {
-      R& own = gradient.d_gates(row, problem.heads.value_heads + walk.head);
-      own = sum = problem.log_decay(row, walk.head) < negligible ? 0 : sum + own;
+      const DeltaGate<R> gate = problem.gate(row, walk.head);
+      sum = gate.log_decay < negligible ? 0 : sum + gradient.d_biases(row, walk.head);
+      gradient.through_decay(row, walk.head, gate.log_decay, gate.slope, sum);
     }
   }
 
@@ -193,7 +195,7 @@ private:
         own.out.write(d_values, at, dv);
         return times(dv, own.out.read(errors, at));
       });
-      if (team.leads()) gradient.d_gates(row, walk.head) = d_log_beta;
+      if (team.leads()) gradient.through_beta(row, walk.head, own.beta, d_log_beta);
       for (int i = 0; i < problem.heads.key_dim; ++i) {
         const R dk = own.beta * walk.row_dot(i, own.out, errors);
         if (team.leads()) d_unit(row, walk.head, false)[i] = dk;
@@ -225,7 +227,7 @@ private:
         term += own.q[i] * dq;
         if (team.leads()) d_unit(row, walk.head, true)[i] = dq;
       }
-      if (team.leads()) gradient.d_gates(row, problem.heads.value_heads + walk.head) = term;
+      if (team.leads()) gradient.d_biases(row, walk.head) = term;  // until the sums are known
     }
   }
 };

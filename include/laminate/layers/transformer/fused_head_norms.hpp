@@ -23,7 +23,9 @@ struct NormedHeads {
   LAMINATE_HD bool is_value(Index col) const { return col >= rotate.rotated; }
 
   LAMINATE_HD int cells() const { return head_dim() / int{row_padding}; }
-  LAMINATE_HD float dot(const Values& a, const Values& b) const { return head_sum(sum_of_lanes(times(a, b)), cells()); }
+  LAMINATE_HD float dot(const Values& a, const Values& b) const {
+    return head_sum<1>({sum_of_lanes(times(a, b))}, cells())[0];
+  }
   LAMINATE_HD float mean(float sum) const { return math::divide(sum, static_cast<float>(head_dim())); }
   LAMINATE_HD float inverse_rms(float squares) const { return math::rsqrt(eps + mean(squares)); }
 
