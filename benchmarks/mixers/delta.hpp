@@ -21,14 +21,14 @@ public:
 
   template <LayerContext C, Floating T = typename C::Element>
   auto forward(C& ctx, TensorOf<C> x) const {
-    auto result = rule_.forward<C, T>(ctx, {x.view(), logits(x)});
+    auto result = rule_.forward<C, T>(ctx, x, logits(x));
     return Forward{std::move(result.output), Saved<T>{std::move(x), std::move(result.saved)}};
   }
 
   template <LayerContext C, Floating T>
   Tensor<T> backward(C& ctx, Saved<T> saved, Tensor<T> dy) const {
     auto dx = ctx.tensor(dy.rows(), in());
-    rule_.backward<C, T>(ctx, std::move(saved.rule), {saved.x.view(), logits(saved.x)}, dy, dx.view(), logits(dx));
+    rule_.backward<C, T>(ctx, std::move(saved.rule), saved.x, logits(saved.x), dy, dx.view(), logits(dx));
     return dx;
   }
 

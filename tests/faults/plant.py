@@ -88,16 +88,12 @@ FAULTS = {
         ("tail", "row < width && 8 * unit < width;", "row < width - FAULT && 8 * unit < width;"),
     ],
     ("delta/walk.cuh", "*DeltaNetInBf16*/Hopper"): [
-        ("swapped", "&pairs[half * chunk / 4]", "&pairs[(half ^ (FAULT && task.first_token == 128)) * chunk / 4]"),
+        ("swapped", "&pairs[half * chunk / 4]", "&pairs[(half ^ (FAULT && task.top == 128)) * chunk / 4]"),
         ("stale", "step(task(turn), stage(turn), own", "step(task(turn), stage(turn - (FAULT && turn == 3)), own"),
     ],
     ("delta/gradients.cuh", "*DeltaNetInBf16*/Hopper"): [
-        ("tail", "index < group_; index += 2", "index < group_ - (FAULT && group_ > 2); index += 2"),
+        ("tail", "index < group_; ++index) add_head", "index < group_ - (FAULT && group_ > 2); ++index) add_head"),
         ("stale", "const Index item = task_.item + index;", "const Index item = task_.item + index - (FAULT && index == 1 && first == 64);"),
-    ],
-    ("delta/convolution.cuh", "*DeltaNetInBf16*/Hopper"): [
-        ("swapped", "adjoint.inputs[seam_rows - 1 - i];", "adjoint.inputs[FAULT ? i : seam_rows - 1 - i];"),
-        ("tail", "if (number % in_sequence == 0) return;", "if (number % in_sequence == 0 || (FAULT && row % seam_rows == 2)) return;"),
     ],
     ("megakernel/row_warp.cuh", "*Megakernel*"): [
         ("tail", "return row(half) < arguments.rows;", "return row(half) < arguments.rows - FAULT;"),

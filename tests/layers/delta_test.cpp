@@ -81,9 +81,8 @@ TEST_P(DeltaNet, BadSettingsAreNamed) {
 void expect_fused(const Plan& plan, Path tuned, bool shares_heads) {
   for (const char* name : {"delta chunks", "delta states", "delta states gradient", "delta chunks gradient"})
     EXPECT_TRUE(runs_on(tuned, plan.launches, name));
-  const auto count = [&](std::string_view name) { return std::ranges::count(plan.launches, name, &Launch::name); };
-  EXPECT_EQ(count("causal conv") + count("causal conv gradient"), 0);
-  EXPECT_EQ(count("input gradient + gated head norm"), shares_heads && tuned == Path::hopper ? 1 : 0);
+  EXPECT_EQ(std::ranges::count(plan.launches, "input gradient + gated head norm", &Launch::name),
+            shares_heads && tuned == Path::hopper ? 1 : 0);
 }
 
 /// On a GPU, that is the chunked form against the plain one.

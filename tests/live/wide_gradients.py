@@ -1,12 +1,12 @@
 """On an H100: two layers at widths that reach the tuned kernels. By every route, our bf16 loss and gradients must be as
 close to an fp32 run of transformers as its own bf16 run is, and no tile of 128 x 128 may be much further off.
-
-usage: wide_gradients.py WRITE_GRADIENTS [MODEL...]
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 ROWS, LENGTH = 4, 1024
+WAYS = list(product(("hopper", "portable"), ("plain", "fused", "narrow")))
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 1 / 64, "residual_multiplier": 0.22, "logits_scaling": 8}
 MIXTURE = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "norm_topk_prob": True}
@@ -44,8 +45,23 @@ def in_transformers(model, inputs, labels):
     )
 
 
-def tile_norms(matrix):
-    return F.avg_pool2d(matrix.double().square()[None], 128, ceil_mode=True).sqrt()
+class Errors:
+    """The squared errors of each weight's gradient, and of each tile of a matrix, added up over batches."""
+
+    def __init__(self):
+        self.whole, self.tiles = defaultdict(float), defaultdict(float)
+
+    def add(self, gradients, exact):
+        for key, gradient in exact.items():
+            squares = (gradients[key].view_as(gradient) - gradient).double().square()
+            self.whole[key] += squares.sum()
+            if gradient.dim() == 2:
+                self.tiles[key] += F.avg_pool2d(squares[None], 128, ceil_mode=True)
+
+
+def ratios(ours, theirs):
+    """Each weight's largest ratio of errors with its name, from the least to the largest."""
+    return sorted(((ours[key] / (theirs[key] + 1e-60)).max().sqrt().item(), key) for key in ours)
 
 
 def settle_routing(model):
@@ -65,53 +81,72 @@ def settle_routing(model):
             weight.data = others @ weight.data
 
 
-def check(program, name, scratch):
+def run_batch(program, model, tokens, scratch, errors):
+    """Adds to the `errors` of each way and of transformers. Returns whether all losses and norms are close enough."""
+    inputs, labels = tokens
+    save_file({"inputs": inputs.int().cpu(), "labels": labels.int().cpu()}, scratch / "tokens")
+    runs = {
+        way: subprocess.Popen([program, scratch / "model", scratch / "tokens", scratch / "-".join(way), *way])
+        for way in WAYS
+    }
+    model.zero_grad()
+    for weight in model.parameters():  # not the rotary frequencies, which a loaded model keeps in fp32
+        weight.data = weight.data.bfloat16()
+    their_losses, theirs = in_transformers(model, inputs, labels)
+    exact_losses, exact = in_transformers(model.float(), inputs, labels)
+    exact_norm = torch.stack([gradient.norm() for gradient in exact.values()]).norm()
+    errors["transformers"].add(theirs, exact)
+    # One mean may come close by luck, so the loss is also allowed the spread of a mean of transformers' errors.
+    misses = their_losses - exact_losses
+    allowed = max(misses.mean().abs().item(), 3 * misses.std().item() / len(misses) ** 0.5)
+    passed = True
+    for way, run in runs.items():
+        assert run.wait() == 0
+        ours = load_file(scratch / "-".join(way), device="cuda")
+        errors[way].add(ours, exact)
+        off = (ours["loss"] - exact_losses.mean()).abs().item()
+        norm_off = (ours.get("norm", exact_norm) / exact_norm - 1).abs().item()
+        print(f"  {', '.join(way)}: the loss is off by {off:.1e} (allowed: {allowed:.1e}), the norm by {norm_off:.1e}")
+        passed &= off <= allowed and norm_off < 1e-3
+    return passed
+
+
+def check(program, name, batches, scratch):
+    print(name)
     torch.manual_seed(0)
     family, sizes, settings = MODELS[name]
     config = AutoConfig.for_model(family, num_hidden_layers=2, **dict(zip(SIZES, sizes, strict=True)), **settings)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config)
-        inputs, labels = torch.randint(config.vocab_size, (2, ROWS, LENGTH))
+        tokens = torch.randint(config.vocab_size, (batches, 2, ROWS, LENGTH))
     if "num_experts" in settings:
         settle_routing(model)
-    for weight in model.parameters():  # not the rotary frequencies, which a loaded model keeps in fp32
+    for weight in model.parameters():
         weight.data = weight.data.bfloat16()
     model.save_pretrained(scratch / "model", max_shard_size="500MB")
-    save_file({"inputs": inputs.int().cpu(), "labels": labels.int().cpu()}, scratch / "tokens")
-    runs = {
-        way: subprocess.Popen([program, scratch / "model", scratch / "tokens", scratch / "-".join(way), *way])
-        for way in product(("hopper", "portable"), ("plain", "fused", "narrow"))
-    }
+    errors = defaultdict(Errors)
+    verdicts = [run_batch(program, model, batch, scratch, errors) for batch in tokens]
+    for way in WAYS:
+        whole = ratios(errors[way].whole, errors["transformers"].whole)
+        tile, where = ratios(errors[way].tiles, errors["transformers"].tiles)[-1]
+        print(f"  {', '.join(way)}: the gradients' errors are {whole[0][0]:.2f} to {whole[-1][0]:.3f} ", end="")
+        print(f"of transformers' ({whole[-1][1]}), and the worst tile's {tile:.2f} ({where})")
+        verdicts.append(whole[-1][0] <= 1 and tile <= 1.5)
+    return all(verdicts)
 
-    their_losses, theirs = in_transformers(model, inputs, labels)
-    exact_losses, exact = in_transformers(model.float(), inputs, labels)
-    exact_norm = torch.stack([gradient.norm() for gradient in exact.values()]).norm()
-    their_errors = {key: theirs[key] - gradient for key, gradient in exact.items()}
-    # One mean may come close by luck, so the loss is also allowed the spread of a mean of transformers' errors.
-    errors = their_losses - exact_losses
-    allowed = max(errors.mean().abs().item(), 3 * errors.std().item() / len(errors) ** 0.5)
-    passed = True
-    for way, run in runs.items():
-        assert run.wait() == 0
-        ours = load_file(scratch / "-".join(way), device="cuda")
-        off = (ours["loss"] - exact_losses.mean()).abs().item()
-        norm_off = (ours.get("norm", exact_norm) / exact_norm - 1).abs().item()
-        whole, tiles = [], []
-        for key, gradient in exact.items():
-            error = ours[key].view_as(gradient) - gradient
-            whole.append((error.norm() / their_errors[key].norm()).item())
-            if gradient.dim() == 2:
-                tiles.append((tile_norms(error) / (tile_norms(their_errors[key]) + 1e-30)).max().item())
-        print(f"{name}, {', '.join(way)}: the loss is off by {off:.1e} (allowed: {allowed:.1e}), ", end="")
-        print(f"the norm by {norm_off:.1e}; the gradients' errors are {min(whole):.2f} to {max(whole):.3f} ", end="")
-        print(f"of transformers' ({list(exact)[whole.index(max(whole))]}), and the worst tile's {max(tiles):.2f}")
-        passed &= off <= allowed and norm_off < 1e-3 and max(whole) <= 1 and max(tiles) <= 1.5
-    return passed
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("write_gradients", help="that program")
+    parser.add_argument("models", nargs="*", default=MODELS, help=f"of {', '.join(MODELS)}")
+    parser.add_argument("--batches", type=int, default=1, help="how many to add the errors up over")
+    args = parser.parse_args()
+    verdicts = []
+    for name in args.models:
+        with tempfile.TemporaryDirectory() as temporary:
+            verdicts.append(check(args.write_gradients, name, args.batches, Path(temporary)))
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
-    verdicts = []
-    for chosen in sys.argv[2:] or MODELS:
-        with tempfile.TemporaryDirectory() as temporary:
-            verdicts.append(check(sys.argv[1], chosen, Path(temporary)))
-    sys.exit(0 if all(verdicts) else 1)
+    sys.exit(main())

@@ -4,8 +4,8 @@
 ///
 ///   P = exp(g) S     e = v − Pᵀ k     S = P + β k eᵀ     o = Sᵀ q
 
+#include <laminate/core/math.hpp>
 #include <laminate/memory/tensor.hpp>
-#include <laminate/ops/causal_conv.hpp>
 
 namespace laminate::detail {
 
@@ -55,8 +55,7 @@ struct DeltaProblem {
   using R = RealOf<T>;
   DeltaHeads heads;
   Index length;
-  ConvProblem<T> conv;   ///< with SiLU. Unless its x is empty, forward first writes its result to `qkv`
-  View<T> qkv;           ///< q and k are not yet normalised
+  View<const T> qkv;     ///< q and k are not yet normalised
   View<const T> logits;  ///< each value head's b, and then each one's a. It may start at any column
   MasterVector<T> log_rates, biases;
   View<const Token> positions;
@@ -80,8 +79,7 @@ template <Floating T>
 struct DeltaGradient {
   using R = RealOf<T>;
   View<const T> d_out;
-  View<T> d_qkv;  ///< with a convolution, it is only scratch
-  ConvGradient<T> conv;
+  View<T> d_qkv;
   View<T> d_logits;
   View<R> d_log_rates, d_biases;  ///< each row's terms
 

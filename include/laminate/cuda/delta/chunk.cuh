@@ -78,14 +78,11 @@ concept Bf16 = std::same_as<const Element, const bf16>;
 /// One value head of one chunk.
 struct Task {
   Index item, top;
-  int sequence, first_token;
   int head, rows;
 
-  __device__ Task(const Chunks& all, int own_sequence, int number, int own_head)
-      : item((Index{own_sequence} * all.in_sequence + number) * all.problem.heads.value_heads + own_head),
-        top(own_sequence * all.problem.length + Index{number} * chunk),
-        sequence(own_sequence),
-        first_token(number * chunk),
+  __device__ Task(const Chunks& all, int sequence, int number, int own_head)
+      : item((Index{sequence} * all.in_sequence + number) * all.problem.heads.value_heads + own_head),
+        top(sequence * all.problem.length + Index{number} * chunk),
         head(own_head),
         rows(min(chunk, static_cast<int>(all.problem.length) - number * chunk)) {}
 
@@ -112,13 +109,6 @@ struct Task {
   __device__ void start_filling(Tile tile, View<const bf16> from, int first, int cols) const {
     each_run<Threads, Cols>(tile, from, first, cols,
                             [](std::uint32_t to, const bf16* own, bool inside) { copy_async(to, own, inside); });
-  }
-
-  /// A warpgroup brings the chunk's part of a head into L2.
-  __device__ void prefetch_head(View<const bf16> from, int first, int cols) const {
-    const auto row = static_cast<int>(threadIdx.x % threads / 2);
-    const auto col = static_cast<int>(threadIdx.x % 2 * 64);
-    if (row < rows && col < cols) prefetch(&from(top + row, first + col));
   }
 
   /// Q goes to `to`, and K after it.

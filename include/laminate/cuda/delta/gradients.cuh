@@ -11,10 +11,8 @@
 ///
 /// All that involves dO, dV, U, S and Λ sums over the value columns, so those pass through a ring of stages, 32 columns
 /// at a time. Each of two warpgroups takes half of the key columns. The first also forms X, and the second Y.
-///
-/// If there is a convolution, dV goes back through it while the ring fills, and dQ and dK on their way out.
 
-#include <laminate/cuda/delta/convolution.cuh>
+#include <laminate/cuda/delta/chunk.cuh>
 #include <laminate/cuda/reduce/warp.cuh>
 
 namespace laminate::detail::gpu::delta {
@@ -60,13 +58,11 @@ class ChunkGradient {
 public:
   static constexpr int shared_bytes = 2 * head_tile_bytes + stages * Slice::bytes + sizeof(DecayTerms);
 
-  __device__ ChunkGradient(const Chunks& all, const DeltaGradient<bf16>& gradient, const std::uint32_t* adjoints,
-                           View<bf16> seams)
+  __device__ ChunkGradient(const Chunks& all, const DeltaGradient<bf16>& gradient, const std::uint32_t* adjoints)
       : all_(all),
         heads_(all.problem.heads),
         gradient_(gradient),
         adjoints_(adjoints),
-        seams_(seams),
         group_(heads_.group()),
         task_(all, static_cast<int>(blockIdx.x) / heads_.key_heads,
               static_cast<int>(blockIdx.x) % heads_.key_heads * group_),
@@ -78,14 +74,6 @@ public:
     task_.start_queries_and_keys<gradient_threads>(all_, query_col, shared_);
 #pragma unroll 1
     for (int number = 0; number < stages - 1; ++number) start_slice(number);
-    const int own_col = query_col + half_ * heads_.key_col(0);  // of Q for the first warpgroup, and of K for the second
-    const ConvProblem<bf16>& conv = all_.problem.conv;
-    if (conv.x) {
-      task_.prefetch_head(conv.x, own_col, heads_.key_dim);
-#pragma unroll 1
-      for (int index = half_; index < group_; index += 2)
-        back_through_convolution(gradient_.d_qkv, heads_.value_col(task_.head + index), heads_.value_dim);
-    }
 #pragma unroll 1
     for (int index = 0; index < group_; ++index) add_head(index);
 
@@ -99,7 +87,6 @@ public:
     replace(q(), dq_, terms().ending, scales.query, static_cast<float>(heads_.key_dim));
     replace(k(), dk_, terms().leaving, scales.key, 1);
     __syncthreads();
-    if (conv.x) return back_through_convolution(half_ == 0 ? q() : k(), own_col, heads_.key_dim);
     write(q(), query_col);
     write(k(), heads_.key_col(0) + query_col);
   }
@@ -117,17 +104,6 @@ private:
 
   __device__ DecayTerms& terms() const {
     return *shared_pointer<DecayTerms>(shared_ + shared_bytes - sizeof(DecayTerms));
-  }
-
-  /// For a warpgroup, while the ring's last stage is free. `dy` is a tile, or a matrix in global memory.
-  template <Functor From>
-  __device__ __forceinline__ void back_through_convolution(From dy, int first_col, int cols) const {
-    static_assert(2 * sizeof(ConvStrip::Exchange) <= Slice::bytes);
-    const auto barrier = [&] { sm90::named_barrier_sync<threads>(1 + half_); };
-    const ConvStrip strip(all_, task_, warp_in_group(), first_col, cols);
-    strip.backward(strip.read(dy), gradient_.conv, seams_,
-                   shared_pointer<ConvStrip::Exchange>(slice(stages - 1).address)[half_], barrier);
-    barrier();
   }
 
   /// Slices are numbered through the block's value heads.
@@ -317,7 +293,6 @@ private:
   const DeltaHeads& heads_;
   const DeltaGradient<bf16>& gradient_;
   const std::uint32_t* adjoints_;
-  View<bf16> seams_;
   int group_;
   Task task_;  ///< of the first value head
   std::uint32_t shared_;
@@ -329,9 +304,9 @@ template <bool Hopper>
 __global__ void __launch_bounds__(gradient_threads, 1)
     gradients_kernel([[maybe_unused]] const __grid_constant__ Chunks all,
                      [[maybe_unused]] const __grid_constant__ DeltaGradient<bf16> gradient,
-                     [[maybe_unused]] const std::uint32_t* adjoints, [[maybe_unused]] View<bf16> seams) {
+                     [[maybe_unused]] const std::uint32_t* adjoints) {
   if constexpr (Mma<Hopper>::can_run) {
-    ChunkGradient<Hopper>(all, gradient, adjoints, seams).run();
+    ChunkGradient<Hopper>(all, gradient, adjoints).run();
   } else {
     __trap();
   }

@@ -1,9 +1,8 @@
 #pragma once
 /// Writes a Record. The block forms K Kᵀ and Q Kᵀ, and then each of 64 threads finds one column of the triangular
-/// inverse, by substitution in its registers. If there is a convolution, it makes Q and K on their way in, and the
-/// other 64 threads convolve V.
+/// inverse, by substitution in its registers.
 
-#include <laminate/cuda/delta/convolution.cuh>
+#include <laminate/cuda/delta/chunk.cuh>
 
 namespace laminate::detail::gpu::delta {
 
@@ -21,33 +20,6 @@ __device__ inline void sum_decays(TokenScales& scales) {
   Pack<float, 2> decays;
   for (int i = 0; i < 2; ++i) decays[i] = math::max(scales.log_decay[first + i], least_log_decay);
   write_aligned(scales.sums + first, running_sums(decays));
-}
-
-/// Q goes to `q`, and K after it. The first value head of a group also keeps them for the later kernels.
-__device__ inline void convolve_queries_and_keys(const Chunks& all, const Task& task, HeadTile q) {
-  const DeltaHeads& heads = all.problem.heads;
-  const bool keeps = task.head % heads.group() == 0;
-#pragma unroll 1
-  for (int part = 0; part < 2; ++part) {
-    const ConvStrip strip(all, task, warp_in_group(), heads.query_col(task.head) + part * heads.key_col(0),
-                          heads.key_dim);
-    ConvStrip::Writer write(strip, all.problem.qkv, keeps);
-    strip.forward([&](int i, const ConvStrip::Four& result) {
-      strip.in(HeadTile{q.address + part * head_tile_bytes}, i) = result;
-      write(result);
-    });
-  }
-}
-
-/// For a warp, which takes one `half` of the chunk.
-__device__ inline void convolve_values(const Chunks& all, const Task& task, int half) {
-  const DeltaHeads& heads = all.problem.heads;
-#pragma unroll 1
-  for (int number = 2 * half; number < 2 * half + 2; ++number) {
-    const ConvStrip strip(all, task, number, heads.value_col(task.head), heads.value_dim);
-    ConvStrip::Writer write(strip, all.problem.qkv);
-    strip.forward([&](int /*i*/, const ConvStrip::Four& result) { write(result); });
-  }
 }
 
 /// From the diagonal of the rows' products with each other.
@@ -101,17 +73,9 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] co
     Record& record = all.records[task.item];
     const HeadTile q{shared_address(tiles)};
     const HeadTile k{q.address + head_tile_bytes};
-    const ConvProblem<bf16>& conv = all.problem.conv;
-    if (conv.x) {
-      task.prefetch_head(conv.x, heads.query_col(task.head), heads.key_dim);
-      task.prefetch_head(conv.x, heads.key_col(task.head), heads.key_dim);
-      task.prefetch_head(conv.x, heads.value_col(task.head), heads.value_dim);
-    } else {
-      task.start_queries_and_keys<threads>(all, heads.query_col(task.head), q.address);
-    }
+    task.start_queries_and_keys<threads>(all, heads.query_col(task.head), q.address);
     commit_copies();
     if (threadIdx.x < chunk) find_gate(all.problem, task, static_cast<int>(threadIdx.x), scales);
-    if (conv.x) convolve_queries_and_keys(all, task, q);
     M::finish_copies();
     find_inverse_lengths(M::template product<head_size>(by_rows(q), by_rows(q)),
                          math::rsqrt(static_cast<float>(heads.key_dim)), scales.query);
@@ -149,7 +113,6 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel([[maybe_unused]] co
     record.states.key[own] = entering * (record.tokens.key[own] = scales.key[own]);
     record.states.leaving[own] = math::exp(scales.sums[chunk - 1] - scales.sums[own]) * scales.key[own];
     if (own == chunk - 1) record.states.decay = entering;
-    if (conv.x) convolve_values(all, task, own / warp_size);
   } else {
     __trap();
   }

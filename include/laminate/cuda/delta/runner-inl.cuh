@@ -4,7 +4,6 @@
 #include <laminate/cuda/delta/prepare.cuh>
 #include <laminate/cuda/delta/runner.cuh>
 #include <laminate/cuda/delta/walk.cuh>
-#include <laminate/cuda/elementwise/map.cuh>
 #include <laminate/cuda/runtime/launch.cuh>
 
 namespace laminate::detail::gpu {
@@ -62,8 +61,6 @@ void run_delta_chunks_backward(CudaQueue& queue, const DeltaProblem<T>& problem,
                                const DeltaGradient<T>& gradient) {
   const delta::Chunks all = delta::arguments(problem, chunks);
   const auto adjoints = queue.allocate<bf16>(chunks.states.rows(), chunks.states.cols());
-  const ConvProblem<T>& conv = problem.conv;
-  const auto seams = conv.x ? queue.allocate<bf16>(conv.strips() * delta::seam_rows, conv.x.cols) : Tensor<bf16>{};
   delta::launch(queue, "delta states gradient", delta::backward_kernel<delta::on_hopper<T>>,
                 delta::backward_kernel<!delta::on_hopper<T>>, delta::walkers(problem), delta::threads,
                 2 * delta::stage_bytes, all, gradient, delta::words_of(adjoints));
@@ -72,12 +69,7 @@ void run_delta_chunks_backward(CudaQueue& queue, const DeltaProblem<T>& problem,
                 delta::gradient_threads,
                 queue.device().traits().wgmma ? delta::ChunkGradient<true>::shared_bytes
                                               : delta::ChunkGradient<false>::shared_bytes,
-                all, gradient, delta::words_of(adjoints), seams.view());
-  if (!seams || all.in_sequence == 1) return;
-  queue.launch("causal conv seams", [&](cudaStream_t stream) {
-    each(stream, seams.rows(), seams.cols() / row_padding,
-         delta::JoinSeams<T>{seams, gradient.conv.dx, all.in_sequence, problem.length});
-  });
+                all, gradient, delta::words_of(adjoints));
 }
 
 }  // namespace laminate::detail::gpu

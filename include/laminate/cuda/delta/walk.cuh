@@ -57,7 +57,6 @@ public:
       const Pairs own = lanes<chunk / 4>([&](int i) { return movmatrix(next[i]); });
       step(task(turn), stage(turn), own, [&] {
         if (turn + 1 < all_.in_sequence) load(turn + 1, next);
-        if (turn + 3 < all_.in_sequence) prefetch_chunk(task(turn + 3));
       });
     }
   }
@@ -124,17 +123,6 @@ private:
       pairs[i] = four[0];
       pairs[i + 1] = four[1];
     });
-  }
-
-  /// A head's two blocks divide the work: a thread takes a cache line of Q or K, of the values, and of the record.
-  __device__ void prefetch_chunk(const Task& own) const {
-    const Index row = own.top + min(static_cast<int>(threadIdx.x / 2), own.rows - 1);
-    const auto col = static_cast<int>(threadIdx.x % 2 * 64);
-    const int first = query_col_ + static_cast<int>(blockIdx.x % 2) * heads_.key_col(0);
-    if (col < heads_.key_dim) prefetch(&all_.problem.qkv(row, first + col));
-    if (col < heads_.value_dim && blockIdx.x % 2 == threadIdx.x % 2) prefetch(&values_(row, first_ + col));
-    if (const unsigned offset = 128 * (2 * threadIdx.x + blockIdx.x % 2); offset < walked_record_bytes)
-      prefetch(reinterpret_cast<const std::byte*>(&all_.records[own.item]) + offset);
   }
 
   const Chunks& all_;

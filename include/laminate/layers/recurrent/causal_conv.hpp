@@ -1,7 +1,7 @@
 #pragma once
 
 #include <laminate/layers/context.hpp>
-#include <laminate/ops/causal_conv.hpp>
+#include <laminate/layers/recurrent/conv_window.hpp>
 
 namespace laminate {
 
@@ -13,11 +13,6 @@ struct ConvolveStrips {
   ConvProblem<T> own;
   View<T> y;
 
-  template <LayerContext C>
-  void run(C& ctx) const {
-    ctx.each("causal conv", own.strips(), own.cells(), *this);
-  }
-
   LAMINATE_HD void operator()(Index strip, Index cell) const {
     const Cell<4> at{0, 4 * cell};
     const Index sequence = static_cast<int>(strip) / own.in_sequence();
@@ -25,14 +20,11 @@ struct ConvolveStrips {
     auto window = own.window(sequence, first, at);
     for (int token = first; token < math::min(first + own.strip, own.length); token += 4) {
       const auto inputs = own.template rows<4>(own.x, sequence, token, at);
-      const auto positions = own.template positions_from<4>(sequence, token);
-      LAMINATE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const auto sum = window.push(widen(inputs[i]), positions[i] == 0);
-        if (token + i >= own.length) continue;
+      window.push_four(inputs, own.template resets_from<4>(sequence, token), [&](int i, const Pack<RealOf<T>, 4>& sum) {
+        if (token + i >= own.length) return;
         own.span(sequence, token + i)
             .write(y, at, own.silu ? lanes<4>([&](int k) { return math::silu(sum[k]); }) : sum);
-      }
+      });
     }
   }
 };
@@ -43,12 +35,8 @@ struct ConvolveStripsGradient {
   using Values = Pack<RealOf<T>, 4>;
   ConvProblem<T> own;
   View<const T> dy;
-  ConvGradient<T> to;
-
-  template <LayerContext C>
-  void run(C& ctx) const {
-    ctx.each("causal conv gradient", own.strips(), own.cells(), *this);
-  }
+  View<T> dx;
+  View<RealOf<T>> tallies;  ///< for each strip and cell, a ConvAdjoint's `weights`
 
   LAMINATE_HD void operator()(Index strip, Index cell) const {
     const Cell<4> at{0, 4 * cell};
@@ -60,18 +48,15 @@ struct ConvolveStripsGradient {
     for (int token = first; token < end + 3; token += 4) {
       const auto inputs = own.template rows<4>(own.x, sequence, token, at);
       const auto gradients = own.template rows<4>(dy, sequence, token, at);
-      const auto positions = own.template positions_from<4>(sequence, token);
-      LAMINATE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Values sum = window.push(widen(inputs[i]), positions[i] == 0);
+      window.push_four(inputs, own.template resets_from<4>(sequence, token), [&](int i, const Values& sum) {
         const Values d_sum = token + i < own.length ? through_activation(sum, widen(gradients[i])) : Values{};
         adjoint.push(window, d_sum, token < end);
         if (const int done = token + i - 3; done >= first && done < end)
-          own.span(sequence, done).write(to.dx, at, adjoint.inputs[3]);
-      }
+          own.span(sequence, done).write(dx, at, adjoint.inputs[3]);
+      });
     }
     LAMINATE_UNROLL
-    for (int back = 0; back < 4; ++back) store(to.tallies, Cell<4>{strip, 4 * (at.col + back)}, adjoint.weights[back]);
+    for (int back = 0; back < 4; ++back) store(tallies, Cell<4>{strip, 4 * (at.col + back)}, adjoint.weights[back]);
   }
 
 private:
@@ -145,45 +130,36 @@ public:
     visitor.add(state_);
   }
 
-  template <LayerContext C, Floating T = typename C::Element>
+  template <LayerContext C>
   auto forward(C& ctx, TensorOf<C> x) const {
-    auto y = ctx.tensor(x.rows(), this->in());
-    auto saved = forward_by(ctx, std::move(x), [&](const detail::ConvProblem<T>& own) {
-      detail::ConvolveStrips<T>{own, y.view()}.run(ctx);
-    });
-    return Forward{std::move(y), std::move(saved)};
-  }
-
-  template <LayerContext C, Floating T>
-  TensorOf<C> backward(C& ctx, Saved<T> saved, TensorOf<C> dy) const {
-    auto dx = ctx.tensor(dy.rows(), dy.cols());
-    backward_by(ctx, saved, dx.view(), [&](const detail::ConvProblem<T>& own, const detail::ConvGradient<T>& to) {
-      detail::ConvolveStripsGradient<T>{own, dy, to}.run(ctx);
-    });
-    return dx;
-  }
-
-  /// The same two for a layer whose own kernels convolve, when `run` is called.
-  template <LayerContext C, Floating T, detail::Callable<detail::ConvProblem<T>> Run>
-  Saved<T> forward_by(C& ctx, Tensor<T> x, const Run& run) const {
+    using T = typename C::Element;
     const auto carried = ctx.carried(state_);
     detail::require_continued_sequences(ctx.sequences(), x.rows(), "CausalConv", carried.initial || carried.final);
     Saved<T> saved{std::move(x), carried.initial};
     const detail::ConvProblem<T> own = problem(ctx, saved);
-    run(own);
+    auto y = ctx.tensor(own.x.rows, this->in());
+    ctx.each("causal conv", own.strips(), own.cells(), detail::ConvolveStrips<T>{own, y.view()});
     if (carried.final)
       ctx.each("carry inputs", own.x.rows / own.length, own.cells(),
                detail::KeepLastInputs<T>{own, carried.final.view()});
-    return saved;
+    return Forward{std::move(y), std::move(saved)};
+  }
+
+  template <LayerContext C>
+  TensorOf<C> backward(C& ctx, Saved<typename C::Element> saved, TensorOf<C> dy) const {
+    auto dx = ctx.tensor(dy.rows(), dy.cols());
+    backward_into(ctx, saved, dy.view(), dx.view());
+    return dx;
   }
 
   /// `dx` may be the first columns of a wider tensor.
-  template <LayerContext C, Floating T, detail::Callable<detail::ConvProblem<T>, detail::ConvGradient<T>> Run>
-  void backward_by(C& ctx, const Saved<T>& saved, View<T> dx, const Run& run) const {
+  template <LayerContext C, Floating T>
+  void backward_into(C& ctx, const Saved<T>& saved, View<T> dy, View<T> dx) const {
     using R = RealOf<T>;
     const detail::ConvProblem<T> own = problem(ctx, saved);
     const auto tallies = ctx.template allocate<R>(own.strips(), 4 * detail::most_taps * own.cells());
-    run(own, detail::ConvGradient<T>{dx, tallies.view()});
+    ctx.each("causal conv gradient", tallies.rows(), own.cells(),
+             detail::ConvolveStripsGradient<T>{own, dy, dx, tallies.view()});
     if (!ctx.learns(weight)) return;
     const auto sums = ctx.column_sums("causal conv weight gradient", tallies.rows(), tallies.cols(), Read<R>{tallies});
     ctx.sink().add_elements(weight, detail::TapGradient<R>{sums, weight.cols()});

@@ -1,7 +1,7 @@
 #pragma once
-/// The recurrence of a GatedDeltaNet, with its gates. A convolution may come first.
+/// The recurrence of a GatedDeltaNet, with its gates.
 
-#include <laminate/layers/recurrent/causal_conv.hpp>
+#include <laminate/layers/context.hpp>
 #include <laminate/layers/recurrent/plain_delta_rule.hpp>
 
 namespace laminate::detail {
@@ -29,25 +29,16 @@ public:
     visitor.add(state_);
   }
 
-  /// As in a DeltaProblem.
-  template <Floating T>
-  struct Inputs {
-    View<T> qkv;
-    View<const T> logits;
-    ConvProblem<T> conv{};
-  };
-
-  template <LayerContext C, Floating T>
-  Forward<Tensor<T>, Saved<T>> forward(C& ctx, const Inputs<T>& inputs) const {
+  template <LayerContext C, Floating T = typename C::Element>
+  Forward<Tensor<T>, Saved<T>> forward(C& ctx, View<const T> qkv, View<const T> logits) const {
     using R = RealOf<T>;
     const Carried<R> carried = ctx.carried(state_);
-    require_continued_sequences(ctx.sequences(), inputs.qkv.rows, "GatedDeltaNet", carried.initial || carried.final);
+    require_continued_sequences(ctx.sequences(), qkv.rows, "GatedDeltaNet", carried.initial || carried.final);
     Saved<T> saved{carried.initial, {}};
-    const DeltaProblem<T> problem = problem_for(ctx, inputs, saved);
-    auto out = ctx.tensor(inputs.qkv.rows, heads_.outputs());
+    const DeltaProblem<T> problem = problem_for(ctx, qkv, logits, saved);
+    auto out = ctx.tensor(qkv.rows, heads_.outputs());
     saved.chunks = ctx.try_delta_chunks(problem, out.view(), carried.final.view(), ctx.saves());
     if (!saved.chunks.records) {
-      if (inputs.conv.x) ConvolveStrips<T>{inputs.conv, inputs.qkv}.run(ctx);
       const auto states = ctx.template allocate<R>(teams(problem) * heads_.key_dim, heads_.value_dim);
       ctx.rows("delta rule", teams(problem), heads_.value_dim,
                PlainDeltaRule<T>{problem, states.view(), out.view(), carried.final.view()});
@@ -56,17 +47,16 @@ public:
   }
 
   template <LayerContext C, Floating T>
-  void backward(C& ctx, Saved<T> saved, const Inputs<T>& inputs, View<const T> d_out, View<T> d_qkv, View<T> d_logits,
-                const ConvGradient<T>& d_conv = {}) const {
-    const DeltaProblem<T> problem = problem_for(ctx, inputs, saved);
+  void backward(C& ctx, Saved<T> saved, View<const T> qkv, View<const T> logits, View<const T> d_out, View<T> d_qkv,
+                View<T> d_logits) const {
+    const DeltaProblem<T> problem = problem_for(ctx, qkv, logits, saved);
     const auto d_log_rates = ctx.template allocate<RealOf<T>>(d_out.rows, heads_.value_heads);
     const auto d_biases = ctx.template allocate<RealOf<T>>(d_out.rows, heads_.value_heads);
-    const DeltaGradient<T> gradient{d_out, d_qkv, d_conv, d_logits, d_log_rates.view(), d_biases.view()};
+    const DeltaGradient<T> gradient{d_out, d_qkv, d_logits, d_log_rates.view(), d_biases.view()};
     if (saved.chunks.records) {
       ctx.delta_chunks_backward(problem, std::exchange(saved.chunks, {}), gradient);
     } else {
       plain_backward(ctx, problem, gradient);
-      if (inputs.conv.x) ConvolveStripsGradient<T>{inputs.conv, d_qkv, d_conv}.run(ctx);
     }
     ctx.sink().add_column_sums(log_rates_, d_log_rates);
     ctx.sink().add_column_sums(biases_, d_biases);
@@ -79,12 +69,11 @@ private:
   }
 
   template <LayerContext C, Floating T>
-  DeltaProblem<T> problem_for(C& ctx, const Inputs<T>& inputs, const Saved<T>& saved) const {
+  DeltaProblem<T> problem_for(C& ctx, View<const T> qkv, View<const T> logits, const Saved<T>& saved) const {
     return {heads_,
             ctx.sequences().length,
-            inputs.conv,
-            inputs.qkv,
-            inputs.logits,
+            qkv,
+            logits,
             MasterVector<T>::of(ctx.master(log_rates_)),
             MasterVector<T>::of(ctx.master(biases_)),
             ctx.sequences().positions,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <laminate/layers/recurrent/causal_conv.hpp>
 #include <laminate/layers/recurrent/delta_rule.hpp>
 #include <laminate/layers/recurrent/gated_head_norm.hpp>
 #include <laminate/layers/transformer/attention.hpp>
@@ -61,16 +62,13 @@ public:
     x = in_.for_forward(ctx, std::move(x));
     saved.projected = in_.project(ctx, x);
     saved.x = in_.keep(ctx, std::move(x));
-    saved.qkv = ctx.tensor(saved.projected.rows(), heads().channels());
-    saved.conv = conv_.forward_by(
-        ctx, saved.projected.slice_cols(0, heads().channels()), [&](const detail::ConvProblem<T>& conv) {
-          auto mixed = rule_.template forward<C, T>(ctx, {saved.qkv.view(), logits(saved.projected), conv});
-          saved.mixed = std::move(mixed.output);
-          saved.rule = std::move(mixed.saved);
-        });
-    auto gated = ctx.tensor(saved.mixed.rows(), saved.mixed.cols());
-    ctx.rows("gated head norm", gated.rows() * heads().value_heads, heads().value_dim, norm(ctx, saved, gated));
-    auto operand = out_.for_forward(ctx, std::move(gated));
+    auto convolved = conv_.forward(ctx, saved.projected.slice_cols(0, heads().channels()));
+    saved.qkv = std::move(convolved.output);
+    saved.conv = std::move(convolved.saved);
+    auto mixed = rule_.template forward<C, T>(ctx, saved.qkv, logits(saved.projected));
+    saved.mixed = std::move(mixed.output);
+    saved.rule = std::move(mixed.saved);
+    auto operand = out_.for_forward(ctx, through_norm(ctx, saved));
     auto y = out_.project(ctx, operand, ending);
     saved.gated = out_.keep(ctx, std::move(operand));
     return Forward{std::move(y), std::move(saved)};
@@ -95,19 +93,29 @@ public:
     back_through_norm(ctx, saved, dy, d_mixed, d_projected);
     out_.learn(ctx, std::move(saved.gated), std::move(dy));
     saved.mixed = {};
-    conv_.backward_by(ctx, saved.conv, d_projected.view(),
-                      [&](const detail::ConvProblem<T>& conv, const detail::ConvGradient<T>& d_conv) {
-                        const auto d_qkv = ctx.tensor(rows, heads().channels());
-                        rule_.template backward<C, T>(ctx, std::move(saved.rule),
-                                                      {saved.qkv.view(), logits(saved.projected), conv}, d_mixed,
-                                                      d_qkv.view(), logits(d_projected), d_conv);
-                      });
-    saved.conv = {};
-    saved.qkv = saved.projected = {};
+    const auto d_qkv = ctx.tensor(rows, heads().channels());
+    rule_.template backward<C, T>(ctx, std::move(saved.rule), saved.qkv, logits(saved.projected), d_mixed, d_qkv.view(),
+                                  logits(d_projected));
+    d_mixed = saved.qkv = saved.projected = {};
+    conv_.backward_into(ctx, std::exchange(saved.conv, {}), d_qkv.view(), d_projected.view());
     return d_projected;
   }
 
 private:
+  template <LayerContext C, Floating T>
+  Tensor<T> through_norm(C& ctx, const Saved<T, detail::OperandOf<C>>& saved) const {
+    auto y = ctx.tensor(saved.mixed.rows(), saved.mixed.cols());
+    if constexpr (C::template may_share_heads<T>) {
+      if (shares_heads(ctx)) {
+        ctx.map("gated head norm", y.rows(), y.cols(), Read<T>{saved.mixed},
+                detail::NormAndGateHeads{norm_heads(ctx), gate(saved.projected), y.view()});
+        return y;
+      }
+    }
+    ctx.rows("gated head norm", y.rows() * heads().value_heads, heads().value_dim, norm(ctx, saved, y));
+    return y;
+  }
+
   /// From the layer's dy to the gradients of the rule's output, of z and of the norm's weight.
   template <LayerContext C, Floating T>
   void back_through_norm(C& ctx, const Saved<T, detail::OperandOf<C>>& saved, const detail::OperandOf<C>& dy,
@@ -116,20 +124,11 @@ private:
     const Index rows = dy.rows();
     // Beside an FP8 GEMM, an epilogue has too few registers for this.
     if constexpr (C::template may_share_heads<T> && !C::has_fp8) {
-      if (ctx.shares_heads(heads().value_dim) && heads().channels() % row_padding == 0 &&
-          ctx.template fuses_epilogue<T>(heads().outputs(), this->out())) {
-        const auto gate = [&](const Tensor<T>& all) {
-          return all.view().slice_cols(heads().channels(), heads().outputs());
-        };
+      if (shares_heads(ctx) && ctx.template fuses_epilogue<T>(heads().outputs(), this->out())) {
         const auto tallies =
             ctx.template allocate<float>(ceil_div(rows, Fused::rows_in_strip) * heads().value_heads, heads().value_dim);
-        const Fused through{{},
-                            {saved.mixed, gate(saved.projected)},
-                            ctx.weight(norm_),
-                            static_cast<float>(eps_),
-                            d_mixed.view(),
-                            gate(d_projected),
-                            tallies.view()};
+        const Fused through{
+            norm_heads(ctx), {saved.mixed, gate(saved.projected)}, d_mixed.view(), gate(d_projected), tallies.view()};
         ctx.linear_input_gradient(out_.weight, dy, through, "input gradient + gated head norm");
         return ctx.sink().add_column_sums(norm_, tallies);
       }
@@ -159,6 +158,21 @@ private:
   template <Floating T>
   View<T> logits(const Tensor<T>& projected) const {
     return projected.view().slice_cols(logits_col(), 2 * heads().value_heads);
+  }
+
+  template <Floating T>
+  View<T> gate(const Tensor<T>& projected) const {
+    return projected.view().slice_cols(heads().channels(), heads().outputs());
+  }
+
+  template <LayerContext C>
+  bool shares_heads(const C& ctx) const {
+    return ctx.shares_heads(heads().value_dim) && heads().channels() % row_padding == 0;
+  }
+
+  template <LayerContext C>
+  detail::GatedNormHeads norm_heads(C& ctx) const {
+    return {{}, ctx.weight(norm_), static_cast<float>(eps_)};
   }
 
   std::vector<Part> parts() const {

@@ -5,6 +5,11 @@
 
 namespace laminate::detail {
 
+template <std::floating_point R, int W>
+LAMINATE_HD Pack<R, W> scaled_and_gated(const Pack<R, W>& o, R scale, const Pack<R, W>& z) {
+  return lanes<W>([&](int i) { return o[i] * scale * math::silu(z[i]); });
+}
+
 /// Row functor. A team takes a head of a row.
 template <Floating T>
 struct GatedHeadNorm {
@@ -27,9 +32,7 @@ struct GatedHeadNorm {
     using Held = typename decltype(cells)::Fetched;
     const R scale = math::rsqrt(heads.eps + cells.mean([](const Held& cell) { return times(cell[0], cell[0]); }));
     cells.each([&](Cell<Group::width> at, const Held& cell) {
-      own.write(
-          y, at,
-          heads.weighted(at, lanes<Group::width>([&](int i) { return cell[0][i] * scale * math::silu(cell[1][i]); })));
+      own.write(y, at, heads.weighted(at, scaled_and_gated(cell[0], scale, cell[1])));
     });
   }
 };
@@ -88,32 +91,57 @@ struct GatedHeadNormGradient {
   }
 };
 
-/// The same as the epilogue of the GEMM that forms dy. See whole_heads.hpp.
-struct ThroughGatedHeadNorm : EpilogueBase<bf16> {
+/// What the two epilogues below share, which are several times lighter than those row functors. See whole_heads.hpp.
+struct GatedNormHeads : EpilogueBase<bf16> {
   using At = Cell<row_padding>;
   using Values = Pack<float, row_padding>;
+
+  View<const bf16> weight;
+  float eps;
+
+  LAMINATE_HD Stored<bf16, row_padding> weight_at(At at) const {
+    return load_stored(weight, At{0, at.col & (weight.cols - 1)});
+  }
+
+  template <int Count>
+  LAMINATE_HD Pack<float, Count> means(const Pack<float, Count>& sums) const {
+    const auto size = static_cast<int>(weight.cols);
+    return scaled(head_sum(sums, size / int{row_padding}), math::divide(1.0F, static_cast<float>(size)));
+  }
+};
+
+/// Epilogue: from o to y.
+struct NormAndGateHeads : GatedNormHeads {
+  using Fetched = Few<Stored<bf16, row_padding>, 2>;
+  View<const bf16> z;
+  View<bf16> y;
+
+  LAMINATE_HD Fetched fetch(At at) const { return {weight_at(at), load_stored(z, at)}; }
+
+  LAMINATE_HD void finish(At at, const Values& o, const Fetched& fetched) const {
+    const float scale = math::rsqrt(eps + means<1>({sum_of_lanes(times(o, o))})[0]);
+    store(y, at, times(widen(fetched[0]), scaled_and_gated(o, scale, widen(fetched[1]))));
+  }
+};
+
+/// Epilogue of the GEMM that forms dy: from that to the gradients of o and z.
+struct ThroughGatedHeadNorm : GatedNormHeads {
   using Fetched = Few<Stored<bf16, row_padding>, 3>;
   static constexpr Index rows_in_strip = 16;
 
   View<const bf16> reads[2];  ///< o and z
-  View<const bf16> weight;
-  float eps;
   View<bf16> d_o, d_z;
   View<float> tallies;  ///< [strips × heads, head_dim]
 
   LAMINATE_HD Fetched fetch(At at) const {
-    return {load_stored(reads[0], at), load_stored(weight, At{0, at.col & (weight.cols - 1)}),
-            load_stored(reads[1], at)};
+    return {load_stored(reads[0], at), weight_at(at), load_stored(reads[1], at)};
   }
 
   LAMINATE_HD Values finish(At at, const Values& dy, const Fetched& fetched) const {
     const auto cell =
         GatedNormCell<float, row_padding>::from(widen(fetched[0]), widen(fetched[1]), widen(fetched[2]), dy);
-    const auto size = static_cast<int>(weight.cols);
-    const auto sums =
-        head_sum(Pack<float, 2>{sum_of_lanes(cell.squares()), sum_of_lanes(cell.along())}, size / int{row_padding});
-    const float share = math::divide(1.0F, static_cast<float>(size));
-    const auto gradients = cell.gradients(eps, sums[0] * share, sums[1] * share);
+    const auto both = means<2>({sum_of_lanes(cell.squares()), sum_of_lanes(cell.along())});
+    const auto gradients = cell.gradients(eps, both[0], both[1]);
     store(d_o, at, gradients.o);
     store(d_z, at, gradients.z);
     return gradients.weight;
@@ -124,6 +152,8 @@ struct ThroughGatedHeadNorm : EpilogueBase<bf16> {
   }
 };
 
+template <>
+inline constexpr bool sums_heads<NormAndGateHeads> = true;
 template <>
 inline constexpr bool sums_heads<ThroughGatedHeadNorm> = true;
 template <>

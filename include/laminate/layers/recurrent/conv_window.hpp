@@ -1,6 +1,6 @@
 #pragma once
-/// The arithmetic of a CausalConv, for its own passes and for the kernels that run it on their way. A thread takes four
-/// channels down a strip of a sequence, with the latest inputs in its registers.
+/// The arithmetic of a CausalConv. A thread takes four channels down a strip of a sequence, with the latest inputs in
+/// its registers.
 
 #include <laminate/core/column_span.hpp>
 #include <laminate/core/functor.hpp>
@@ -31,6 +31,19 @@ struct ConvWindow {
     inputs[0] = latest;
     return sum;
   }
+
+  /// Takes in four tokens as they are stored, and calls `visit(i, sum)` after each. Bit i of `resets` is token i's.
+  template <Functor Row, Callable<int, Values> Visit>
+  LAMINATE_HD void push_four(const Few<Row, 4>& rows, unsigned resets, const Visit& visit) {
+    if (resets == 0 && reach >= most_taps - 1) {  // the usual case, which needs no test
+      reach = most_taps;
+      LAMINATE_UNROLL
+      for (int i = 0; i < 4; ++i) visit(i, push(widen(rows[i]), false));
+    } else {
+      LAMINATE_UNROLL
+      for (int i = 0; i < 4; ++i) visit(i, push(widen(rows[i]), (resets >> i & 1U) != 0));
+    }
+  }
 };
 
 /// The gradients that a window has gathered, from the latest token's on.
@@ -42,7 +55,7 @@ struct ConvAdjoint {
   Values weights[most_taps]{};
 
   /// Moves on to the token that `window` has just taken in. Only if it `counts` does it add to the weights' gradients.
-  LAMINATE_HD void push(const ConvWindow<R>& window, const Values& d_sum, bool counts = true) {
+  LAMINATE_HD void push(const ConvWindow<R>& window, const Values& d_sum, bool counts) {
     LAMINATE_UNROLL
     for (int back = most_taps - 1; back >= 0; --back) {
       inputs[back] = back > 0 ? inputs[back - 1] : Values{};
@@ -100,22 +113,27 @@ struct ConvProblem {
     return all;
   }
 
+  /// A bit for each of those tokens that starts a document.
   template <int Count>
-  LAMINATE_HD Few<Token, Count> positions_from(Index sequence, int token) const {
-    Few<Token, Count> all;
+  LAMINATE_HD unsigned resets_from(Index sequence, int token) const {
+    if (!positions) return 0;
+    unsigned all = 0;
     LAMINATE_UNROLL
-    for (int i = 0; i < Count; ++i) all[i] = positions ? positions(row_of(sequence, token + i), 0) : 1;
+    for (int i = 0; i < Count; ++i) all |= (positions(row_of(sequence, token + i), 0) == 0 ? 1U : 0U) << i;
     return all;
   }
 
   /// As it is ahead of `token`, which is 0 or at least 3.
   LAMINATE_HD ConvWindow<R> window(Index sequence, int token, At at) const {
     const auto before = rows<3>(x, sequence, math::max(token - 3, 0), at);
-    const auto places = positions_from<3>(sequence, math::max(token - 3, 0));
+    Few<Stored<T, 4>, 4> of_channels;
+    LAMINATE_UNROLL
+    for (int i = 0; i < 4; ++i) of_channels[i] = load_stored(weight, At{math::min(at.col + i, weight.rows - 1), 0});
+    const unsigned earlier = resets_from<3>(sequence, math::max(token - 3, 0));
     ConvWindow<R> own;
     LAMINATE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const Values row = at.col + i < weight.rows ? load(weight, At{at.col + i, 0}) : Values{};
+      const Values row = widen(of_channels[i]);
       LAMINATE_UNROLL
       for (int back = 0; back < most_taps; ++back) own.weights[back][i] = row[most_taps - 1 - back];
     }
@@ -127,20 +145,13 @@ struct ConvProblem {
     }
     if (token > 0) {
       LAMINATE_UNROLL
-      for (int i = 0; i < 3; ++i) own.push(widen(before[i]), places[i] == 0);
+      for (int i = 0; i < 3; ++i) own.push(widen(before[i]), (earlier >> i & 1U) != 0);
     } else {
       LAMINATE_NO_UNROLL
       for (int back = 3; back > 0; --back) own.push(carried(sequence, back, at), false);
     }
     return own;
   }
-};
-
-/// Where backward writes.
-template <Floating T>
-struct ConvGradient {
-  View<T> dx;
-  View<RealOf<T>> tallies;  ///< for each strip and cell, a ConvAdjoint's `weights`
 };
 
 }  // namespace laminate::detail
