@@ -55,6 +55,7 @@ ROWS = [
     Row("decoder/cuda/7b/4x2048/lora_dropout", ("compiled", "liger")),
     Row("decoder/cuda/7b/2x2048/qlora", ("liger", "transformers")),
     Row("decoder/cuda/qwen3-1.7b/8x2048/clip", ("compiled", "liger")),
+    Row("decoder/cuda/qwen3.5-2b/4x2048/clip", ("liger", "transformers")),
     Row("decoder/cuda/gemma3-1b/8x2048/clip", ("compiled", "liger")),
     Row("decoder/cuda/qwen3-30b-a3b-4-layers/4x2048/clip", ("compiled", "liger")),
     Row("generate/cuda/7b/1x512/token", ("compiled", "eager")),

@@ -72,6 +72,7 @@ public:
     add_shape("1b", 4, 2048, {"cuda", "portable"}, {Work::lora});
     add_shape("qwen3-1.7b", 8, 2048, {"cuda"}, {Work::clip});
     add_shape("qwen3.5-2b", 8, 2048, {"cuda"}, {Work::clip});
+    add_shape("qwen3.5-2b", 4, 2048, {"cuda"}, {Work::clip});  // at 8, PyTorch runs out of memory
     add_shape("gemma3-1b", 8, 2048, {"cuda"}, {Work::clip});
     add_shape("qwen3-30b-a3b-4-layers", 4, 2048, {"cuda"}, {Work::clip});
     add_shape("135m", 1, 256, {"cpu"}, {Work::adamw});

@@ -126,6 +126,27 @@ TEST_P(DeltaNetInBf16, AgreesWithFp32AtAnyDecayAndLength) {
   expect_pieces_and_documents(model_of<Mixed>(device(), partial), 0.02);
 }
 
+/// An adapter adds a term to the GEMM that the norm's gradient follows, and with dropout comes between the two.
+TEST_P(DeltaNetInBf16, AgreesWithFp32BesideAnAdapter) {
+  const GatedDeltaNet<> mixer({.width = 64, .key_heads = 1, .value_heads = 3, .key_dim = 16, .value_dim = 32});
+  const auto x = random_matrix(150, 64, 1);
+  const auto targets = random_matrix(150, 64, 2);
+  for (const double dropout : {0.0, 0.25}) {
+    const auto results = [&](auto model) {
+      model.adapt("out_proj.weight", {.rank = 8, .dropout = dropout});
+      shake_adapters(model, 0.25);
+      model.unfreeze("*");
+      Gradients gradients(model);
+      gradients.add(MeanSquaredError{}, x, targets, {.length = 75});
+      return std::array{gradients.get("norm.weight"), gradients.get("in_proj_z.weight"),
+                        gradients.get("conv1d.weight")};
+    };
+    const auto narrow = results(model_of<Mixed>(device(), mixer));
+    const auto exact = results(model_of<float>(device(), mixer));
+    for (std::size_t i = 0; i < exact.size(); ++i) EXPECT_LT(relative_error(narrow[i], exact[i]), 0.03) << i << dropout;
+  }
+}
+
 #ifndef __CUDACC__
 TEST(DeltaNetOnTheCpu, MatchesFiniteDifferences) {
   Cpu device;

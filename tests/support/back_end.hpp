@@ -40,6 +40,17 @@ inline testing::AssertionResult runs_on(Path path, const std::vector<Launch>& la
   return failure;
 }
 
+/// B starts at zero, which would hide every mistake in A.
+template <class M>
+void shake_adapters(M& model, float size) {
+  for (const WeightInfo& weight : model.weights()) {
+    if (weight.name.find("lora_") == std::string::npos) continue;
+    auto values = random_matrix(weight.shape[0], weight.shape[1], std::hash<std::string>{}(weight.name)).values;
+    for (float& value : values) value *= size;
+    model.set(weight.name, values);
+  }
+}
+
 class BackEnd : public testing::TestWithParam<std::string> {
 protected:
 #ifdef __CUDACC__

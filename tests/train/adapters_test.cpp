@@ -17,17 +17,6 @@ using Perceptron = Stack<Linear<>, Relu, Linear<>>;
 
 Perceptron perceptron() { return Perceptron(linear(11, 20), Relu{}, linear(20, 3)); }
 
-/// B starts at zero, which would hide every mistake in A.
-template <class M>
-void shake_adapters(M& model, float size) {
-  for (const WeightInfo& weight : model.weights()) {
-    if (weight.name.find("lora_") == std::string::npos) continue;
-    auto values = random_matrix(weight.shape[0], weight.shape[1], std::hash<std::string>{}(weight.name)).values;
-    for (float& value : values) value *= size;
-    model.set(weight.name, values);
-  }
-}
-
 Decoder<> small_decoder(Index width, Index hidden, Index recomputed = 0) {
   return Decoder<>({.shape = {104, width, 2, 4, 2, hidden}, .qkv_bias = true, .recomputed_layers = recomputed});
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <laminate/layers/adapter_products.hpp>
+#include <laminate/ops/whole_heads.hpp>
 #include <string_view>
 
 namespace laminate::detail {
@@ -42,6 +43,11 @@ public:
       multiply_with_dropout(name, weight, terms, dx.view());
       ops_.map(name, dx.rows(), dx.cols(), Read<T>{dx}, epilogue);
     }
+  }
+
+  /// Whether that takes a TallyingEpilogue. Beside an FP8 GEMM, one would have too few registers.
+  bool input_gradient_tallies(const Parameter& weight, const Operand& dy) {
+    return !runs_in_fp8(weight, given(dy)) && ops_.template fuses_epilogue<T>(weight.cols(), weight.rows());
   }
 
   /// Hands dW += dyᵀ x to the sink. That may update W, so dx comes first. It may also keep both tensors until backward
@@ -257,7 +263,9 @@ private:
   void multiply(std::string_view name, const Terms& terms, const E& epilogue) {
     const bool folds = terms.adapted.rows && !terms.is_dropped;
     const std::array<Factors<T>, 2> all{{{terms.rows, terms.matrix}, {terms.adapted.rows, terms.adapted.factor}}};
-    if constexpr (has_fp8) {
+    if constexpr (TallyingEpilogue<E>) {
+      require(!terms.row_codes, "an FP8 GEMM takes no epilogue that tallies");
+    } else if constexpr (has_fp8) {
       if (terms.row_codes) {
         const Fp8Factors term{terms.row_codes.view(), terms.matrix_codes.view(), folds ? all[1] : Factors<T>{}};
         return ops_.template fp8_product<Promotion::seldom>(name, {&term, 1}, epilogue);

@@ -14,7 +14,7 @@ template <Epilogue Next>
 inline constexpr bool sums_heads<AddBias<Next>> = sums_heads<Next>;
 
 /// Such an epilogue whose `finish` also returns a pack to be summed over rows. It is for attention_backward, or with
-/// strips of 16 for a dy W that `fuses_epilogue`.
+/// strips of 16 for a dy W where `input_gradient_tallies`.
 ///   rows_in_strip               how many rows each sum has
 ///   keep(strip, col, sums)      takes the sums of one cell's columns
 ///   reads                       after a GEMM, the views that `fetch` reads, which are shaped like the result

@@ -122,9 +122,8 @@ private:
                          const Tensor<T>& d_mixed, const Tensor<T>& d_projected) const {
     using Fused = detail::ThroughGatedHeadNorm;
     const Index rows = dy.rows();
-    // Beside an FP8 GEMM, an epilogue has too few registers for this.
-    if constexpr (C::template may_share_heads<T> && !C::has_fp8) {
-      if (shares_heads(ctx) && ctx.template fuses_epilogue<T>(heads().outputs(), this->out())) {
+    if constexpr (C::template may_share_heads<T>) {
+      if (shares_heads(ctx) && ctx.input_gradient_tallies(out_.weight, dy)) {
         const auto tallies =
             ctx.template allocate<float>(ceil_div(rows, Fused::rows_in_strip) * heads().value_heads, heads().value_dim);
         const Fused through{
