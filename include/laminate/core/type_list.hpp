@@ -7,7 +7,7 @@ namespace laminate::detail {
 
 /// Its address stands for a type at run time.
 template <class T>
-  requires(sizeof(T) > 0)
+  requires std::is_object_v<T>
 inline constexpr char type_tag = 0;
 
 }  // namespace laminate::detail

@@ -192,7 +192,8 @@ void GradientRouter<Ops, T>::on_own_stream(FunctionRef<void()> work, bool is_gem
   const Override inside(aside_, Aside::no);
   behind_.push_back({ops_.streams().fork(Stream::side, work), is_gemm});
   const auto multiplies = [](const Behind& work) { return work.is_gemm; };
-  while (behind_.size() > 10 || std::count_if(behind_.begin(), behind_.end(), multiplies) > most_gemms) wait_for_oldest();
+  while (behind_.size() > 10 || std::count_if(behind_.begin(), behind_.end(), multiplies) > most_gemms)
+    wait_for_oldest();
 }
 
 template <Operations Ops, Floating T>

@@ -54,9 +54,13 @@ inline Card current_card(void (*probe)() = build_probe<false>) {
   require(card.capability >= 80, card.name, " is sm_", card.capability, ", but Laminate needs sm_80 or later");
   for (void (*kernel)() : {probe, build_probe<true>}) {
     cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel),
-          message("this program was not built for ", card.name, "; configure it with -DCMAKE_CUDA_ARCHITECTURES=",
-                  card.capability, card.capability == 90 ? "a" : ""));
+    const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+    // This may be the call that starts CUDA, which fails on a card that is full or taken.
+    if (status == cudaErrorMemoryAllocation || status == cudaErrorDevicesUnavailable)
+      check(status, message("starting CUDA on ", card.name));
+    check(status, message("this program was not built for ", card.name,
+                          "; configure it with -DCMAKE_CUDA_ARCHITECTURES=", card.capability,
+                          card.capability == 90 ? "a" : ""));
     card.runs_hopper_kernels = card.runs_hopper_kernels && attributes.maxThreadsPerBlock == 32;
   }
   return card;
