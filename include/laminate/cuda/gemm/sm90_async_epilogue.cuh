@@ -131,6 +131,8 @@ private:
   using At = Cell<row_padding>;
   using Fetched = decltype(std::declval<E>().fetch(At{}));
 
+  static constexpr bool takes_squares = sums_heads<E> && !TallyingEpilogue<E>;
+
   /// The rows whose reads are started together, while those before them are finished.
   static constexpr int batch = sizeof(Fetched) <= 16 ? 4 : sizeof(Fetched) <= Registers / 3 ? 2 : 1;
 
@@ -178,7 +180,7 @@ private:
       fetch(first + batch);
       // The rows' shuffles overlap here, where inside `finish` each would wait for the one before.
       [[maybe_unused]] Pack<float, batch> squares;
-      if constexpr (sums_heads<E> && !TallyingEpilogue<E>) {
+      if constexpr (takes_squares) {
         squares = head_sums(lanes<batch>([&](int i) {
                               const auto values = plus(widen(cells[i]), widen(bias));
                               return sum_of_lanes(times(values, values));
@@ -191,7 +193,7 @@ private:
         const int inside = first + i < rows ? elements : 0;
         if constexpr (TallyingEpilogue<E>) {
           if (inside > 0) tally = plus(tally, epilogue.finish(at, widen(cells[i]), ready[i]));
-        } else if constexpr (sums_heads<E>) {
+        } else if constexpr (takes_squares) {
           if (inside > 0) epilogue.next.finish(at, plus(widen(cells[i]), widen(bias)), ready[i], squares[i]);
         } else if constexpr (adds_bias<E>) {
           finish_cell(epilogue.next, at, inside, plus(widen(cells[i]), widen(bias)), ready[i], sum);

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <laminate/cuda/megakernel/layout.cuh>
+#include <ranges>
 
 namespace laminate::detail::gpu {
 
@@ -59,8 +60,7 @@ LAMINATE_CUDA_INLINE MegakernelLayout lay_out(const MegakernelNeeds& needs, Inde
   streams ? void(layout.chunk = take(most_chunk_bytes)) : take_weights();
   if (used + inputs > room) layout.input_tile = take(tile);
   for (const auto* list : {&needs.inputs, &needs.saved}) {
-    for (auto need = list->rbegin(); need != list->rend(); ++need) {
-      const auto& [size, place] = *need;
+    for (const auto& [size, place] : *list | std::views::reverse) {
       const int bytes = size * layout.threads;
       *place = used + bytes <= room ? take(bytes)
                                     : first_spilled + std::exchange(layout.spill_bytes, layout.spill_bytes + bytes);
