@@ -6,6 +6,7 @@
 #include <concepts>
 #include <cstring>
 #include <laminate/core/buffer.hpp>
+#include <laminate/core/concepts.hpp>
 #include <laminate/ops/gemm.hpp>
 #include <numeric>
 #include <utility>
