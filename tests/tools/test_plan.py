@@ -13,6 +13,11 @@ class Plan(Case):
     def plan(self, **options):
         return json.loads(self.succeed("plan", json=True, **options).stdout)
 
+    def test_a_wide_delta_net_takes_adapters_in_a_small_batch(self):
+        folder = self.copy_of("qwen3_5_text", hidden_size=4096, linear_key_head_dim=128, linear_value_head_dim=128)
+        plan = self.plan(model=folder / "config.json", dtype="bf16", lora=16, batch=1, seq=32)
+        self.assertGreater(plan["trained_parameters"], 0)
+
     def test_names_narrow_sums_lagged_updates_and_slow_paths(self):
         large = {"model": "7b", "dtype": "bf16", "batch": 4, "seq": 1024, "memory_limit": "80GB"}
         if DEVICE == "cpu":

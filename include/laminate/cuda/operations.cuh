@@ -103,7 +103,9 @@ public:
     problem.check();
     log().count_gemm(problem.rows(), problem.cols(), problem.k());
     if constexpr (detail::TallyingEpilogue<E>) {
-      require(detail::gpu::suits_sm90_gemm(device(), problem), "only Hopper's GEMM takes an epilogue that tallies");
+      // It runs there even if an adapter's term has made K so long that another GEMM would be faster.
+      require(detail::gpu::has_sm90_gemm(device()) && terms.size() <= detail::sm90::most_terms,
+              "only Hopper's GEMM takes an epilogue that tallies");
       detail::gpu::gemm_on_sm90(*this, name, problem, epilogue);
     } else {
       detail::gpu::run_gemm(*this, name, problem, epilogue);
